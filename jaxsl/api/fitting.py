@@ -1,0 +1,101 @@
+"""Fitting a model, and minimising a function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxsl.api.outcome import void_unless, warn_unless_converged
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model
+from jaxsl.core.precision import full_precision
+from jaxsl.core.status import Info
+from jaxsl.inputs.arrays import as_numbers, working_dtype
+from jaxsl.inputs.hyperparameters import checked, in_domain
+from jaxsl.inputs.parameters import read_params
+from jaxsl.inputs.training import admit
+from jaxsl.solvers.base import Solver, require_solver
+from jaxsl.solvers.trees import minimize_tree
+
+
+def fit(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    init: Any = None,
+    key: Array | None = None,
+) -> Fit:
+    """Fit `model`. This is a pure function: `jit`, `vmap` and `grad` apply to it.
+
+    Args:
+        X: (n, d) numbers, as an array or a data frame. The fit has X's precision.
+        y: (n,) labels, or (n,) or (n, K) responses.
+        sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds.
+        offset: a known part of the score: a number, (n,) or (n, K).
+        classes: every label, where y may lack some. A K-class model needs it if y is traced.
+        init: parameters, or an earlier Fit, to start from.
+        key: the source of any randomness in the model.
+
+    >>> import jaxsl as sl
+    >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+    >>> sl.predict(sl.fit(sl.LogisticRegression(), X, y), [[0], [1]]).tolist()
+    ['no', 'yes']
+    """
+    model, data, labels, names = admit(model, X, y, sample_weight, offset, classes)
+    if init is not None:
+        init = read_params("init", init.params if isinstance(init, Fit) else init, data.X.dtype)
+    model, (params, state), info = _fit(model, data, init, key)
+    warn_unless_converged(info)
+    used_weights, used_offset = data.weight is not None, data.offset is not None
+    return Fit(model, params, info, names, labels, state, data.X.origin, used_weights, used_offset)
+
+
+@jax.jit
+@full_precision
+def _fit(model: Model, data: Dataset, init: Any, key: Array | None) -> tuple[Model, Any, Info]:
+    # Data that the user's own jit closes over would be constant-folded, for seconds.
+    solution = model.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
+    return model, *void_unless(data.valid, (solution.params, solution.state), solution.info)
+
+
+def minimize(
+    fun: Callable[..., Any], init: Any, *, args: tuple[Any, ...] = (), solver: Solver | None = None
+) -> tuple[Any, Info]:
+    """Find a local minimum of `fun(params, *args)` over a pytree like `init`.
+
+    `fun` is compiled once for each shape of `init` and `args`, which are traced. Derivatives pass
+    through the answer by the implicit rule.
+
+    >>> import jaxsl as sl
+    >>> best, info = sl.minimize(lambda p, goal: (p["x"] - goal) ** 2, {"x": 0.0}, args=(3.0,))
+    >>> round(float(best["x"]), 4), bool(info.converged)
+    (3.0, True)
+    """
+    require_solver(solver)
+    if not callable(fun):
+        raise TypeError(f"fun must be a function fun(params, *args), not {fun!r}.")
+    if not isinstance(args, tuple):
+        raise TypeError(f"args must be a tuple, such as (X, y), not {type(args).__name__}.")
+    dtypes = [working_dtype(as_numbers("init", leaf)) for leaf in jax.tree.leaves(init)]
+    dtype = np.result_type(np.float32, *dtypes)
+    init = read_params("init", init, dtype)
+    params, info = _minimize(Partial(fun), init, args, checked(solver, dtype))
+    warn_unless_converged(info)
+    return params, info
+
+
+@jax.jit
+@full_precision
+def _minimize(fun: Partial, init: Any, args: Any, solver: Solver | None) -> tuple[Any, Info]:
+    finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(init)]
+    valid = jnp.stack([in_domain(solver), *finite]).all()
+    return void_unless(valid, *minimize_tree(lambda p: fun(p, *args), init, solver, valid))

@@ -1,0 +1,80 @@
+"""Telling the user how a fit ended."""
+
+import warnings
+from typing import Any, TypeVar
+
+import numpy as np
+from jax import Array
+
+from jaxsl.core.fit import Fit
+from jaxsl.core.precision import poison_unless
+from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
+from jaxsl.inputs.arrays import is_traced
+from jaxsl.solvers.loop import first_status
+
+Checked = TypeVar("Checked", Fit, Info)
+
+_MAX_LISTED = 10
+_EXPLANATIONS = {
+    Status.MAX_ITER: "the solver ran out of steps. Raise max_iter, or use the default solver.",
+    Status.STALLED: (
+        "no step improves the objective, but the gradient is not yet small. Check that the "
+        "objective is smooth, rescale the columns, or use float64."
+    ),
+    Status.NONFINITE: (
+        "the objective or its derivatives are NaN or infinite. Use a smaller step or a line "
+        "search, or start from other parameters."
+    ),
+    Status.INVALID_INPUT: (
+        "a traced argument holds NaN or inf, an unknown label, only one class, or a weight or "
+        "hyperparameter out of range. Fit it outside jit and vmap for a message that says which."
+    ),
+    Status.SEPARATED: (
+        "the data are separated, so the objective has no minimum and some parameters grow without "
+        "limit. Add a penalty, such as l2=1e-4, or remove the columns or classes responsible."
+    ),
+}
+
+
+def check(result: Checked) -> Checked:
+    """Return `result` if every fit in it converged, and raise `FitError` if not.
+
+    It runs on the host, so call it outside `jit` and `vmap`. It takes an `Info` too.
+    """
+    if not isinstance(result, Fit | Info):
+        raise TypeError(f"check takes a Fit or an Info, not {type(result).__name__}.")
+    status = (result.info if isinstance(result, Fit) else result).status
+    if is_traced(status):
+        raise TypeError("check runs on the host; call it on the result, outside jit and vmap.")
+    statuses = np.asarray(status)
+    failures = [(Status(code), statuses == code) for code in np.unique(statuses) if code]
+    if not failures:
+        return result
+    if not statuses.ndim:
+        raise FitError(_explain(failures[0][0]))
+    lines = [f"entries {_list(entries)}: {_explain(status)}" for status, entries in failures]
+    count = f"{np.count_nonzero(statuses)} of {statuses.size} fits failed."
+    raise FitError("\n".join([count, *lines]))
+
+
+def warn_unless_converged(info: Info) -> None:
+    """Warn the caller of a verb, if the status is known."""
+    if not is_traced(info.status) and (status := Status(int(info.status))) != Status.CONVERGED:
+        category = SeparationWarning if status == Status.SEPARATED else ConvergenceWarning
+        warnings.warn(_explain(status), category, stacklevel=3)
+
+
+def void_unless(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:
+    """Replace what was learned from invalid input with NaN, and say so in the status."""
+    status = first_status((~valid, Status.INVALID_INPUT), otherwise=info.status)
+    return poison_unless(valid, (learned, info.replace(status=status)))
+
+
+def _explain(status: Status) -> str:
+    return f"{status.name}: {_EXPLANATIONS[status]}"
+
+
+def _list(entries: np.ndarray) -> str:
+    places = [str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(entries).tolist()]
+    more = [f"and {len(places) - _MAX_LISTED} more"] * (len(places) > _MAX_LISTED)
+    return ", ".join(places[:_MAX_LISTED] + more)

@@ -1,0 +1,67 @@
+"""Control flow that stays cheap under `vmap`.
+
+A batched predicate makes `lax.cond` run both branches. Reduced over the batch first, it
+stays a scalar, so a costly branch is skipped unless some entry needs it.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+T = TypeVar("T")
+
+
+@custom_vmap
+def any_entry(flag: Array) -> Array:
+    """Whether `flag` holds in any entry of the enclosing `vmap`s."""
+    return flag
+
+
+@any_entry.def_vmap
+def _any_entry_batched(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return any_entry(flag.any() if batched[0] else flag), False
+
+
+@custom_vmap
+def _pool(shares: Array, witnesses: Any) -> Array:
+    return shares
+
+
+@_pool.def_vmap
+def _pool_batched(size: int, batched: list[Any], shares: Array, witnesses: Any) -> Any:
+    if any(jax.tree.leaves(batched[1])) or not batched[0]:
+        return shares, batched[0]
+    return _pool(jnp.where(shares > 0, shares, 0).mean(axis=0), witnesses), False
+
+
+def pooled(shares: Array, *, unless_batched: Any) -> Array:
+    """Average non-negative `shares` over each enclosing `vmap`, counting NaN as zero.
+
+    Work that depends on the average is done once for the batch. A `vmap` that also maps one of
+    the arrays in `unless_batched` has nothing to share, and is left alone.
+    """
+    witnesses = jax.tree.map(lambda array: array[(0,) * array.ndim], unless_batched)
+    return _pool(*lax.stop_gradient((shares, witnesses)))
+
+
+def select(flag: Array, if_true: T, if_false: T) -> T:
+    """`jnp.where` on whole pytrees."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
+
+
+def only_if(flag: Array, compute: Callable[[], T], otherwise: T) -> T:
+    """`compute()` where `flag` holds; it runs only if some entry of the batch needs it."""
+    return lax.cond(any_entry(flag), lambda: select(flag, compute(), otherwise), lambda: otherwise)
+
+
+def repeat_while(going: Callable[[T], Array], body: Callable[[T], T], state: T) -> T:
+    """`lax.while_loop` with one predicate for the batch, so loops inside stay unbatched too."""
+    return lax.while_loop(
+        lambda state: any_entry(going(state)),
+        lambda state: select(going(state), body(state), state),
+        state,
+    )

@@ -1,0 +1,72 @@
+"""The result of `fit`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsl.core.labels import Labels
+from jaxsl.core.model import Model
+from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.status import Info
+
+
+class Fit(Pytree):
+    """A fitted model, or a batch of them with the batch axes first on every array.
+
+    The batch shape is `info.status.shape`, and `result[i]` selects from it.
+    """
+
+    model: Model
+    params: Any
+    info: Info
+    feature_names: tuple[str, ...] | None = static()
+    _labels: Labels | None
+    _state: Any
+    _origin: Array
+    _used_weights: bool = static()
+    _used_offset: bool = static()
+
+    @property
+    def classes(self) -> Array | np.ndarray | None:
+        """The sorted labels; None for a regression."""
+        return None if self._labels is None else self._labels.values
+
+    def replace(self, **fields: Any) -> Self:
+        if "params" in fields:
+            # The private state restates the old parameters, and would outvote the new ones.
+            fields.setdefault("_state", None)
+        if "classes" in fields:
+            labels = Labels.from_host(np.asarray(fields.pop("classes")))
+            if self._labels is None or labels.count != self._labels.count:
+                raise ValueError(f"classes must give one label for each of {self.classes}.")
+            fields["_labels"] = labels
+        return super().replace(**fields)
+
+    def map(self, function: Callable[[Self], Any]) -> Any:
+        """Apply a traceable function of one Fit to every entry of the batch."""
+        for _ in self.info.status.shape:
+            function = jax.vmap(function)
+        return function(self)
+
+    def __getitem__(self, index: Any) -> Self:
+        shape = self._batch_shape()
+        # JAX clamps an index that is out of range and would reach past the batch axes.
+        traced = any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(index))
+        backend = jax.numpy if traced else np
+        chosen = backend.arange(np.prod(shape)).reshape(shape)[index]
+
+        def select(leaf: Array) -> Array:
+            return leaf.reshape(np.prod(shape), *leaf.shape[len(shape) :])[chosen]
+
+        return jax.tree.map(select, self)
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(self._batch_shape()[0]))
+
+    def _batch_shape(self) -> tuple[int, ...]:
+        if not self.info.status.shape:
+            raise TypeError("This Fit is a single fit, not a batch: it has no entries to select.")
+        return self.info.status.shape

@@ -1,0 +1,77 @@
+"""The protocol that the verbs and the wrappers know a model by."""
+
+import enum
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.pytree import FINITE, Domain, Pytree
+from jaxsl.core.status import Info
+
+
+class Task(enum.Enum):
+    """What y is, which decides how the door encodes it."""
+
+    REGRESSION = enum.auto()
+    BINARY = enum.auto()
+    MULTICLASS = enum.auto()
+
+
+class Solution(NamedTuple):
+    """What a model learned: `params` for the user, and any `state` it predicts better from."""
+
+    params: Any
+    info: Info
+    state: Any = None
+
+
+class Model(Pytree):
+    """Hyperparameters, and pure traceable methods on data that has passed the door."""
+
+    @property
+    def task(self) -> Task:
+        raise NotImplementedError
+
+    @property
+    def support(self) -> Domain:
+        """The responses that a regression accepts."""
+        return FINITE
+
+    def arrange(self, X: Any) -> Any:
+        """The user's array in the shape that the model takes."""
+        if X.ndim != 2:
+            hint = "; use X[:, None] for one column, or X[None] for one row" * (X.ndim == 1)
+            raise ValueError(f"X must be (rows, columns), but its shape is {X.shape}{hint}.")
+        return X
+
+    def init_params(self, data: Dataset, key: Array | None) -> Any:
+        raise NotImplementedError
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        """Learn from `data`, from the parameters `init` unless they are None."""
+        raise NotImplementedError
+
+    def apply(self, params: Any, X: Columns) -> Array:
+        """Score rows, before any offset: (n,) or (n, K)."""
+        raise NotImplementedError
+
+    def apply_fitted(self, params: Any, state: Any, X: Columns) -> Array:
+        """Score rows as `apply` does, with the help of the `state` that `fit` left."""
+        return self.apply(params, X)
+
+    def objective(self, params: Any, data: Dataset) -> Array:
+        raise TypeError(f"{type(self).__name__} is not fitted by minimising an objective.")
+
+    def mean(self, scores: Array) -> Array:
+        """A regression's prediction."""
+        return scores
+
+    def decide(self, scores: Array) -> Array:
+        """A classifier's prediction, as positions in the classes."""
+        index = scores > 0 if scores.ndim == 1 else jnp.argmax(scores, axis=1)
+        return index.astype(jnp.int32)
+
+    def probabilities(self, scores: Array) -> Array:
+        raise TypeError(f"{type(self).__name__} has no probabilities; use decision_function.")

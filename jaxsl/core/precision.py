@@ -1,0 +1,51 @@
+"""Floating-point helpers."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def epsilon(like: Any) -> float:
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def tiny(like: Any) -> float:
+    return float(jnp.finfo(like.dtype).tiny)
+
+
+def full_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep the products that `function` traces out of a GPU's ten-bit TF32."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def poison_unless(sound: Array, tree: T) -> T:
+    """Make every float in `tree` NaN unless `sound`.
+
+    It multiplies, because `where` would leave a believable gradient of zero.
+    """
+
+    def poison(leaf: Array) -> Array:
+        if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            return leaf
+        return leaf * jnp.where(sound, 1, jnp.nan).astype(leaf.dtype)
+
+    return jax.tree.map(poison, tree)
+
+
+def safe_divide(numerator: Any, denominator: Array) -> Array:
+    """The quotient, and zero where the denominator is zero."""
+    nonzero = denominator != 0
+    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)

@@ -1,0 +1,92 @@
+"""The immutable pytree that every model, loss, solver and result is."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self, dataclass_transform
+
+import jax
+import numpy as np
+
+
+class Domain(NamedTuple):
+    """The values that a number may take, in words and as an elementwise test."""
+
+    description: str
+    contains: Callable[[Any], Any]
+
+
+FINITE = Domain("finite", lambda value: abs(value) < np.inf)
+POSITIVE = Domain("positive and finite", lambda value: (value > 0) & (value < np.inf))
+FRACTION = Domain("between 0 and 1", lambda value: (value > 0) & (value < 1))
+NON_NEGATIVE = Domain("finite and not negative", lambda value: (value >= 0) & (value < np.inf))
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field that is structure: hashable, and a new value compiles anew."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+def number(domain: Domain, *, default: Any = dataclasses.MISSING, max_ndim: int = 0) -> Any:
+    """Declare a traceable hyperparameter, which `fit` holds to `domain`."""
+    return dataclasses.field(default=default, metadata={"domain": domain, "max_ndim": max_ndim})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static, number))
+class Pytree:
+    """Subclasses are frozen dataclasses whose fields are leaves unless declared `static`."""
+
+    def __init_subclass__(cls) -> None:
+        generate_init = "__init__" not in vars(cls)
+        dataclasses.dataclass(init=generate_init, frozen=True, eq=False, repr=False)(cls)
+        _register(cls)
+
+    def __post_init__(self) -> None:
+        """Check and normalise the structure. Transforms never rerun this."""
+
+    def replace(self, **fields: Any) -> Self:
+        """Return a copy with the given fields changed."""
+        known = [field.name for field in fields_of(self)]
+        if unknown := sorted(fields.keys() - known):
+            raise TypeError(f"{type(self).__name__} has no field {unknown[0]!r}; it has {known}.")
+        changed = copy.copy(self)
+        vars(changed).update(fields)
+        changed.__post_init__()
+        return changed
+
+    def __repr__(self) -> str:
+        shown = (field.name for field in fields_of(self) if field.repr and field.name[0] != "_")
+        return f"{type(self).__name__}({', '.join(f'{n}={getattr(self, n)!r}' for n in shown)})"
+
+
+def fields_of(node: Any) -> tuple[dataclasses.Field[Any], ...]:
+    return dataclasses.fields(node)
+
+
+def require_count(name: str, value: object, least: int) -> None:
+    """Refuse a static size that is not a whole number of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, int | np.integer):
+        raise TypeError(f"{name} is static and must be a Python int, not {value!r}.")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}.")
+
+
+def _register(cls: type) -> None:
+    structure = tuple(field.name for field in fields_of(cls) if field.metadata.get("static"))
+    children = tuple(field.name for field in fields_of(cls) if field.name not in structure)
+    keys = tuple(jax.tree_util.GetAttrKey(name) for name in children)
+
+    def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(node, n) for n in children], tuple(getattr(node, n) for n in structure)
+
+    def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        values, fixed = flatten(node)
+        return list(zip(keys, values, strict=True)), fixed
+
+    def unflatten(fixed: tuple[Any, ...], values: Iterable[Any]) -> Any:
+        # JAX rebuilds trees around tracers and placeholders, which __init__ must not see.
+        node: Any = object.__new__(cls)
+        vars(node).update(zip(structure + children, (*fixed, *values), strict=True))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

@@ -1,0 +1,63 @@
+"""How a fit ended."""
+
+import enum
+from typing import Any
+
+from jax import Array
+
+from jaxsl.core.pytree import Pytree
+
+
+class Status(enum.IntEnum):
+    """Why a solver stopped. The values never change; new ones are appended."""
+
+    CONVERGED = 0
+    MAX_ITER = 1
+    STALLED = 2
+    NONFINITE = 3
+    INVALID_INPUT = 4
+    SEPARATED = 5
+
+
+class History(Pytree):
+    """The start and every iterate: `max_iter + 1` rows, padded with the last."""
+
+    params: Any
+    objective: Array
+
+
+class Info(Pytree):
+    """A solver's report.
+
+    Attributes:
+        status: a `Status`, as an integer array.
+        n_iter: the steps taken.
+        objective: the objective at the returned parameters.
+        optimality: the figure that the solver last compared with its `tol`.
+        history: the iterates, if the solver was given `history=True`.
+        rank: for a linear model, how many of its columns (the intercept among them) the data
+            and the penalty determine.
+    """
+
+    status: Array
+    n_iter: Array
+    objective: Array
+    optimality: Array
+    history: History | None = None
+    rank: Array | None = None
+
+    @property
+    def converged(self) -> Array:
+        return self.status == Status.CONVERGED.value
+
+
+class FitError(RuntimeError):
+    """Raised by `check` for a fit that did not converge."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver stopped before it reached a minimum."""
+
+
+class SeparationWarning(UserWarning):
+    """The objective has no minimum at finite parameters."""

@@ -1,0 +1,76 @@
+"""Reading anything array-like, on the host unless it is JAX's already."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+AnyArray = Array | np.ndarray
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_array(name: str, value: Any) -> AnyArray:
+    if isinstance(value, Array):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(value), np.nan, value.data.astype(object))
+    if hasattr(value, "toarray"):
+        raise TypeError(f"{name} is sparse, and jaxsl takes dense input; pass {name}.toarray().")
+    if value is None:
+        raise TypeError(f"{name} must be an array, not None.")
+    try:
+        return np.asarray(value)
+    except jax.errors.TracerArrayConversionError:
+        return jax.numpy.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} must be rectangular, but its rows differ in length.") from error
+
+
+def as_numbers(name: str, value: Any) -> AnyArray:
+    array = as_array(name, value)
+    if array.dtype == object:
+        return _unbox(name, np.asarray(array))
+    if array.dtype.kind not in "biuf" and not jax.dtypes.issubdtype(array.dtype, np.floating):
+        raise TypeError(f"{name} must hold real numbers, but its dtype is {array.dtype}.")
+    return array
+
+
+def working_dtype(array: AnyArray) -> np.dtype:
+    """The float that JAX would hold the array in, and at least float32."""
+    is_float = jax.dtypes.issubdtype(array.dtype, np.floating)
+    is_narrow = is_float and array.dtype.itemsize <= 4
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float32 if is_narrow else np.float64))
+
+
+def rounded(array: AnyArray, dtype: np.dtype) -> AnyArray:
+    """The array in `dtype`: on the host if it is concrete, so that it can be checked."""
+    if is_traced(array):
+        return array.astype(dtype)
+    with np.errstate(over="ignore"):
+        return np.asarray(array).astype(dtype, copy=False)
+
+
+def describe(value: Any, dtype: np.dtype) -> str:
+    """Name a number that was refused, with the reason if only rounding spoiled it."""
+    overflows = np.isfinite(value) and abs(float(value)) > float(np.finfo(dtype).max)
+    return f"{value}, which is too large for {dtype}" if overflows else f"{value}"
+
+
+def _unbox(name: str, array: np.ndarray) -> np.ndarray:
+    def number(cell: Any) -> float:
+        if isinstance(cell, str | bytes):
+            raise TypeError
+        return np.nan if cell is None else float(cell)
+
+    numbers = np.empty(array.shape)
+    for index, cell in np.ndenumerate(array):
+        try:
+            numbers[index] = number(cell)
+        except TypeError:
+            place = f"{name}{list(index)}" if index else name
+            raise TypeError(f"{name} must hold real numbers, but {place} is {cell!r}.") from None
+    return numbers

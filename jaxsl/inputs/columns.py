@@ -1,0 +1,69 @@
+"""Bringing X to the device without losing the digits of an off-centre column."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.dataset import Columns
+from jaxsl.inputs.arrays import AnyArray, describe, working_dtype
+
+# The CPU backend adopts a buffer with this alignment, and copies any other, slowly.
+_ALIGNMENT = 64
+
+
+def as_columns(
+    X: AnyArray, dtype: np.dtype, live: np.ndarray | None = None, origin: np.ndarray | None = None
+) -> Columns:
+    """Subtract `origin`, or one found from the `live` rows, before any rounding to `dtype`."""
+    zero = np.zeros(X.shape[1:], dtype)
+    if isinstance(X, Array):
+        if X.dtype.kind in "iu" and not isinstance(X, jax.core.Tracer):
+            return as_columns(np.asarray(X), dtype, live, origin)
+        with jax.ensure_compile_time_eval():
+            return Columns(X if X.dtype == dtype else X.astype(dtype), jax.device_put(zero))
+    values = _aligned_empty(X.shape, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if X.dtype.kind in "iu" or X.dtype.itemsize > dtype.itemsize:
+            origin = _origin(X, dtype, live) if origin is None else origin
+            np.subtract(X, origin.astype(np.float64)[None], out=values, casting="unsafe")
+        else:
+            origin, values[...] = zero, X
+    with jax.ensure_compile_time_eval():
+        return Columns(*jax.device_put((values, origin)))
+
+
+@jax.jit
+def finite_rows(values: Array) -> Array:
+    # A product reads the matrix about three times as fast as a reduction of booleans.
+    matrix = values.reshape(len(values), -1)
+    return jnp.isfinite(
+        matrix @ jnp.full(matrix.shape[1], 0.25 / max(1, matrix.shape[1]), matrix.dtype)
+    )
+
+
+def refuse_row(X: AnyArray, columns: Columns, row: int, names: tuple[str, ...] | None) -> None:
+    with jax.ensure_compile_time_eval():
+        held, given = np.ravel(np.asarray(columns.values[row])), np.ravel(np.asarray(X[row]))
+    column = int(np.argmin(np.isfinite(held)))
+    raise ValueError(
+        f"X must be finite, but row {row}, column {repr(names[column]) if names else column} is "
+        f"{describe(given[column], working_dtype(X))}. Fill it in, drop the row, or give the row "
+        "a sample_weight of 0."
+    )
+
+
+def _origin(X: np.ndarray, dtype: np.dtype, live: np.ndarray | None) -> np.ndarray:
+    """Each column's value nearest zero, or zero if it has both signs: no entry grows."""
+    rows = X if live is None or live.all() else X[live]
+    if not len(rows):
+        return np.zeros(X.shape[1:], dtype)
+    origin = np.clip(0, np.fmin.reduce(rows, axis=0), np.fmax.reduce(rows, axis=0)).astype(dtype)
+    return np.where(np.isfinite(origin), origin, dtype.type(0))
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    return buffer[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,70 @@
+"""Checking the numbers in a model or a solver, and casting them to the working precision."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.pytree import Pytree, fields_of
+from jaxsl.inputs.arrays import as_numbers, describe, is_traced, rounded
+
+T = TypeVar("T")
+
+
+def checked(tree: T, dtype: np.dtype) -> T:
+    """Cast, so that `1` and `1.0` compile once, and refuse concrete numbers out of their domain."""
+    return jax.tree.map(lambda node: _checked_node(node, dtype), tree, is_leaf=_is_node)
+
+
+def in_domain(tree: Any) -> Array:
+    """Whether every declared number is in its domain, traced ones too."""
+    return jnp.array([jnp.all(holds) for holds in _domain_tests(tree)], bool).all()
+
+
+def _is_node(node: Any) -> bool:
+    return isinstance(node, Pytree)
+
+
+def _checked_node(node: Any, dtype: np.dtype) -> Any:
+    if not _is_node(node):
+        is_array = isinstance(node, Array | np.ndarray | np.generic)
+        is_float = is_array and jax.dtypes.issubdtype(node.dtype, np.floating)
+        return rounded(node, dtype) if is_float or type(node) in (int, float) else node
+    changed = copy.copy(node)
+    for field in fields_of(node):
+        value = getattr(node, field.name)
+        if "domain" in field.metadata and (value is not None or field.default is not None):
+            vars(changed)[field.name] = _checked_number(field, value, dtype)
+        elif not field.metadata.get("static"):
+            vars(changed)[field.name] = checked(value, dtype)
+    return changed
+
+
+def _checked_number(field: Any, value: Any, dtype: np.dtype) -> Any:
+    given = as_numbers(field.name, value)
+    if given.ndim > field.metadata["max_ndim"]:
+        allowed = "a number" + " or a vector" * field.metadata["max_ndim"]
+        raise ValueError(
+            f"{field.name} must be {allowed}, but its shape is {given.shape}. To try several "
+            "values, use jax.vmap."
+        )
+    held, domain = rounded(given, dtype), field.metadata["domain"]
+    if not is_traced(held) and not (holds := np.ravel(domain.contains(held))).all():
+        place = f"{field.name}[{holds.argmin()}]" if given.ndim else "it"
+        bad = describe(np.asarray(given).flat[holds.argmin()], dtype)
+        raise ValueError(f"{field.name} must be {domain.description}, but {place} is {bad}.")
+    return held
+
+
+def _domain_tests(tree: Any) -> Iterator[Array]:
+    for node in filter(_is_node, jax.tree.leaves(tree, is_leaf=_is_node)):
+        for field in fields_of(node):
+            value = getattr(node, field.name)
+            if "domain" in field.metadata and value is not None:
+                yield field.metadata["domain"].contains(value)
+            elif not field.metadata.get("static"):
+                yield from _domain_tests(value)

@@ -1,0 +1,159 @@
+"""Turning labels into positions in their sorted classes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.labels import Labels
+from jaxsl.core.model import Task
+from jaxsl.inputs.arrays import AnyArray, as_array, is_traced
+
+# Fractional labels, nearly all different and more than this many, are a regression's y.
+_MAX_FRACTIONAL_CLASSES = 20
+
+
+def encode_labels(
+    y: AnyArray, classes: Any, task: Task, weight: AnyArray | None
+) -> tuple[AnyArray, Labels]:
+    """Give each row's position, or -1 where a deleted row or a traced label has none."""
+    if y.ndim != 1:
+        raise ValueError(f"y must hold one label for each row, but its shape is {y.shape}.")
+    labels = None if classes is None else _given_classes(classes)
+    if is_traced((y, labels)):
+        labels = labels or _traced_classes(y, task, weight)
+        index: AnyArray = _traced_positions(y, labels)
+    else:
+        index, labels = _encode_on_host(np.asarray(y), labels, weight)
+    if task is Task.BINARY and labels.count > 2:
+        raise ValueError(
+            f"This model separates two classes, but there are {labels.count}: "
+            f"{_preview(labels)}. Use SoftmaxRegression for more."
+        )
+    return index, labels
+
+
+def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | None) -> None:
+    present = index if live is None else index[live]
+    present = present[present >= 0]
+    if len(present) and present.min() == present.max():
+        where = "" if live is None else " on the rows of positive weight"
+        only = np.asarray(labels.values).tolist()[present[0]]
+        raise ValueError(f"y has only one class{where}, {only!r}; a classifier needs two or more.")
+
+
+def _given_classes(classes: Any) -> Labels:
+    array = as_array("classes", classes)
+    if array.ndim != 1 or len(array) < 2:
+        raise ValueError(f"classes must list two or more labels, but its shape is {array.shape}.")
+    if is_traced(array):
+        return Labels(jnp.sort(array))
+    listed, missing = _plain_labels("classes", np.asarray(array))
+    if missing.any() or len(np.unique(listed)) < len(listed):
+        raise ValueError(
+            f"classes must be distinct and not missing, but they are {array.tolist()}."
+        )
+    return Labels.from_host(np.sort(listed))
+
+
+def _encode_on_host(
+    y: np.ndarray, labels: Labels | None, weight: AnyArray | None
+) -> tuple[np.ndarray, Labels]:
+    y, missing = _plain_labels("y", y)
+    # With traced weights, any row may turn out to be deleted.
+    live = np.ones(len(y), bool) if weight is None or is_traced(weight) else np.asarray(weight) > 0
+    required = live & (not is_traced(weight))
+    if (bad := missing & required).any():
+        raise ValueError(f"y is missing, NaN or infinite in row {bad.argmax()}; drop that row.")
+    if labels is None:
+        labels = _found_classes(y[live & ~missing])
+    classes = np.asarray(labels.values)
+    if (classes.dtype.kind in "biuf") != (y.dtype.kind in "biuf"):
+        raise ValueError(f"y has dtype {y.dtype}, unlike classes={_preview(labels)}.")
+    if y.dtype.kind == classes.dtype.kind == "f":
+        classes = classes.astype(y.dtype)
+    index = np.searchsorted(classes, y).clip(max=len(classes) - 1).astype(np.int32)
+    unknown = missing | (classes[index] != y)
+    if (bad := unknown & required).any():
+        row = bad.argmax()
+        raise ValueError(
+            f"y is {y[row].item()!r} in row {row}, not one of classes={_preview(labels)}."
+        )
+    return np.where(unknown, np.int32(-1), index), labels
+
+
+def _found_classes(y: np.ndarray) -> Labels:
+    classes = np.unique(y)
+    if not len(classes):
+        raise ValueError("y has no labels: every row is missing.")
+    is_many = len(classes) > max(_MAX_FRACTIONAL_CLASSES, len(y) / 2)
+    if is_many and y.dtype.kind == "f" and (classes % 1).any():
+        raise ValueError(
+            f"y looks continuous, with {len(classes)} different values in {len(y)} rows. Use a "
+            "regression, or pass classes= if they are labels."
+        )
+    return Labels.from_host(classes)
+
+
+def _plain_labels(name: str, array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Labels in a dtype that NumPy can sort, and which of them are missing."""
+    if array.dtype.kind in "OT":
+        cells = array.tolist()
+        missing = np.array([_is_missing(cell) for cell in cells])
+        present = [cell for cell, gone in zip(cells, missing, strict=True) if not gone] or [0]
+        is_text = [isinstance(cell, str) for cell in present]
+        if any(is_text) != all(is_text):
+            odd = present[is_text.index(not is_text[0])]
+            raise TypeError(f"{name} mixes text and numbers, such as {present[0]!r} and {odd!r}.")
+        array = np.array([present[0] if m else c for c, m in zip(cells, missing, strict=True)])
+    else:
+        missing = np.zeros(len(array), bool)
+    if array.dtype.kind not in "biufUS":
+        raise TypeError(f"{name} must hold numbers, booleans or text, not dtype {array.dtype}.")
+    return array, missing | ~np.isfinite(array) if array.dtype.kind == "f" else missing
+
+
+def _is_missing(cell: Any) -> bool:
+    # NaN is unequal to itself, and pandas' NA compares as itself.
+    same = cell == cell
+    return cell is None or not isinstance(same, bool | np.bool_) or not same
+
+
+def _traced_classes(y: AnyArray, task: Task, weight: AnyArray | None) -> Labels:
+    if task is not Task.BINARY:
+        raise ValueError(
+            "y is traced, so the number of classes cannot be read from it; pass classes=, such as "
+            "jnp.arange(K)."
+        )
+    return Labels(_extreme_labels(y, weight))
+
+
+@jax.jit
+def _extreme_labels(y: Array, weight: Array | None) -> Array:
+    if weight is not None:
+        y = jnp.where(weight > 0, y, y[jnp.argmax(weight)])
+    return jax.lax.stop_gradient(jnp.stack([y.min(), y.max()]))
+
+
+def _traced_positions(y: AnyArray, labels: Labels) -> Array:
+    if not all(array.dtype.kind in "biuf" for array in (y, labels.values)):
+        raise TypeError(
+            "Where y or classes is traced, both must be numbers; encode the text first."
+        )
+    return _positions(y, labels.values)
+
+
+@jax.jit
+def _positions(y: Array, classes: Array) -> Array:
+    with jax.numpy_dtype_promotion("standard"):
+        matches = (y[:, None] == classes[None]) & jnp.isfinite(classes)[None]
+    return jnp.where(matches.sum(axis=1) == 1, matches.argmax(axis=1), -1).astype(jnp.int32)
+
+
+def _preview(labels: Labels) -> str:
+    if is_traced(labels):
+        return "a traced array"
+    shown = [repr(label) for label in np.asarray(labels.values)[:5].tolist()]
+    return f"[{', '.join(shown + ['...'] * (labels.count > 5))}]"

@@ -1,0 +1,39 @@
+"""The door for rows to be scored. NaN passes, and gives NaN for its row alone."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.fit import Fit
+from jaxsl.inputs.arrays import AnyArray, is_traced, rounded
+from jaxsl.inputs.columns import as_columns
+from jaxsl.inputs.frames import read_table
+from jaxsl.inputs.training import read_offset
+
+
+def require_fit(result: Any) -> None:
+    if not isinstance(result, Fit):
+        raise TypeError(
+            f"result must be the Fit that fit(model, X, y) returns, not {type(result).__name__}."
+        )
+
+
+def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray | None]:
+    """Encode X as the training rows were, whatever else is in the batch of queries."""
+    require_fit(result)
+    X = result.model.arrange(read_table(X, result.feature_names)[0])
+    batch_ndim = result.info.status.ndim
+    expected = result._origin.shape[batch_ndim:]
+    if X.shape[1:] != expected:
+        given, fitted = (" x ".join(map(str, shape)) or "1" for shape in (X.shape[1:], expected))
+        raise ValueError(f"X has {given} columns, but the model was fitted on {fitted}.")
+    if offset is None and result._used_offset:
+        raise ValueError(
+            "This model was fitted with an offset, so it needs offset= here too; pass offset=0 "
+            "for rates."
+        )
+    dtype = np.dtype(result._origin.dtype)
+    origin = None if is_traced(result._origin) else np.asarray(result._origin)[(0,) * batch_ndim]
+    offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)
+    return as_columns(X, dtype, origin=origin), offset

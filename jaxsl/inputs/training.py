@@ -1,0 +1,166 @@
+"""The door for a model and its training rows."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.labels import Labels
+from jaxsl.core.model import Model, Task
+from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
+from jaxsl.inputs.arrays import (
+    AnyArray,
+    as_array,
+    as_numbers,
+    describe,
+    is_traced,
+    rounded,
+    working_dtype,
+)
+from jaxsl.inputs.columns import as_columns, finite_rows, refuse_row
+from jaxsl.inputs.frames import Names, read_table
+from jaxsl.inputs.hyperparameters import checked, in_domain
+from jaxsl.inputs.labels import encode_labels, require_two_classes
+
+
+class Admitted(NamedTuple):
+    model: Model
+    data: Dataset
+    labels: Labels | None
+    names: Names | None
+
+
+def admit(
+    model: Model,
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    *,
+    allow_one_class: bool = False,
+) -> Admitted:
+    """Check and encode the arguments of any verb that takes X and y."""
+    require_model(model)
+    X, names = read_table(X)
+    X = model.arrange(X)
+    if not len(X):
+        raise ValueError("X has no rows.")
+    dtype = working_dtype(X)
+    model = checked(model, dtype)
+    weight = _read_weight(sample_weight, len(X), dtype)
+    # Until traced weights are known, no row is sure to count.
+    required = (
+        np.full(len(X), weight is None) if weight is None or is_traced(weight) else weight > 0
+    )
+    live = None if weight is None or is_traced(weight) else np.asarray(required)
+
+    columns = as_columns(X, dtype, live)
+    finite = None
+    if not is_traced(X):
+        with jax.ensure_compile_time_eval():
+            finite = np.asarray(finite_rows(columns.values))
+        if (bad := required & ~finite).any():
+            refuse_row(X, columns, int(bad.argmax()), names)
+
+    labels, remainder = None, None
+    if model.task is Task.REGRESSION:
+        if classes is not None:
+            raise TypeError(
+                f"classes= is for classifiers, and this {type(model).__name__} is not one."
+            )
+        y, remainder = _read_response(y, model.support, required, dtype)
+    else:
+        y = _one_for_each_row("y", as_array("y", y), len(X))
+        y, labels = encode_labels(y, classes, model.task, weight)
+        if not is_traced(y) and not allow_one_class:
+            require_two_classes(np.asarray(y), labels, live)
+    if offset is not None:
+        given = read_offset(offset, len(X))
+        offset = _within(FINITE, "offset", given, dtype, required)
+
+    n_classes = None if labels is None else labels.count
+    data = Dataset(columns, y, remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
+    if is_traced((model, data)):
+        data = data.replace(valid=_audit(model, data, finite, allow_one_class))
+    return Admitted(model, data, labels, names)
+
+
+def require_model(model: Any) -> None:
+    if isinstance(model, type) and issubclass(model, Model):
+        raise TypeError(f"model must be an instance: write {model.__name__}(), with brackets.")
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model must be a jaxsl model, such as LogisticRegression(), not {type(model).__name__}."
+        )
+
+
+def read_offset(offset: Any, n_rows: int) -> AnyArray:
+    array = as_numbers("offset", offset)
+    if array.ndim == 0:
+        return (jnp if is_traced(array) else np).broadcast_to(array, (n_rows,))
+    return _one_for_each_row("offset", array, n_rows, max_ndim=2)
+
+
+def _one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1) -> AnyArray:
+    if not 1 <= array.ndim <= max_ndim or not array.size:
+        allowed = f"({n_rows},)" + f" or ({n_rows}, K)" * (max_ndim > 1)
+        raise ValueError(f"{name} must have shape {allowed}, but its shape is {array.shape}.")
+    if len(array) != n_rows:
+        raise ValueError(f"X has {n_rows} rows, but {name} has {len(array)}.")
+    return array
+
+
+def _read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | None:
+    if sample_weight is None:
+        return None
+    given = _one_for_each_row("sample_weight", as_numbers("sample_weight", sample_weight), n_rows)
+    weight = _within(NON_NEGATIVE, "sample_weight", given, dtype, np.ones(n_rows, bool))
+    if not is_traced(weight) and weight.max() < np.finfo(dtype).tiny:
+        raise ValueError(f"sample_weight is zero in every row (as {dtype}), which leaves no data.")
+    return weight
+
+
+def _read_response(
+    y: Any, support: Domain, required: AnyArray, dtype: np.dtype
+) -> tuple[AnyArray, AnyArray | None]:
+    given = _one_for_each_row("y", as_numbers("y", y), len(required), max_ndim=2)
+    held = _within(support, "y", given, dtype, required)
+    if is_traced(given) or dtype == np.float64 or given.dtype == dtype:
+        return held, None
+    with np.errstate(invalid="ignore", over="ignore"):
+        return held, (np.asarray(given, np.float64) - held).astype(dtype)
+
+
+def _within(
+    domain: Domain, name: str, given: AnyArray, dtype: np.dtype, required: AnyArray
+) -> AnyArray:
+    held = rounded(given, dtype)
+    if not is_traced(held):
+        bad = ~domain.contains(held).reshape(len(held), -1) & required[:, None]
+        if bad.any():
+            value = describe(np.asarray(given).flat[bad.argmax()], dtype)
+            row = bad.argmax() // bad.shape[1]
+            raise ValueError(f"{name} must be {domain.description}, but row {row} is {value}.")
+    return held
+
+
+@functools.partial(jax.jit, static_argnames="allow_one_class")
+def _audit(model: Model, data: Dataset, finite: Array | None, allow_one_class: bool) -> Array:
+    """The rules above, for values that are not known until the program runs."""
+    sound = finite_rows(data.X.values) if finite is None else finite
+    response = model.support.contains(data.y) if data.n_classes is None else data.y >= 0
+    for holds in (response, None if data.offset is None else jnp.isfinite(data.offset)):
+        sound &= True if holds is None else holds.reshape(len(sound), -1).all(axis=1)
+    weight = jnp.ones(len(sound), data.X.dtype) if data.weight is None else data.weight
+    live = weight > 0
+    valid = jnp.all((sound | ~live) & NON_NEGATIVE.contains(weight)) & live.any() & in_domain(model)
+    if data.n_classes is None or allow_one_class:
+        return valid
+    return valid & (
+        data.y.min(where=live, initial=data.n_classes) < data.y.max(where=live, initial=0)
+    )

@@ -1,0 +1,1 @@
+"""The design matrix and the factorisations built on it."""

@@ -1,0 +1,133 @@
+"""Coordinates in which a design is well conditioned, and the rank that they reveal."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.batching import any_entry, only_if, select
+from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.cholesky import equilibrate, inverse_root
+from jaxsl.linalg.design import Design
+
+# Up to this variance inflation, scaling the columns is enough: a Gram matrix costs two digits.
+_BENIGN_INFLATION = 100.0
+# A combination of unit columns that cancels to this many roundings counts as zero.
+_RANK_ROUNDINGS = 16
+
+
+class Basis(Pytree):
+    """Coefficients are `matrix @ u` for coordinates `u = inverse @ coefficients`.
+
+    Attributes:
+        matrix: its columns are directions; those that nothing determines are zero.
+        whitener: like `matrix`, but always to orthonormal columns, so that
+            `whitener @ whitener.T` inverts the penalised Gram matrix.
+        kept: which directions are determined.
+        identified: which coefficients are the same in every minimiser.
+        rotated: whether `matrix` does more than scale each column.
+    """
+
+    matrix: Array
+    inverse: Array
+    whitener: Array
+    kept: Array
+    identified: Array
+    rotated: Array
+
+    @property
+    def rank(self) -> Array:
+        return self.kept.sum(dtype=jnp.int32)
+
+    def express(self, design: Design) -> Design:
+        """The design in these coordinates."""
+        rotated = design.replace(basis=self.matrix)
+        if rotated.cached() is rotated:
+            return rotated
+        return lax.cond(
+            any_entry(self.rotated),
+            rotated.cached,
+            lambda: Design(design.dense() * jnp.diagonal(self.matrix)[None]),
+        )
+
+
+def column_scales(design: Design, weight: Array, ridge: Array) -> Array:
+    """Reciprocal column sizes, from magnitudes: squares would overflow in extreme units."""
+    size = design.total(lambda block, w, _: block.absolute_moment(w[:, None], 1), weight)
+    return safe_divide(1, size[:, 0] + jnp.sqrt(ridge))
+
+
+def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
+    """Find a basis for `X' diag(weight) X + diag(ridge)`.
+
+    Where that is singular, the basis spans the solutions whose coefficients, the intercept
+    apart, have the least norm.
+    """
+    scale = column_scales(design, weight, ridge)
+    scale = jnp.where(scale > 0, scale, 1)
+
+    def scaled_gram(block: Design, weight: Array, _: object) -> Array:
+        return Design(block.dense() * scale[None]).gram(weight)
+
+    gram = design.total(scaled_gram, weight) + jnp.diag((jnp.sqrt(ridge) * scale) ** 2)
+    unit, rescale = equilibrate(gram)
+    to_unit = scale * jnp.where(rescale > 0, rescale, 1)
+    factor = inverse_root(unit, epsilon(unit) / 4)
+    everything = jnp.ones(design.n_columns, bool)
+    scaled = Basis(
+        matrix=jnp.diag(to_unit),
+        inverse=jnp.diag(1 / to_unit),
+        whitener=to_unit[:, None] * factor.root.T,
+        kept=everything,
+        identified=everything,
+        rotated=jnp.array(False),
+    )
+    collinear = factor.inflation > _BENIGN_INFLATION
+    return only_if(collinear, lambda: _orthonormal(design, weight, ridge, unit, to_unit), scaled)
+
+
+def _orthonormal(design: Design, weight: Array, ridge: Array, unit: Array, to_unit: Array) -> Basis:
+    """Whiten twice. Each round resolves half the digits, so two are as good as an SVD of X."""
+    floor = _RANK_ROUNDINGS * epsilon(unit)
+
+    def whiten(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        gram, directions, inverse = state
+        values, vectors = jnp.linalg.eigh(gram)
+        lengths = jnp.sqrt(jnp.maximum(values, floor * jnp.maximum(values[-1], 1)))
+        directions = directions @ (vectors / lengths[None])
+        matrix = to_unit[:, None] * directions
+        gram = design.replace(basis=matrix).total(lambda block, w, _: block.gram(w), weight)
+        penalised = jnp.sqrt(ridge)[:, None] * matrix
+        return gram + penalised.T @ penalised, directions, lengths[:, None] * (vectors.T @ inverse)
+
+    identity = jnp.eye(len(unit), dtype=unit.dtype)
+    gram, directions, inverse = lax.fori_loop(0, 2, whiten, (unit, identity, identity))
+    lengths = jnp.sqrt(jnp.diagonal(gram))
+    norms = jnp.linalg.norm(directions, axis=0)
+    kept = lengths > floor * norms
+    normalise = jnp.where(kept, safe_divide(1, lengths), 0)
+
+    null = jnp.where(kept[None], 0, directions / norms[None])
+    # Noise in a null vector is magnified in the user's units, by as much as those differ.
+    noise = floor * jnp.minimum(jnp.max(norms * normalise), epsilon(unit) ** -0.5)
+    identified = jnp.linalg.norm(null, axis=1) <= noise
+    null = jnp.where(identified[:, None], 0, null)
+    directions = _least_norm(directions * normalise[None], null, to_unit, design.intercept)
+    matrix = to_unit[:, None] * directions
+    inverse = jnp.where(kept, lengths, 0)[:, None] * inverse / to_unit[None]
+    return Basis(matrix, inverse, matrix, kept, identified, jnp.array(True))
+
+
+def _least_norm(directions: Array, null: Array, to_unit: Array, intercept: bool) -> Array:
+    """Slide each direction along the null space to its least norm in the user's units."""
+    involved = jnp.any(null != 0, axis=1)
+    units = jnp.where(involved.at[0].set(False) if intercept else involved, to_unit, 0)
+    units = safe_divide(units, units.max())
+    # Householder QR copes with rows of very different sizes when the largest come first.
+    order = jnp.argsort(-units)
+    is_null = jnp.any(null != 0, axis=0)
+    columns = jnp.argsort(~is_null)
+    null, is_null = null[:, columns], is_null[columns]
+    q, r = jnp.linalg.qr((units[:, None] * null)[order])
+    r = select(is_null[:, None] & is_null[None], r, jnp.eye(len(r), dtype=r.dtype))
+    overlap = jnp.where(is_null[:, None], q.T @ (units[:, None] * directions)[order], 0)
+    return directions - null @ lax.linalg.triangular_solve(r, overlap, left_side=True)

@@ -1,0 +1,152 @@
+"""The design matrix, which is never copied: it is centred a block of rows at a time."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.pytree import Pytree, static
+
+# A CPU block stays in cache between the two products of a gradient. An accelerator wants few
+# launches, so there the block only bounds the scratch memory.
+_CPU_BLOCK_ELEMENTS = 2**21
+_CPU_BLOCK_ROWS = 2**13
+_ACCELERATOR_BLOCK_ELEMENTS = 2**27
+
+
+class Design(Pytree):
+    """The matrix `[1, values - centre] @ basis`, each part but `values` optional.
+
+    With a centre, entries that are not finite read as zero. Only deleted rows hold them, and
+    one NaN would spread through any product, whatever its weight.
+    """
+
+    values: Array
+    centre: Array | None = None
+    basis: Array | None = None
+    intercept: bool = static(default=False)
+
+    @property
+    def n_rows(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def n_columns(self) -> int:
+        return self.values.shape[1] + self.intercept
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.values.dtype
+
+    def dense(self) -> Array:
+        matrix = jnp.pad(self._centred(), ((0, 0), (int(self.intercept), 0)), constant_values=1)
+        return matrix if self.basis is None else matrix @ self.basis
+
+    def matvec(self, x: Array) -> Array:
+        """(columns, K) to (rows, K)."""
+        if self.basis is not None:
+            return self.dense() @ x
+        return x[:1] + self._centred() @ x[1:] if self.intercept else self._centred() @ x
+
+    def rmatvec(self, rows: Array) -> Array:
+        """(rows, K) to (columns, K)."""
+        if self.basis is not None:
+            return (rows.T @ self.dense()).T
+        return self._contract(rows, self._centred())
+
+    def absolute_moment(self, weight: Array, power: int) -> Array:
+        """The sum of `weight * |entry|**power` down each column: (rows, K) to (columns, K)."""
+        ceiling = jnp.finfo(self.dtype).max
+        return self._contract(weight, jnp.minimum(jnp.abs(self._centred()) ** power, ceiling))
+
+    def largest_entries(self, weight: Array) -> Array:
+        """Each column's largest magnitude on the rows of positive weight."""
+        largest = jnp.where(weight[:, None] > 0, jnp.abs(self._centred()), 0).max(axis=0)
+        return jnp.pad(largest, (int(self.intercept), 0), constant_values=1)
+
+    def gram(self, weight: Array) -> Array:
+        """`X' diag(weight) X`."""
+        matrix = self.dense()
+        return (matrix * weight[:, None]).T @ matrix
+
+    def block_gram(self, weight: Array) -> Array:
+        """The sum of `kron(outer(x, x), weight)` over rows, for a (K, K) weight on each."""
+        n_outputs = weight.shape[1]
+        if n_outputs == 1:
+            return self.gram(weight[:, 0, 0])
+        by_output = lax.map(jax.vmap(self.gram), jnp.moveaxis(weight, 0, -1))
+        return by_output.transpose(2, 0, 3, 1).reshape(2 * (self.n_columns * n_outputs,))
+
+    def take(self, rows: Array) -> "Design":
+        return self.replace(values=self.values[rows])
+
+    def cached(self) -> "Design":
+        """The same matrix, written out if it is a single block and so costs little memory."""
+        return Design(self.dense()) if self.n_rows <= self._block_rows() else self
+
+    def scan(self, visit: Callable[[Self, Array, Any], Any], weight: Array, rows: Any = ()) -> Any:
+        """Read the matrix once, calling `visit(block, weight, rows)` on each block of rows.
+
+        `visit` returns two pytrees: totals, which are summed and must get nothing from a row of
+        zero weight, and arrays with an entry for each row, which are joined.
+        """
+        size = self._block_rows()
+        if self.n_rows <= size:
+            return visit(self, weight, rows)
+        n_blocks = -(-self.n_rows // size)
+
+        def visit_block(index: Array) -> tuple[Array, Any]:
+            # The last block steps back to be whole, and gives no weight to the rows it repeats.
+            start = jnp.minimum(index * size, self.n_rows - size)
+            values, block_weight, block_rows = jax.tree.map(
+                lambda array: lax.dynamic_slice_in_dim(array, start, size),
+                (self.values, weight, rows),
+            )
+            if self.n_rows % size:
+                is_new = start + jnp.arange(size, dtype=start.dtype) >= index * size
+                block_weight = jnp.where(is_new, block_weight, 0)
+            return start, visit(self.replace(values=values), block_weight, block_rows)
+
+        visit_block = jax.jit(visit_block)  # Traced once for its shapes and for the loop.
+
+        def accumulate(carry: Any, index: Array) -> tuple[Any, None]:
+            start, (totals, per_row) = visit_block(index)
+            joined = jax.tree.map(
+                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
+                carry[1],
+                per_row,
+            )
+            return (jax.tree.map(jnp.add, carry[0], totals), joined), None
+
+        _, (totals, per_row) = jax.eval_shape(visit_block, jnp.int32(0))
+        empty = (
+            jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), totals),
+            jax.tree.map(lambda p: jnp.zeros((self.n_rows, *p.shape[1:]), p.dtype), per_row),
+        )
+        # Backwards, so that the repeated rows are last written by the block that owns them.
+        return lax.scan(accumulate, empty, jnp.arange(n_blocks, dtype=jnp.int32), reverse=True)[0]
+
+    def total(self, visit: Callable[[Self, Array, Any], Any], weight: Array, rows: Any = ()) -> Any:
+        """`scan` for a `visit` that returns totals alone."""
+        return self.scan(lambda *block: (visit(*block), ()), weight, rows)[0]
+
+    def per_row(self, visit: Callable[[Self], Any]) -> Any:
+        """`scan` for a `visit(block)` that returns an entry for each row."""
+        return self.scan(lambda block, *_: ((), visit(block)), jnp.ones(self.n_rows))[1]
+
+    def _centred(self) -> Array:
+        if self.centre is None:
+            return self.values
+        return jnp.where(jnp.isfinite(self.values), self.values - self.centre[None], 0)
+
+    def _contract(self, rows: Array, matrix: Array) -> Array:
+        product = (rows.T @ matrix).T
+        return jnp.concatenate([rows.sum(axis=0)[None], product]) if self.intercept else product
+
+    def _block_rows(self) -> int:
+        width = max(1, self.values.shape[1])
+        if jax.default_backend() != "cpu":
+            return max(1, _ACCELERATOR_BLOCK_ELEMENTS // width)
+        return max(1, min(_CPU_BLOCK_ROWS, _CPU_BLOCK_ELEMENTS // width))

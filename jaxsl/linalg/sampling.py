@@ -1,0 +1,41 @@
+"""Rows that stand for all the rows, chosen without randomness."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+_CENTRE_ROWS = 15
+
+
+def spread_rows(shares: Array, count: int) -> Array:
+    """Draw `count` rows in proportion to `shares`, one from each equal slice of their total.
+
+    Slices cover sorted rows evenly, and the place in each moves so as not to echo periodic rows.
+    """
+    slices = np.arange(count)
+    places = ((slices + (0.5 + slices * _GOLDEN_RATIO) % 1) / count).astype(shares.dtype)
+    running = jnp.cumsum(shares)
+    method = "compare_all" if count * len(shares) < 2**14 else "scan"
+    rows = jnp.searchsorted(running, places * running[-1], method=method)
+    # Rounding in the running sum can land on a row that has no share.
+    return jnp.where(shares[rows] > 0, rows, jnp.argmax(shares).astype(rows.dtype))
+
+
+def typical_row(values: Array, shares: Array | None) -> Array:
+    """Each column's median over a few rows.
+
+    Being one of the column's own values, it leaves a constant column exactly zero and a rare
+    indicator sparse, and no outlier drags it away.
+    """
+    if shares is None:
+        rows = values[np.linspace(0, len(values) - 1, _CENTRE_ROWS).astype(np.int32)]
+    else:
+        rows = values[spread_rows(shares, _CENTRE_ROWS)]
+    rows = lax.stop_gradient(rows)
+    # Counting is far quicker than a batch of tiny sorts.
+    finite = jnp.isfinite(rows)
+    at_or_below = jnp.sum(finite[None] & (rows[None] <= rows[:, None]), axis=1)
+    upper_half = finite & (2 * at_or_below >= finite.sum(axis=0, keepdims=True))
+    median = jnp.where(upper_half, rows, jnp.inf).min(axis=0)
+    return jnp.where(jnp.isfinite(median), median, 0)

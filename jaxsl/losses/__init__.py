@@ -1,0 +1,7 @@
+"""Losses: each is a function of one row, `loss(score, y)`."""
+
+from jaxsl.losses.base import Binary, Loss, Multiclass
+from jaxsl.losses.classification import Logistic, Probit, Softmax
+from jaxsl.losses.regression import Huber, Squared
+
+__all__ = ["Binary", "Huber", "Logistic", "Loss", "Multiclass", "Probit", "Softmax", "Squared"]

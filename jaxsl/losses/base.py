@@ -1,0 +1,132 @@
+"""What a loss is: a function of one row's score and response."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.tree_util import Partial
+
+from jaxsl.core.model import Task
+from jaxsl.core.pytree import FINITE, Domain, Pytree
+
+
+class Loss(Pytree):
+    """A regression loss. Subclass it and write `__call__`; fields are traceable hyperparameters.
+
+    >>> class Cauchy(Loss):
+    ...     scale: float = 1.0
+    ...     def __call__(self, score, y):
+    ...         return jnp.log1p(((score - y) / self.scale) ** 2)
+    >>> float(Cauchy(scale=2.0)(1.0, 1.0))
+    0.0
+    """
+
+    task: ClassVar[Task] = Task.REGRESSION
+    # A loss of `score - y` alone lets the solver centre y, which float32 needs.
+    depends_on_residual: ClassVar[bool] = False
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, score, y).")
+
+    @property
+    def support(self) -> Domain:
+        """The responses that the loss is defined for."""
+        return FINITE
+
+    def mean(self, score: Array) -> Array:
+        """The prediction that a score stands for, elementwise."""
+        return score
+
+    def probabilities(self, score: Array) -> Array:
+        """One row's class probabilities."""
+        raise TypeError(f"{type(self).__name__} gives no probabilities; use decision_function.")
+
+    def constant_score(self, y: Array, shares: Array) -> Array | None:
+        """A score for every row at once that is a good start, if the loss knows one."""
+        return None
+
+    def margins(self, score: Array, y: Array) -> Array | None:
+        """Linear functions of a row's score such that raising some and lowering none always helps.
+
+        A loss that can fall for ever defines them, so that separation is detected. A row whose
+        loss has a minimum gives `(score, -score)`: its score may not move at all.
+        """
+        return None
+
+    def target(self, y: Array, dtype: jnp.dtype) -> Array:
+        """Turn the door's y (for a classifier, positions in the classes) into `__call__`'s."""
+        return y
+
+
+class Binary(Loss):
+    """A two-class loss: one score, and y is -1 or +1.
+
+    Define `probabilities(score)`, giving the negative class first, to allow `predict_proba`.
+    """
+
+    task: ClassVar[Task] = Task.BINARY
+
+    def target(self, y: Array, dtype: jnp.dtype) -> Array:
+        return (2 * y - 1).astype(dtype)
+
+    def margins(self, score: Array, y: Array) -> Array | None:
+        return (y * score)[None]
+
+
+class Multiclass(Loss):
+    """A loss on K scores, where y is the index of the true class."""
+
+    task: ClassVar[Task] = Task.MULTICLASS
+
+    def margins(self, score: Array, y: Array) -> Array | None:
+        rivals = (y + jnp.arange(1, len(score), dtype=y.dtype)) % len(score)
+        return score[y] - score[rivals]
+
+
+class FunctionLoss(Loss):
+    """The user's plain `loss(score, y)`."""
+
+    function: Partial
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return self.function(score, y)
+
+
+def as_loss(loss: Any) -> Loss:
+    if isinstance(loss, type):
+        raise TypeError(f"loss must be an instance: write {loss.__name__}(), with brackets.")
+    if not callable(loss):
+        raise TypeError(f"loss must be one of jaxsl.losses or a loss(score, y), not {loss!r}.")
+    return loss if isinstance(loss, Loss) else FunctionLoss(Partial(loss))
+
+
+def row_loss(loss: Loss, score: Array, y: Array) -> Array:
+    """One row's loss, summed over the outputs of a regression that has several."""
+    value = jnp.asarray(loss(score, y))
+    if value.shape not in ((), jnp.shape(y)):
+        raise ValueError(f"loss must return one number for a row, not shape {value.shape}.")
+    return value.sum().astype(score.dtype)
+
+
+def unusable_rows(loss: Loss, scores: Array, y: Array, shares: Array) -> Array:
+    """Which deleted rows overflow or hold NaN.
+
+    The other deleted rows stay in an objective, so that its derivative in their weights is right.
+    """
+    frozen, scores, y = lax.stop_gradient((loss, scores, y))
+    values, slopes = jax.vmap(jax.value_and_grad(row_loss, 1), (None, 0, 0))(frozen, scores, y)
+    return (shares == 0) & ~jnp.isfinite(values + slopes.reshape(len(y), -1).sum(axis=1))
+
+
+def replace_rows(unusable: Array, array: Array, shares: Array) -> Array:
+    """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
+    stand_in = lax.stop_gradient(array[jnp.argmax(shares)])
+    return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)
+
+
+def mean_loss(loss: Loss, scores: Array, y: Array, shares: Array) -> Array:
+    """The weighted mean loss, safe to differentiate in every argument."""
+    unusable = unusable_rows(loss, scores, y, shares)
+    scores, y = (replace_rows(unusable, array, shares) for array in (scores, y))
+    return jnp.sum(shares * jax.vmap(row_loss, (None, 0, 0))(loss, scores, y))

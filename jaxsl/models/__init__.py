@@ -1,0 +1,1 @@
+"""The models. Each is known to the rest of the library by the `Model` protocol alone."""

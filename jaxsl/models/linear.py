@@ -1,0 +1,201 @@
+"""Any loss on a linear score."""
+
+from dataclasses import KW_ONLY, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsl.core.batching import pooled
+from jaxsl.core.closures import hoisted
+from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.model import Solution
+from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.sampling import typical_row
+from jaxsl.losses.base import FunctionLoss, Loss
+from jaxsl.losses.classification import Logistic, Probit, Softmax
+from jaxsl.losses.regression import Squared
+from jaxsl.models.loss_based import LossBased
+from jaxsl.solvers.auto import Auto
+from jaxsl.solvers.base import Solver
+from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.linear.problem import Centring, LinearProblem
+from jaxsl.solvers.linear.rows import RowLoss
+
+
+class LinearParams(Pytree):
+    """The score `X @ coef + intercept`: `coef` is (d,) or (d, K), and `intercept` () or (K,)."""
+
+    coef: Array
+    intercept: Array
+
+
+class Anchor(Pytree):
+    """A typical training row and its score.
+
+    Scores are measured from here, because the intercept of off-centre columns is a difference of
+    large numbers.
+    """
+
+    row: Columns
+    score: Array
+
+
+class Linear(LossBased):
+    """Minimise `sum(w * loss(X @ coef + intercept, y)) / sum(w) + l2 / 2 * |coef|^2`.
+
+    Args:
+        loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
+        l2: one number, or one for each feature. The intercept is never penalised.
+        fit_intercept: if False, the intercept is zero.
+        solver: one of `jaxsl.solvers`; None is `Auto()`.
+
+    >>> import jaxsl as sl
+    >>> result = sl.fit(sl.Linear(sl.losses.Huber()), [[0], [1], [2]], [1, 3, 5])
+    >>> print(f"{result.params.intercept:.3f} + {result.params.coef[0]:.3f} x")
+    1.000 + 2.000 x
+    """
+
+    loss: Loss
+    _: KW_ONLY
+    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=1)
+    fit_intercept: bool = static(default=True)
+    solver: Solver | None = None
+
+    def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
+        shape, dtype = self.score_shape(data), data.X.dtype
+        return LinearParams(jnp.zeros((data.X.shape[1], *shape), dtype), jnp.zeros(shape, dtype))
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        problem = self.problem(data)
+        start = None if init is None else problem.from_user(self.stack(self._checked(init, data)))
+        solver = self.solver or Auto()
+        x, info = solve_differentiably(type(solver).solve_linear, solver, problem, start)
+
+        def as_params(x: Array) -> LinearParams:
+            return self._unstack(problem.to_user(x), problem.rows.score_shape)
+
+        if info.history is not None:
+            history = info.history.replace(params=jax.vmap(as_params)(info.history.params))
+            info = info.replace(history=history)
+        if problem.centring is None or problem.design.centre is None:
+            return Solution(as_params(x), info)
+        score = (x[0] + problem.centring.response).reshape(problem.rows.score_shape)
+        anchor = Anchor(Columns(problem.design.centre, data.X.origin), score)
+        return Solution(as_params(x), info, anchor)
+
+    def apply(self, params: LinearParams, X: Columns) -> Array:
+        _require_params(params, X.shape[1])
+        return _affine(X.values, params.coef, params.intercept + X.origin @ params.coef)
+
+    def apply_fitted(self, params: LinearParams, state: Anchor | None, X: Columns) -> Array:
+        if state is None:
+            return self.apply(params, X)
+        centred = X.values + (X.origin - state.row.origin)[None] - state.row.values[None]
+        return _affine(centred, params.coef, state.score)
+
+    def objective(self, params: LinearParams, data: Dataset) -> Array:
+        params = self._checked(params, data)
+        values = jnp.where(jnp.isfinite(data.X.values), data.X.values, 0)
+        scores = self.apply(params, data.X.replace(values=values))
+        squares = (params.coef**2).reshape(len(params.coef), -1).sum(axis=1)
+        return self.mean_loss(scores, data) + self._l2(data) @ squares / 2
+
+    def problem(self, data: Dataset) -> LinearProblem:
+        """The objective on centred columns, for the solvers and for inference."""
+        X, shape = data.X, self.score_shape(data)
+        if not X.shape[1] + self.fit_intercept:
+            raise ValueError(
+                "X has no columns and fit_intercept is False: there is nothing to fit."
+            )
+        loss, y, shares = self.loss, self.target(data), data.shares
+        if isinstance(loss, FunctionLoss):
+            loss = FunctionLoss(hoisted(loss.function, y[0], y[0]))
+        design, centring = Design(X.values, -X.origin), None
+        if self.fit_intercept:
+            # One centre for a whole batch of weights, so that the design stays shared.
+            common = None if data.weight is None else pooled(shares, unless_batched=X.values)
+            centre = typical_row(X.values, common)
+            design = Design(X.values, centre, intercept=True)
+            level = jnp.zeros(shape, X.dtype)
+            if loss.depends_on_residual:
+                level = typical_row(y.reshape(len(y), -1), common).reshape(shape)
+                y = lax.optimization_barrier(y - level[None])
+                y = y if data.y_remainder is None else y + data.y_remainder
+            centring = Centring(X.origin + centre, level.ravel())
+        offset = data.offset
+        if offset is not None:
+            offset = add_offset(jnp.zeros((len(y), *shape), X.dtype), offset).reshape(len(y), -1)
+        ridge = jnp.pad(self._l2(data), (int(self.fit_intercept), 0))
+        rows = RowLoss(loss, shape)
+        return LinearProblem(design, rows, y, shares, offset, ridge, centring, data.valid)
+
+    def stack(self, params: LinearParams) -> Array:
+        """The parameters as one (columns, K) matrix, with any intercept first."""
+        coef = params.coef.reshape(len(params.coef), params.intercept.size)
+        return jnp.vstack([params.intercept.ravel(), coef]) if self.fit_intercept else coef
+
+    def _unstack(self, x: Array, shape: tuple[int, ...]) -> LinearParams:
+        x = x.reshape(len(x), *shape)
+        if self.fit_intercept:
+            return LinearParams(x[1:], x[0])
+        return LinearParams(x, jnp.zeros(shape, x.dtype))
+
+    def _l2(self, data: Dataset) -> Array:
+        n_features = data.X.shape[1]
+        if jnp.shape(self.l2) not in ((), (n_features,)):
+            raise ValueError(
+                f"l2 has {jnp.size(self.l2)} entries, but X has {n_features} columns. An array "
+                "means one penalty for each feature; to try several penalties, use jax.vmap."
+            )
+        return jnp.full(n_features, self.l2, data.X.dtype)
+
+    def _checked(self, params: Any, data: Dataset) -> LinearParams:
+        _require_params(params, data.X.shape[1], self.score_shape(data))
+        return params
+
+
+class LinearRegression(Linear):
+    """Least squares, or ridge regression with `l2`."""
+
+    loss: Loss = field(default=Squared(), init=False, repr=False)
+
+
+class LogisticRegression(Linear):
+    """Two classes, with `P(later class) = sigmoid(score)`."""
+
+    loss: Loss = field(default=Logistic(), init=False, repr=False)
+
+
+class ProbitRegression(Linear):
+    """Two classes, with `P(later class) = Phi(score)`."""
+
+    loss: Loss = field(default=Probit(), init=False, repr=False)
+
+
+class SoftmaxRegression(Linear):
+    """K classes, with probabilities `softmax(scores)`. Parameters sum to zero over the classes."""
+
+    loss: Loss = field(default=Softmax(), init=False, repr=False)
+
+
+def _affine(values: Array, coef: Array, level: Array) -> Array:
+    return values @ coef + level[None]
+
+
+def _require_params(params: Any, n_features: int, shape: tuple[int, ...] | None = None) -> None:
+    if not isinstance(params, LinearParams):
+        raise TypeError(
+            f"A linear model's parameters are LinearParams(coef, intercept), not "
+            f"{type(params).__name__}."
+        )
+    given = jnp.shape(params.coef), jnp.shape(params.intercept)
+    shape = given[0][1:2] if shape is None else shape
+    if given != ((n_features, *shape), shape):
+        raise ValueError(
+            f"coef and intercept must have shapes {(n_features, *shape)} and {shape} for this "
+            f"data, but they have {given[0]} and {given[1]}."
+        )

@@ -1,0 +1,52 @@
+"""What the models that minimise a loss have in common."""
+
+from typing import TYPE_CHECKING
+
+import jax
+from jax import Array
+
+from jaxsl.core.dataset import Dataset, add_offset
+from jaxsl.core.model import Model, Task
+from jaxsl.core.pytree import Domain
+from jaxsl.losses.base import Loss, as_loss, mean_loss
+from jaxsl.solvers.base import Solver, require_solver
+
+
+class LossBased(Model):
+    """A model whose `loss` says what y is and what a score means."""
+
+    if TYPE_CHECKING:  # Subclasses declare the fields, in the order of their own signatures.
+
+        @property
+        def loss(self) -> Loss: ...
+
+        @property
+        def solver(self) -> Solver | None: ...
+
+    def __post_init__(self) -> None:
+        vars(self)["loss"] = as_loss(self.loss)
+        require_solver(self.solver)
+
+    @property
+    def task(self) -> Task:
+        return self.loss.task
+
+    @property
+    def support(self) -> Domain:
+        return self.loss.support
+
+    def mean(self, scores: Array) -> Array:
+        return self.loss.mean(scores)
+
+    def probabilities(self, scores: Array) -> Array:
+        return jax.vmap(self.loss.probabilities)(scores)
+
+    def score_shape(self, data: Dataset) -> tuple[int, ...]:
+        """The shape of one row's score."""
+        return (data.n_classes or 0,) if self.task is Task.MULTICLASS else data.y.shape[1:]
+
+    def target(self, data: Dataset) -> Array:
+        return self.loss.target(data.y, data.X.dtype)
+
+    def mean_loss(self, scores: Array, data: Dataset) -> Array:
+        return mean_loss(self.loss, add_offset(scores, data.offset), self.target(data), data.shares)

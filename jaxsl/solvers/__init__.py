@@ -1,0 +1,8 @@
+"""Solvers and their line searches."""
+
+from jaxsl.solvers.auto import Auto
+from jaxsl.solvers.gradient import LBFGS, GradientDescent, Optax
+from jaxsl.solvers.line_search import Backtracking, Exact, Wolfe
+from jaxsl.solvers.newton import Newton
+
+__all__ = ["LBFGS", "Auto", "Backtracking", "Exact", "GradientDescent", "Newton", "Optax", "Wolfe"]

@@ -1,0 +1,64 @@
+"""The default solver, which picks a method from the shape of the problem."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.batching import only_if
+from jaxsl.core.precision import epsilon
+from jaxsl.core.status import Info, Status
+from jaxsl.solvers.base import Iterative
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
+from jaxsl.solvers.gradient import LBFGS
+from jaxsl.solvers.line_search import Backtracking
+from jaxsl.solvers.linear.newton import exact_newton
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.sampled import sampled_descent
+from jaxsl.solvers.linear.separation import with_separation
+from jaxsl.solvers.loop import RUNNING, Run, first_status
+from jaxsl.solvers.newton import Newton
+
+_MAX_NEWTON_PARAMETERS = 64
+
+
+class Auto(Iterative):
+    """Newton's method for small problems, and L-BFGS for large ones.
+
+    On a large linear model, L-BFGS takes its curvature from a sample of rows and its gradients
+    from all of them. It hands over to Newton's method where the sample cannot be trusted.
+    """
+
+    def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
+        method = Newton if start.size <= _MAX_NEWTON_PARAMETERS else LBFGS
+        solver = method(max_iter=self.max_iter, tol=self.tol, history=self.history)
+        return solver.solve(problem, start)
+
+    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        x = problem.informed_start(start)
+        tol = self.tolerance(epsilon(x) ** 0.5)
+
+        def finish(run: Run) -> tuple[Run, Array]:
+            return exact_newton(problem, run, Backtracking(), tol, self.max_iter)
+
+        if _is_small(problem):
+            run, rank = finish(self.begin(x, problem.value(x)))
+            return run.x, run.report(rank)
+
+        can_hand_over = problem.n_parameters <= MAX_DENSE_HESSIAN
+        run = sampled_descent(
+            problem, x, self.begin, tol, self.max_iter, cold=start is None, wary=can_hand_over
+        )
+        if not can_hand_over:
+            return run.x, with_separation(problem, run).report()
+        gave_up = run.status == Status.STALLED.value
+        resumed = run.replace(status=first_status((gave_up, RUNNING), otherwise=run.status))
+        full_rank = jnp.int32(problem.design.n_columns)
+        run, rank = only_if(gave_up, lambda: finish(resumed), (run, full_rank))
+        return run.x, run.report(rank)
+
+
+def _is_small(problem: LinearProblem) -> bool:
+    """Whether Hessians on all the rows cost about as little as a sample's would."""
+    rows, columns, size = problem.design.n_rows, problem.design.n_columns, problem.n_parameters
+    tall = rows >= max(2**14, 200 * columns)
+    costly = rows * size**2 > 2**27 and rows >= 32 * columns
+    return not (tall or costly or size > MAX_DENSE_HESSIAN)

@@ -1,0 +1,42 @@
+"""The problem of minimising any smooth function of a vector."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.cholesky import equilibrate
+from jaxsl.linalg.conjugate import conjugate_gradients
+from jaxsl.solvers.point import Evaluate, Point
+
+# The most parameters for which a Hessian is written out unasked.
+MAX_DENSE_HESSIAN = 2048
+
+
+class FunctionProblem(Pytree):
+    objective: Partial
+
+    def evaluator(self, start: Array) -> Evaluate:
+        """Gradients are measured against 1, or against the first one if that is smaller."""
+        value_and_gradient = jax.jit(jax.value_and_grad(self.objective))
+        unit = jnp.minimum(1, jnp.abs(value_and_gradient(start)[1]).max())
+
+        def evaluate(x: Array) -> Point:
+            value, gradient = value_and_gradient(x)
+            optimality = safe_divide(jnp.abs(gradient).max(), unit)
+            return Point(x, value, gradient, jnp.abs(value), optimality)
+
+        return evaluate
+
+    def solve_hessian(self, x: Array, vector: Array) -> Array:
+        if x.size > MAX_DENSE_HESSIAN:
+            product = jax.linearize(jax.grad(self.objective), x)[1]
+            return conjugate_gradients(product, vector, jnp.ones_like(x))
+        hessian = jax.hessian(self.objective)(x)
+        scale = equilibrate(jax.lax.stop_gradient(hessian))[1]
+        unit = hessian * scale[:, None] * scale[None]
+        return scale * (
+            jnp.linalg.pinv(unit, rtol=8 * epsilon(x), hermitian=True) @ (scale * vector)
+        )

@@ -1,0 +1,67 @@
+"""The derivative of a minimiser, from the condition that the gradient stays zero."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+import jax
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
+
+from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.status import Info
+
+
+class Smooth(Protocol):
+    """A pytree whose leaves are everything that the objective depends on."""
+
+    @property
+    def objective(self) -> Callable[[Array], Array]: ...
+
+    def solve_hessian(self, x: Array, vector: Array) -> Array: ...
+
+
+Problem = TypeVar("Problem", bound=Smooth)
+
+
+def solve_differentiably(
+    solve: Callable[[Any, Problem, Any], tuple[Array, Info]],
+    solver: Any,
+    problem: Problem,
+    init: Any,
+) -> tuple[Array, Info]:
+    """Run `solve`, so that derivatives pass through its answer and not through its steps.
+
+    Where it did not converge no rule is right, and the derivatives are NaN.
+    """
+    x, info = solve(*lax.stop_gradient((solver, problem, init)))
+    x, value = _at_minimum(problem, x, info.objective, info.converged)
+    return x, info.replace(objective=value)
+
+
+@jax.custom_jvp
+def _at_minimum(problem: Smooth, x: Array, value: Array, converged: Array) -> tuple[Array, Array]:
+    return x, value
+
+
+@full_precision
+def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
+    problem, _, _, converged = primals
+    # Going through the rule again is what makes higher derivatives right.
+    x, value = _at_minimum(*primals)
+    leaves, structure = jax.tree.flatten(problem)
+    changes = {
+        index: change
+        for index, change in enumerate(jax.tree.leaves(tangents[0]))
+        if not isinstance(change, SymbolicZero)
+    }
+
+    def value_and_gradient(moving: dict[int, Array]) -> tuple[Array, Array]:
+        moved = structure.unflatten(moving.get(index, leaf) for index, leaf in enumerate(leaves))
+        return jax.value_and_grad(moved.objective)(x)
+
+    moving = {index: leaves[index] for index in changes}
+    _, (d_value, d_gradient) = jax.jvp(value_and_gradient, (moving,), (changes,))
+    return (x, value), poison_unless(converged, (-problem.solve_hessian(x, d_gradient), d_value))
+
+
+_at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)

@@ -1,0 +1,1 @@
+"""Methods that use the structure of a loss on linear scores."""

@@ -1,0 +1,79 @@
+"""Running a general first-order solver on a linear problem."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.status import Info, Status
+from jaxsl.linalg.basis import column_scales, find_basis
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN
+from jaxsl.solvers.line_search import Backtracking
+from jaxsl.solvers.linear.newton import exact_newton
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.separation import can_separate, with_separation
+from jaxsl.solvers.loop import Run, first_status
+from jaxsl.solvers.point import Evaluate, Point
+
+Map = Callable[[Array], Array]
+_DIAGNOSIS_STEPS = 100
+
+
+def descend_in_coordinates(
+    descend: Callable[[Evaluate, Array], Run],
+    problem: LinearProblem,
+    init: Array | None,
+    *,
+    whiten: bool,
+) -> tuple[Array, Info]:
+    """Step in the user's coordinates or in whitened ones.
+
+    Either way, optimality is the correlation of the rows' slopes with the whitened columns, so
+    that small units cannot pass for convergence.
+    """
+    from_white, to_white, rank = _whitening(problem)
+    to_problem, from_problem = (
+        (from_white, to_white) if whiten else (problem.from_user, problem.to_user)
+    )
+
+    def evaluate(coordinates: Array) -> Point:
+        x, pull_back = jax.vjp(to_problem, coordinates)
+        value, gradient, sizes = problem.evaluate(x)
+        whitened = jnp.linalg.norm(*jax.linear_transpose(from_white, x)(gradient))
+        optimality = safe_divide(whitened, sizes.slope + 0.1 * sizes.curvature * sizes.score)
+        magnitude = sizes.value + problem.penalty(x)
+        return Point(coordinates, value, *pull_back(gradient), magnitude, optimality)
+
+    run = descend(evaluate, from_problem(problem.textbook_start(init)))
+    history = run.history and run.history.replace(params=jax.vmap(to_problem)(run.history.params))
+    run = _diagnosed(problem, run.replace(x=to_problem(run.x), history=history))
+    return run.x, run.report(rank)
+
+
+def _whitening(problem: LinearProblem) -> tuple[Map, Map, Array | None]:
+    """Maps from and to orthonormal columns (only scaled ones, if there are too many); the rank."""
+    design, shares, ridge = problem.design, problem.shares, problem.ridge
+    if design.n_columns > MAX_DENSE_HESSIAN:
+        scale = column_scales(design, shares, ridge)[:, None]
+        return lambda u: scale * u, lambda x: safe_divide(x, scale), None
+    basis = find_basis(design, shares, ridge)
+    # The whitener is a nonsingular map of the basis's own coordinates.
+    relative = basis.inverse @ basis.whitener + jnp.diag(~basis.kept).astype(design.dtype)
+    return (
+        lambda u: basis.whitener @ u,
+        lambda x: jnp.linalg.solve(relative, basis.inverse @ x),
+        basis.rank,
+    )
+
+
+def _diagnosed(problem: LinearProblem, run: Run) -> Run:
+    """A small gradient cannot tell a minimum from separation, so let Newton's method look."""
+    if not can_separate(problem) or problem.n_parameters > MAX_DENSE_HESSIAN:
+        return with_separation(problem, run)
+    x = problem.informed_start(None)
+    probe = Run.start(x, problem.value(x), _DIAGNOSIS_STEPS, keep_history=False)
+    probe, _ = exact_newton(problem, probe, Backtracking(), epsilon(x) ** 0.5, _DIAGNOSIS_STEPS)
+    separated = (probe.status == Status.SEPARATED.value) & jnp.isfinite(run.value)
+    return run.replace(status=first_status((separated, Status.SEPARATED), otherwise=run.status))
