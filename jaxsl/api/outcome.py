@@ -52,7 +52,7 @@ def check(result: Checked) -> Checked:
         return result
     if not statuses.ndim:
         raise FitError(_explain(failures[0][0]))
-    lines = [f"entries {_list(entries)}: {_explain(status)}" for status, entries in failures]
+    lines = [f"entries {_list(entries)}: {_explain(code)}" for code, entries in failures]
     count = f"{np.count_nonzero(statuses)} of {statuses.size} fits failed."
     raise FitError("\n".join([count, *lines]))
 

@@ -53,11 +53,9 @@ def admit(
     dtype = working_dtype(X)
     model = checked(model, dtype)
     weight = _read_weight(sample_weight, len(X), dtype)
+    live = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
     # Until traced weights are known, no row is sure to count.
-    required = (
-        np.full(len(X), weight is None) if weight is None or is_traced(weight) else weight > 0
-    )
-    live = None if weight is None or is_traced(weight) else np.asarray(required)
+    required = np.full(len(X), weight is None) if live is None else live
 
     columns = as_columns(X, dtype, live)
     finite = None

@@ -36,9 +36,6 @@ def log_normal_cdf(z: Array) -> Array:
     return jnp.where(z > 0, jnp.log1p(-tail), jnp.where(z < -_far(z), far_left, jnp.log(tail)))
 
 
-log_normal_cdf.defjvps(lambda dz, _, z: dz * _inverse_mills(z))
-
-
 @jax.custom_jvp
 def _inverse_mills(z: Array) -> Array:
     """The normal density over the normal distribution function."""
@@ -52,6 +49,9 @@ def _inverse_mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
     (z,), (dz,) = primals, tangents
     ratio = _inverse_mills(z)
     return ratio, -ratio * jnp.where(z < -_far(z), _far_excess(z), z + ratio) * dz
+
+
+log_normal_cdf.defjvps(lambda dz, _, z: dz * _inverse_mills(z))
 
 
 def _far_excess(z: Array) -> Array:

@@ -111,4 +111,6 @@ class Differentiable(LossBased):
 
 
 def _unreadable(values: Array, data: Dataset) -> Array:
-    return (data.shares == 0) & ~jnp.isfinite(values).reshape(len(values), -1).all(axis=1)
+    """Which deleted rows hold NaN, or numbers whose powers overflow in a second derivative."""
+    is_tame = jnp.abs(values) < jnp.finfo(values.dtype).max ** 0.25
+    return (data.shares == 0) & ~is_tame.reshape(len(values), -1).all(axis=1)

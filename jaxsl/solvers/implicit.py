@@ -56,7 +56,7 @@ def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
     }
 
     def value_and_gradient(moving: dict[int, Array]) -> tuple[Array, Array]:
-        moved = structure.unflatten(moving.get(index, leaf) for index, leaf in enumerate(leaves))
+        moved = jax.tree.unflatten(structure, [moving.get(*item) for item in enumerate(leaves)])
         return jax.value_and_grad(moved.objective)(x)
 
     moving = {index: leaves[index] for index in changes}

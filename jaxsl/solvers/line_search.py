@@ -101,7 +101,7 @@ def _bracket_minimum(line: Line, first: Array, active: Array, flatness: ArrayLik
         too_short = improves & (trial.slope < 0)
         end = trial._replace(point=None)
         short, long = select(too_short, (end, bracket.long), (bracket.short, end))
-        flat = improves & (jnp.abs(trial.slope) <= -flatness * line.start.slope)
+        flat = improves & (jnp.abs(trial.slope) <= -line.start.slope * flatness)
         closed = long.step - short.step <= epsilon(first) ** 0.5 * short.step
         n_trials = bracket.n_trials + 1
         return _Bracket(

@@ -44,7 +44,7 @@ def descend_in_coordinates(
         whitened = jnp.linalg.norm(*jax.linear_transpose(from_white, x)(gradient))
         optimality = safe_divide(whitened, sizes.slope + 0.1 * sizes.curvature * sizes.score)
         magnitude = sizes.value + problem.penalty(x)
-        return Point(coordinates, value, *pull_back(gradient), magnitude, optimality)
+        return Point(coordinates, value, pull_back(gradient)[0], magnitude, optimality)
 
     run = descend(evaluate, from_problem(problem.textbook_start(init)))
     history = run.history and run.history.replace(params=jax.vmap(to_problem)(run.history.params))

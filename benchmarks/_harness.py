@@ -1,0 +1,109 @@
+"""Timing, memory and the table that compares them."""
+
+import gc
+import threading
+import time
+import warnings
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+import psutil
+
+_REPEATS = 5
+_SECONDS_FOR_REPEATS = 5
+
+
+@dataclass
+class Timing:
+    """`seconds` is the best repeat; `first` is the first call, which compiles."""
+
+    name: str
+    is_ours: bool
+    seconds: float
+    first: float
+    peak_bytes: int
+    error: float
+    accurate: bool
+
+
+def ours(name, run, error, tolerance):
+    """Time `run()`. `error(answer)` must be at most `tolerance` for the time to count."""
+    jax.clear_caches()
+    return _measure(name, True, run, error, tolerance)
+
+
+def peer(name, run, error, tolerance, settings=(None,), scale=1):
+    """Time `run(setting)` at the first, loosest setting that is accurate.
+
+    A loop that is too slow to run whole is run in part, and its time multiplied by `scale`.
+    """
+    with warnings.catch_warnings(action="ignore"):
+        for setting in settings:
+            label = name if setting is None else f"{name}, {setting}"
+            timing = _measure(label, False, lambda s=setting: run(s), error, tolerance)
+            if timing.accurate:
+                break
+    timing.seconds *= scale
+    return timing
+
+
+def largest_difference(reference):
+    return lambda answer: float(np.abs(np.asarray(answer) - reference).max())
+
+
+def report(rows):
+    """Print timings, each of ours against the fastest accurate peer, and any plain notes."""
+    timings = [row for row in rows if isinstance(row, Timing)]
+    best = min((t.seconds for t in timings if t.accurate and not t.is_ours), default=None)
+    if timings:
+        print(f"  {'':44}{'seconds':>9}{'compile':>9}{'peak MB':>9}{'error':>9}")
+    for timing in timings:
+        compiling = f"{max(0, timing.first - timing.seconds):.1f}" if timing.is_ours else ""
+        verdict = "" if timing.accurate else "not accurate enough"
+        if timing.is_ours and timing.accurate and best:
+            ratio = best / timing.seconds
+            verdict = f"{ratio:.2f}x the best peer" + (", a LOSS" if ratio < 1 else "")
+        print(
+            f"  {timing.name:44}{timing.seconds:9.4f}{compiling:>9}"
+            f"{timing.peak_bytes / 1e6:9.0f}{timing.error:9.1e}  {verdict}"
+        )
+    for note in (row for row in rows if isinstance(row, str)):
+        print(f"  {note}", flush=True)
+
+
+def _measure(name, is_ours, run, error, tolerance):
+    # Ours compiles in its first call, which would count toward its memory.
+    first, answer = _time(run) if is_ours else (None, None)
+    peak, (watched, answer) = _peak_memory(lambda: _time(run))
+    missed = error(answer)
+    times = [watched]
+    while missed <= tolerance and len(times) < _REPEATS and sum(times) < _SECONDS_FOR_REPEATS:
+        times.append(_time(run)[0])
+    return Timing(name, is_ours, min(times), first or watched, peak, missed, missed <= tolerance)
+
+
+def _time(run):
+    start = time.perf_counter()
+    answer = jax.block_until_ready(run())
+    return time.perf_counter() - start, answer
+
+
+def _peak_memory(run):
+    """The most that the process's resident memory rises during `run`, sampled every 5 ms."""
+    gc.collect()
+    process, done = psutil.Process(), threading.Event()
+    samples = [process.memory_info().rss]
+
+    def watch():
+        while not done.wait(0.005):
+            samples.append(process.memory_info().rss)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        answer = run()
+    finally:
+        done.set()
+        watcher.join()
+    return max(samples) - samples[0], answer

@@ -1,0 +1,47 @@
+"""Every model, as the contract test takes it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+import jaxsl as sl
+
+
+class Entry(NamedTuple):
+    """`model(h)` builds the model from a number in (0, 1), which must change its scores.
+
+    `response` is "real", "positive", "count", "binary" or "multiclass". A model with no traceable
+    number has `tunable=False`. Where a weight is not a repeat count, `repeats=False` tests zero
+    weights alone.
+    """
+
+    model: Callable
+    response: str
+    n_features: int = 3
+    tunable: bool = True
+    repeats: bool = True
+
+
+def bent_line(params, X):
+    return params["level"] + jnp.arcsinh(X @ params["slopes"])
+
+
+def pseudo_huber(score, y):
+    return jnp.sqrt(1 + (score - y) ** 2)
+
+
+ENTRIES = {
+    "least squares": Entry(lambda h: sl.LinearRegression(l2=h), "real"),
+    "huber": Entry(lambda h: sl.Linear(sl.losses.Huber(delta=h)), "real"),
+    "own loss": Entry(lambda h: sl.Linear(pseudo_huber, l2=h, solver=sl.solvers.LBFGS()), "real"),
+    "logistic": Entry(lambda h: sl.LogisticRegression(l2=h), "binary"),
+    "probit": Entry(lambda h: sl.ProbitRegression(l2=h * jnp.arange(3.0)), "binary"),
+    "softmax": Entry(lambda h: sl.SoftmaxRegression(l2=h), "multiclass"),
+    "differentiable": Entry(
+        lambda h: sl.Differentiable(
+            bent_line, {"level": 0.0, "slopes": jnp.zeros(3)}, sl.losses.Logistic(), l2=h
+        ),
+        "binary",
+    ),
+}
