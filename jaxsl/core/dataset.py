@@ -23,6 +23,10 @@ class Columns(Pytree):
     def dense(self) -> Array:
         return self.values + self.origin[None]
 
+    def relative_to(self, row: "Columns") -> Array:
+        """The rows less one `row`, taken in the order that keeps their digits."""
+        return self.values + (self.origin - row.origin)[None] - row.values[None]
+
 
 class Dataset(Pytree):
     """Training rows. A row of zero weight may hold anything, NaN included.
@@ -51,6 +55,19 @@ class Dataset(Pytree):
         relative = self.weight / lax.stop_gradient(self.weight.max())
         return relative / relative.sum()
 
+    @property
+    def total_weight(self) -> Array:
+        return jnp.asarray(len(self.y) if self.weight is None else self.weight.sum(), self.X.dtype)
+
+    def tamed(self) -> Columns:
+        """X with a live row in place of each deleted one that could poison a derivative."""
+        if self.weight is None:
+            return self.X
+        values = self.X.values
+        is_tame = jnp.abs(values) < jnp.finfo(values.dtype).max ** 0.25
+        wild = (self.weight == 0) & ~is_tame.reshape(len(values), -1).all(axis=1)
+        return self.X.replace(values=replace_rows(wild, values, self.weight))
+
 
 def add_offset(scores: Array, offset: Array | None) -> Array:
     """Add an offset that has one number for each row, or one for each score."""
@@ -59,3 +76,9 @@ def add_offset(scores: Array, offset: Array | None) -> Array:
     if offset.ndim > 1 and offset.shape != scores.shape:
         raise ValueError(f"offset has shape {offset.shape}, but the scores have {scores.shape}.")
     return scores + jnp.expand_dims(offset, range(offset.ndim, scores.ndim))
+
+
+def replace_rows(unusable: Array, array: Array, shares: Array) -> Array:
+    """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
+    stand_in = lax.stop_gradient(array[jnp.argmax(shares)])
+    return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)

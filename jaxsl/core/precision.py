@@ -49,3 +49,8 @@ def safe_divide(numerator: Any, denominator: Array) -> Array:
     """The quotient, and zero where the denominator is zero."""
     nonzero = denominator != 0
     return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+
+
+def inner(a: Array, b: Array) -> Array:
+    """`vdot`, in a form that fuses: a batch of tiny matrix products is slow."""
+    return jnp.sum(a * b)

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry, only_if, select
+from jaxsl.core.batching import any_entry, only_if, repeat_while, select
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.cholesky import equilibrate, inverse_root
@@ -41,12 +41,12 @@ class Basis(Pytree):
     def express(self, design: Design) -> Design:
         """The design in these coordinates."""
         rotated = design.replace(basis=self.matrix)
-        if rotated.cached() is rotated:
+        if not design.is_one_block:
             return rotated
         return lax.cond(
             any_entry(self.rotated),
             rotated.cached,
-            lambda: Design(design.dense() * jnp.diagonal(self.matrix)[None]),
+            lambda: design.cached().scaled(jnp.diagonal(self.matrix)),
         )
 
 
@@ -62,13 +62,7 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     Where that is singular, the basis spans the solutions whose coefficients, the intercept
     apart, have the least norm.
     """
-    scale = column_scales(design, weight, ridge)
-    scale = jnp.where(scale > 0, scale, 1)
-
-    def scaled_gram(block: Design, weight: Array, _: object) -> Array:
-        return Design(block.dense() * scale[None]).gram(weight)
-
-    gram = design.total(scaled_gram, weight) + jnp.diag((jnp.sqrt(ridge) * scale) ** 2)
+    gram, scale = _gram_in_range(design.cached(), weight, ridge)
     unit, rescale = equilibrate(gram)
     to_unit = scale * jnp.where(rescale > 0, rescale, 1)
     factor = inverse_root(unit, epsilon(unit) / 4)
@@ -83,6 +77,29 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     )
     collinear = factor.inflation > _BENIGN_INFLATION
     return only_if(collinear, lambda: _orthonormal(design, weight, ridge, unit, to_unit), scaled)
+
+
+def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, Array]:
+    """The penalised Gram matrix, taken again on scaled columns if squares overflow or vanish."""
+    limits = jnp.finfo(design.dtype)
+    leap = 2.0 ** (limits.maxexp // 2 + 6)
+
+    def correction(gram: Array) -> Array:
+        squares = jnp.diagonal(gram)
+        vanishes, overflows = squares < limits.tiny / limits.eps, squares > limits.max * limits.eps
+        return jnp.where(vanishes, leap, jnp.where(overflows, 1 / leap, jnp.ones_like(squares)))
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        scale = correction(state[0])
+        gram = design.total(lambda block, w, _: block.scaled(scale).gram(w), weight)
+        return gram + jnp.diag((jnp.sqrt(ridge) * scale) ** 2), scale, state[2] + 1
+
+    def going(state: tuple[Array, Array, Array]) -> Array:
+        return (state[2] == 0) | ((state[2] == 1) & jnp.any(correction(state[0]) != 1))
+
+    identity = jnp.eye(design.n_columns, dtype=design.dtype)
+    gram, scale, _ = repeat_while(going, attempt, (identity, identity[0], jnp.int32(0)))
+    return gram, jnp.where(jnp.diagonal(gram) > 0, scale, 1)
 
 
 def _orthonormal(design: Design, weight: Array, ridge: Array, unit: Array, to_unit: Array) -> Basis:

@@ -1,5 +1,6 @@
 """The design matrix, which is never copied: it is centred a block of rows at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,12 +9,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree, static
+from jaxsl.linalg.doubled import Doubled
 
 # A CPU block stays in cache between the two products of a gradient. An accelerator wants few
 # launches, so there the block only bounds the scratch memory.
-_CPU_BLOCK_ELEMENTS = 2**21
-_CPU_BLOCK_ROWS = 2**13
+_CPU_BLOCK_ELEMENTS = 2**15
+_CPU_BLOCK_ROWS = 256
+_CPU_WHOLE_ELEMENTS = 2**20
 _ACCELERATOR_BLOCK_ELEMENTS = 2**27
+
+_add = functools.partial(jax.tree.map, jnp.add)
 
 
 class Design(Pytree):
@@ -40,15 +45,32 @@ class Design(Pytree):
     def dtype(self) -> jnp.dtype:
         return self.values.dtype
 
+    @property
+    def is_one_block(self) -> bool:
+        return self.n_rows <= self._block_rows()
+
     def dense(self) -> Array:
         matrix = jnp.pad(self._centred(), ((0, 0), (int(self.intercept), 0)), constant_values=1)
         return matrix if self.basis is None else matrix @ self.basis
 
+    def exact(self) -> Doubled:
+        """`dense()` with what centring rounded off, for a design that has no basis."""
+        high = self.dense()
+        if self.centre is None:
+            return Doubled.of(high)
+        low = Doubled.of(self.values, -self.centre[None]).low
+        low = jnp.where(jnp.isfinite(low), low, 0)
+        return Doubled(high, jnp.pad(low, ((0, 0), (int(self.intercept), 0))))
+
     def matvec(self, x: Array) -> Array:
         """(columns, K) to (rows, K)."""
         if self.basis is not None:
-            return self.dense() @ x
-        return x[:1] + self._centred() @ x[1:] if self.intercept else self._centred() @ x
+            return Design(self.dense()).matvec(x)
+        # With x on the left, a batch of them stays the leading axis and needs no transposing.
+        product = lax.dot_general(
+            x[int(self.intercept) :], self._centred(), ((([0], [1])), ((), ()))
+        ).T
+        return x[:1] + product if self.intercept else product
 
     def rmatvec(self, rows: Array) -> Array:
         """(rows, K) to (columns, K)."""
@@ -58,13 +80,15 @@ class Design(Pytree):
 
     def absolute_moment(self, weight: Array, power: int) -> Array:
         """The sum of `weight * |entry|**power` down each column: (rows, K) to (columns, K)."""
-        ceiling = jnp.finfo(self.dtype).max
-        return self._contract(weight, jnp.minimum(jnp.abs(self._centred()) ** power, ceiling))
+        return self._contract(weight, _capped(jnp.abs(self._centred()) ** power))
 
     def largest_entries(self, weight: Array) -> Array:
         """Each column's largest magnitude on the rows of positive weight."""
-        largest = jnp.where(weight[:, None] > 0, jnp.abs(self._centred()), 0).max(axis=0)
-        return jnp.pad(largest, (int(self.intercept), 0), constant_values=1)
+
+        def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
+            return jnp.where(weight[:, None] > 0, jnp.abs(block.dense()), 0).max(axis=0), ()
+
+        return self.scan(visit, weight, combine=jnp.maximum)[0]
 
     def gram(self, weight: Array) -> Array:
         """`X' diag(weight) X`."""
@@ -79,22 +103,32 @@ class Design(Pytree):
         by_output = lax.map(jax.vmap(self.gram), jnp.moveaxis(weight, 0, -1))
         return by_output.transpose(2, 0, 3, 1).reshape(2 * (self.n_columns * n_outputs,))
 
+    def scaled(self, scale: Array) -> "Design":
+        """Written out, with each column multiplied by its `scale`."""
+        return Design(_capped(self.dense() * scale[None]))
+
     def take(self, rows: Array) -> "Design":
         return self.replace(values=self.values[rows])
 
     def cached(self) -> "Design":
         """The same matrix, written out if it is a single block and so costs little memory."""
-        return Design(self.dense()) if self.n_rows <= self._block_rows() else self
+        return ByColumn(self.dense().T) if self.is_one_block else self
 
-    def scan(self, visit: Callable[[Self, Array, Any], Any], weight: Array, rows: Any = ()) -> Any:
+    def scan(
+        self,
+        visit: Callable[[Self, Array, Any], Any],
+        weight: Array,
+        rows: Any = (),
+        combine: Callable[[Any, Any], Any] = _add,
+    ) -> Any:
         """Read the matrix once, calling `visit(block, weight, rows)` on each block of rows.
 
         `visit` returns two pytrees: totals, which are summed and must get nothing from a row of
         zero weight, and arrays with an entry for each row, which are joined.
         """
-        size = self._block_rows()
-        if self.n_rows <= size:
+        if self.is_one_block:
             return visit(self, weight, rows)
+        size = self._block_rows()
         n_blocks = -(-self.n_rows // size)
 
         def visit_block(index: Array) -> tuple[Array, Any]:
@@ -118,7 +152,7 @@ class Design(Pytree):
                 carry[1],
                 per_row,
             )
-            return (jax.tree.map(jnp.add, carry[0], totals), joined), None
+            return (combine(carry[0], totals), joined), None
 
         _, (totals, per_row) = jax.eval_shape(visit_block, jnp.int32(0))
         empty = (
@@ -149,4 +183,42 @@ class Design(Pytree):
         width = max(1, self.values.shape[1])
         if jax.default_backend() != "cpu":
             return max(1, _ACCELERATOR_BLOCK_ELEMENTS // width)
-        return max(1, min(_CPU_BLOCK_ROWS, _CPU_BLOCK_ELEMENTS // width))
+        if self.n_rows * width <= _CPU_WHOLE_ELEMENTS:
+            return self.n_rows
+        return max(_CPU_BLOCK_ROWS, width, _CPU_BLOCK_ELEMENTS // width)
+
+
+class ByColumn(Design):
+    """One block, written out with `values` transposed: products on a few columns run faster so."""
+
+    @property
+    def n_rows(self) -> int:
+        return self.values.shape[1]
+
+    @property
+    def n_columns(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def is_one_block(self) -> bool:
+        return True
+
+    def matvec(self, x: Array) -> Array:
+        return (x.T @ self.values).T
+
+    def rmatvec(self, rows: Array) -> Array:
+        return self.values @ rows
+
+    def gram(self, weight: Array) -> Array:
+        return jnp.einsum("in,jn->ij", self.values * weight[None], self.values)
+
+    def scaled(self, scale: Array) -> "ByColumn":
+        return ByColumn(_capped(self.values * scale[:, None]))
+
+    def _centred(self) -> Array:
+        return self.values.T
+
+
+def _capped(matrix: Array) -> Array:
+    """Finite, so that a row of zero weight adds zero."""
+    return jnp.clip(matrix, jnp.finfo(matrix.dtype).min, jnp.finfo(matrix.dtype).max)

@@ -1,5 +1,7 @@
 """Rows that stand for all the rows, chosen without randomness."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -37,5 +39,5 @@ def typical_row(values: Array, shares: Array | None) -> Array:
     finite = jnp.isfinite(rows)
     at_or_below = jnp.sum(finite[None] & (rows[None] <= rows[:, None]), axis=1)
     upper_half = finite & (2 * at_or_below >= finite.sum(axis=0, keepdims=True))
-    median = jnp.where(upper_half, rows, jnp.inf).min(axis=0)
+    median = functools.reduce(jnp.minimum, jnp.where(upper_half, rows, jnp.inf))
     return jnp.where(jnp.isfinite(median), median, 0)

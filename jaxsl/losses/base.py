@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.tree_util import Partial
 
+from jaxsl.core.dataset import replace_rows
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE, Domain, Pytree
 
@@ -25,6 +26,8 @@ class Loss(Pytree):
     task: ClassVar[Task] = Task.REGRESSION
     # A loss of `score - y` alone lets the solver centre y, which float32 needs.
     depends_on_residual: ClassVar[bool] = False
+    # Whether curvature describes the loss near a minimum, as it does not at a kink.
+    smooth: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, score, y).")
@@ -33,6 +36,11 @@ class Loss(Pytree):
     def support(self) -> Domain:
         """The responses that the loss is defined for."""
         return FINITE
+
+    @property
+    def needs_positive_scores(self) -> bool:
+        """Whether the loss is NaN elsewhere, so that a solver cannot start from zero."""
+        return False
 
     def mean(self, score: Array) -> Array:
         """The prediction that a score stands for, elementwise."""
@@ -117,12 +125,6 @@ def unusable_rows(loss: Loss, scores: Array, y: Array, shares: Array) -> Array:
     frozen, scores, y = lax.stop_gradient((loss, scores, y))
     values, slopes = jax.vmap(jax.value_and_grad(row_loss, 1), (None, 0, 0))(frozen, scores, y)
     return (shares == 0) & ~jnp.isfinite(values + slopes.reshape(len(y), -1).sum(axis=1))
-
-
-def replace_rows(unusable: Array, array: Array, shares: Array) -> Array:
-    """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
-    stand_in = lax.stop_gradient(array[jnp.argmax(shares)])
-    return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)
 
 
 def mean_loss(loss: Loss, scores: Array, y: Array, shares: Array) -> Array:

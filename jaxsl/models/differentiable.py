@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import NON_NEGATIVE, number, static
-from jaxsl.losses.base import Loss, replace_rows, unusable_rows
+from jaxsl.losses.base import Loss, unusable_rows
 from jaxsl.models.loss_based import LossBased
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.trees import minimize_tree
@@ -69,8 +69,7 @@ class Differentiable(LossBased):
         if isinstance(params, Partial):
             if key is None:
                 raise ValueError("init is a function of a key, so pass key=jax.random.key(0).")
-            X = data.X.dense()
-            params = params(key, replace_rows(_unreadable(X, data), X, data.shares))
+            params = params(key, data.tamed().dense())
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, data.X.dtype), params)
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
@@ -90,12 +89,11 @@ class Differentiable(LossBased):
         return scores[:, 0] if self.task is Task.BINARY and scores.shape[1:] == (1,) else scores
 
     def objective(self, params: Any, data: Dataset) -> Array:
-        X = data.X
+        X = data.tamed()
         if data.weight is not None:
             # A deleted row that overflows would poison the gradient from inside `apply`.
             scores = add_offset(self._scores(lax.stop_gradient(params), X, data), data.offset)
             unusable = unusable_rows(self.loss, scores, self.target(data), data.shares)
-            unusable |= _unreadable(X.values, data)
             X = X.replace(values=replace_rows(unusable, X.values, data.shares))
         squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
         return self.mean_loss(self._scores(params, X, data), data) + self.l2 * squares / 2
@@ -108,9 +106,3 @@ class Differentiable(LossBased):
                 f"{scores.shape}."
             )
         return scores
-
-
-def _unreadable(values: Array, data: Dataset) -> Array:
-    """Which deleted rows hold NaN, or numbers whose powers overflow in a second derivative."""
-    is_tame = jnp.abs(values) < jnp.finfo(values.dtype).max ** 0.25
-    return (data.shares == 0) & ~is_tame.reshape(len(values), -1).all(axis=1)

@@ -9,10 +9,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.batching import pooled
+from jaxsl.core.chunks import in_chunks
 from jaxsl.core.closures import hoisted
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
+from jaxsl.core.status import Info
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.losses.base import FunctionLoss, Loss
@@ -22,6 +24,7 @@ from jaxsl.models.loss_based import LossBased
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.linear.feasible import feasible_start
 from jaxsl.solvers.linear.problem import Centring, LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
 
@@ -34,14 +37,15 @@ class LinearParams(Pytree):
 
 
 class Anchor(Pytree):
-    """A typical training row and its score.
+    """A typical training row, and its score `level + above_level`.
 
     Scores are measured from here, because the intercept of off-centre columns is a difference of
     large numbers.
     """
 
     row: Columns
-    score: Array
+    level: Array
+    above_level: Array
 
 
 class Linear(LossBased):
@@ -71,9 +75,15 @@ class Linear(LossBased):
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         problem = self.problem(data)
-        start = None if init is None else problem.from_user(self.stack(self._checked(init, data)))
-        solver = self.solver or Auto()
-        x, info = solve_differentiably(type(solver).solve_linear, solver, problem, start)
+        x, info = self.solve(problem, self.start(problem, data, init))
+        return self.solution(problem, data, x, info)
+
+    def start(self, problem: LinearProblem, data: Dataset, init: Any) -> Array | None:
+        """The user's parameters in the problem's coordinates."""
+        return None if init is None else problem.from_user(self.stack(self._checked(init, data)))
+
+    def solution(self, problem: LinearProblem, data: Dataset, x: Array, info: Info) -> Solution:
+        """A solver's answer in the user's coordinates."""
 
         def as_params(x: Array) -> LinearParams:
             return self._unstack(problem.to_user(x), problem.rows.score_shape)
@@ -83,9 +93,18 @@ class Linear(LossBased):
             info = info.replace(history=history)
         if problem.centring is None or problem.design.centre is None:
             return Solution(as_params(x), info)
-        score = (x[0] + problem.centring.response).reshape(problem.rows.score_shape)
-        anchor = Anchor(Columns(problem.design.centre, data.X.origin), score)
+        parts = jnp.stack([problem.centring.response, x[0]]).reshape(2, *problem.rows.score_shape)
+        anchor = Anchor(Columns(problem.design.centre, data.X.origin), parts[0], parts[1])
         return Solution(as_params(x), info, anchor)
+
+    def solve(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        def run(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+            return solver.solve_linear(problem, feasible_start(problem, start))
+
+        def most(_: Any, is_mapped: LinearProblem, __: Any) -> int:
+            return problem.chunk_size(shares_design=not is_mapped.design.values)
+
+        return solve_differentiably(in_chunks(run, most), self.solver or Auto(), problem, start)
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
         _require_params(params, X.shape[1])
@@ -94,8 +113,7 @@ class Linear(LossBased):
     def apply_fitted(self, params: LinearParams, state: Anchor | None, X: Columns) -> Array:
         if state is None:
             return self.apply(params, X)
-        centred = X.values + (X.origin - state.row.origin)[None] - state.row.values[None]
-        return _affine(centred, params.coef, state.score)
+        return _affine(X.relative_to(state.row), params.coef, state.above_level) + state.level[None]
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self._checked(params, data)

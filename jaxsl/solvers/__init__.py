@@ -2,7 +2,18 @@
 
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.gradient import LBFGS, GradientDescent, Optax
+from jaxsl.solvers.least_squares import LeastSquares
 from jaxsl.solvers.line_search import Backtracking, Exact, Wolfe
 from jaxsl.solvers.newton import Newton
 
-__all__ = ["LBFGS", "Auto", "Backtracking", "Exact", "GradientDescent", "Newton", "Optax", "Wolfe"]
+__all__ = [
+    "LBFGS",
+    "Auto",
+    "Backtracking",
+    "Exact",
+    "GradientDescent",
+    "LeastSquares",
+    "Newton",
+    "Optax",
+    "Wolfe",
+]

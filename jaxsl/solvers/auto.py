@@ -9,6 +9,7 @@ from jaxsl.core.status import Info, Status
 from jaxsl.solvers.base import Iterative
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
 from jaxsl.solvers.gradient import LBFGS
+from jaxsl.solvers.least_squares import LeastSquares
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.newton import exact_newton
 from jaxsl.solvers.linear.problem import LinearProblem
@@ -25,6 +26,7 @@ class Auto(Iterative):
 
     On a large linear model, L-BFGS takes its curvature from a sample of rows and its gradients
     from all of them. It hands over to Newton's method where the sample cannot be trusted.
+    Squared error goes to `LeastSquares`, unless a history is asked for.
     """
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
@@ -33,6 +35,8 @@ class Auto(Iterative):
         return solver.solve(problem, start)
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        if LeastSquares.serves(problem) and not self.history:
+            return LeastSquares().solve_linear(problem, start)
         x = problem.informed_start(start)
         tol = self.tolerance(epsilon(x) ** 0.5)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsl.core.precision import inner
 from jaxsl.solvers.line_search import Line, Trial
 
 
@@ -33,7 +34,7 @@ Evaluate = Callable[[Array], Point]
 
 def line_through(evaluate: Evaluate, point: Point, direction: Array) -> Line:
     def trial(step: Array, there: Point) -> Trial:
-        return Trial(step, there.value, jnp.vdot(there.gradient, direction), there)
+        return Trial(step, there.value, inner(there.gradient, direction), there)
 
     return Line(
         at=lambda step: trial(step, evaluate(point.x + step * direction)),

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import select
-from jaxsl.core.precision import safe_divide, tiny
+from jaxsl.core.precision import inner, safe_divide, tiny
 from jaxsl.solvers.point import Point
 
 
@@ -29,7 +29,7 @@ class Secants(NamedTuple):
     def add(self, before: Point, after: Point) -> "Secants":
         """Remember a step if it met positive curvature, scaled so that the curvature is 1."""
         step, change = after.x - before.x, after.gradient - before.gradient
-        curvature = jnp.vdot(step, change)
+        curvature = inner(step, change)
         scale = lax.rsqrt(curvature)
         pair = Secants(step * scale, change * scale)
         longer = jax.tree.map(lambda new, old: jnp.concatenate([new[None], old[:-1]]), pair, self)
@@ -39,14 +39,14 @@ class Secants(NamedTuple):
         """The two-loop recursion, about a multiple of the inverse Hessian `precondition`."""
 
         def remove(vector: Array, pair: Secants) -> tuple[Array, Array]:
-            amount = jnp.vdot(pair.steps, vector)
+            amount = inner(pair.steps, vector)
             return vector - amount * pair.changes, amount
 
         def restore(vector: Array, entry: tuple[Secants, Array]) -> tuple[Array, None]:
             pair, amount = entry
-            return vector + (amount - jnp.vdot(pair.changes, vector)) * pair.steps, None
+            return vector + (amount - inner(pair.changes, vector)) * pair.steps, None
 
         rest, amounts = lax.scan(remove, gradient, self)
-        scale = safe_divide(1, jnp.vdot(self.changes[0], precondition(self.changes[0])))
+        scale = safe_divide(1, inner(self.changes[0], precondition(self.changes[0])))
         middle = jnp.where(scale > 0, scale, 1) * precondition(rest)
         return lax.scan(restore, middle, (self, amounts), reverse=True)[0]

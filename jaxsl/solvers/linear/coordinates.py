@@ -40,11 +40,11 @@ def descend_in_coordinates(
 
     def evaluate(coordinates: Array) -> Point:
         x, pull_back = jax.vjp(to_problem, coordinates)
-        value, gradient, sizes = problem.evaluate(x)
-        whitened = jnp.linalg.norm(*jax.linear_transpose(from_white, x)(gradient))
+        point, sizes = problem.evaluate(x)
+        whitened = jnp.linalg.norm(*jax.linear_transpose(from_white, x)(point.gradient))
         optimality = safe_divide(whitened, sizes.slope + 0.1 * sizes.curvature * sizes.score)
-        magnitude = sizes.value + problem.penalty(x)
-        return Point(coordinates, value, pull_back(gradient)[0], magnitude, optimality)
+        (gradient,) = pull_back(point.gradient)
+        return point._replace(x=coordinates, gradient=gradient, optimality=optimality)
 
     run = descend(evaluate, from_problem(problem.textbook_start(init)))
     history = run.history and run.history.replace(params=jax.vmap(to_problem)(run.history.params))

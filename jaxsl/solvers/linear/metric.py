@@ -14,6 +14,7 @@ from jaxsl.linalg.sampling import spread_rows
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import Sizes
+from jaxsl.solvers.point import Point
 
 # With more parameters than this, the classes get a block each and are not coupled.
 _MAX_COUPLED = 1024
@@ -27,19 +28,24 @@ class Metric(NamedTuple):
         factors: one for all the parameters, one for each output, or None for the diagonal alone.
         reach: for each parameter, the size of its column on the rows that inform it, relative to
             a change in score that matters.
+        evidence: how many rows, in effect, inform the parameter that has the fewest.
     """
 
     x: Array
+    ridge: Array
     diagonal: Array
     factors: InverseRoot | None
     reach: Array
+    evidence: Array
+
+    @property
+    def inflation(self) -> Array:
+        return jnp.array(jnp.inf) if self.factors is None else self.factors.inflation.max()
 
     @property
     def trusted(self) -> Array:
         """Whether every direction has curvature that the shift does not swamp."""
-        if self.factors is None:
-            return jnp.array(False)
-        return jnp.all(self.factors.inflation * _SHIFT_ROUNDINGS * epsilon(self.x) < 0.1)
+        return self.inflation * _SHIFT_ROUNDINGS * epsilon(self.x) < 0.1
 
     def solve(self, gradient: Array) -> Array:
         if self.factors is None:
@@ -58,8 +64,11 @@ def sample_size(problem: LinearProblem) -> int:
     return max(4096, 100 * problem.design.n_columns)
 
 
-def survey(problem: LinearProblem, x: Array) -> tuple[Array, Array, Sizes, Metric]:
-    """`problem.evaluate(x)` and the metric there, in one read of the design."""
+def survey(problem: LinearProblem, x: Array, prior: float = 0.0) -> tuple[Point, Metric]:
+    """`problem.point(x)` and the metric there, in one read of the design.
+
+    `prior` adds that fraction of each column's own curvature to the ridge penalty.
+    """
 
     def visit(block: Design, shares: Array, rows: Any) -> tuple[Any, Array]:
         y, offset = rows
@@ -72,14 +81,25 @@ def survey(problem: LinearProblem, x: Array) -> tuple[Array, Array, Sizes, Metri
 
     totals, weight = problem.design.scan(visit, problem.shares, (problem.y, problem.offset))
     loss, gradient, sizes, (first_moment, second_moment) = totals
+    extra = prior * second_moment.mean(axis=1).at[: int(problem.design.intercept)].set(0)
+    problem = problem.replace(ridge=problem.ridge + extra)
     ridge = jnp.broadcast_to(problem.ridge[:, None], x.shape)
+    size = safe_divide(second_moment, first_moment)
+    typical_weight = safe_divide(jnp.sum(weight**2, axis=0), weight.sum(axis=0))
     metric = Metric(
         x,
+        ridge=problem.ridge,
         diagonal=second_moment + ridge,
         factors=_factors(problem, x, weight, second_moment, ridge),
-        reach=safe_divide(second_moment, first_moment * sizes.score_unit),
+        reach=safe_divide(size, sizes.score_unit),
+        evidence=safe_divide(first_moment, size * typical_weight[None]).min(),
     )
-    return loss + problem.penalty(x), gradient + ridge * x, sizes, metric
+    return problem.penalised(x, loss, gradient, sizes), metric
+
+
+def blank_survey(problem: LinearProblem, x: Array) -> tuple[Point, Metric]:
+    """Zeros for a loop to start from, so that the survey inside it is the only one compiled."""
+    return jax.tree.map(jnp.zeros_like, jax.eval_shape(survey, problem, x))
 
 
 def _factors(

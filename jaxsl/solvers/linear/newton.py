@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.cholesky import solve_definite
@@ -71,7 +71,10 @@ def exact_newton(
 
         separated = jnp.array(False)
         if can_separate(problem):
-            is_flat = step.decrement <= 1e-4 * first_value
+            # Near a minimum the decrement falls quadratically; on the way to infinity, by 1/e.
+            is_flat = (step.decrement <= 1e-4 * first_value) & (
+                20 * step.decrement >= last.decrement
+            )
             # The coefficients that stay finite should reach their limits first.
             has_settled = step.decrement <= eps**0.5 * first_value
 
@@ -126,7 +129,7 @@ def _newton_step(
     direction = problem.rows.without_shifts(direction)
     change = design.per_row(lambda block: block.matvec(direction))
     value = loss + jnp.sum(penalised**2) / 2
-    return _Step(direction, scores, change, value, -jnp.vdot(gradient, direction), sizes)
+    return _Step(direction, scores, change, value, -inner(gradient, direction), sizes)
 
 
 def _damped_curvature(terms: Terms, damping: Array) -> Array:
@@ -148,8 +151,8 @@ def _line(problem: LinearProblem, step: _Step, x: Array, direction: Array) -> Li
         terms = problem.rows.terms(step.scores + length * step.change, problem.y, problem.shares)
         moved = x + length * direction
         slope = jnp.where(problem.shares[:, None] > 0, terms.slope * step.change, 0).sum()
-        slope += jnp.vdot(problem.ridge[:, None] * moved, direction)
+        slope += inner(problem.ridge[:, None] * moved, direction)
         return Trial(length, terms.value.sum() + problem.penalty(moved), slope)
 
     start = Trial(jnp.zeros_like(step.value), step.value, -step.decrement)
-    return Line(at, start, step.sizes.value + problem.penalty(x))
+    return Line(at, start, step.sizes.magnitude + problem.penalty(x))

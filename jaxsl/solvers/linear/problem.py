@@ -7,14 +7,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import select
-from jaxsl.core.precision import poison_unless
+from jaxsl.core.dataset import replace_rows
+from jaxsl.core.precision import inner, poison_unless
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
-from jaxsl.losses.base import mean_loss, replace_rows, unusable_rows
+from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.rows import RowLoss, Sizes, weighted
+from jaxsl.solvers.point import Point
 
 
 class Centring(Pytree):
@@ -59,6 +61,16 @@ class LinearProblem(Pytree):
     def n_parameters(self) -> int:
         return self.design.n_columns * self.rows.n_outputs
 
+    def chunk_size(self, shares_design: bool) -> int:
+        """How many entries of a batch to solve at once: what fits in cache, or else in memory."""
+        design = self.design
+        cost = design.n_rows * (self.n_parameters if design.is_one_block else self.rows.n_outputs)
+        cost += self.n_parameters**2
+        in_cache = max(64, 2**20 // cost) if shares_design else max(8, 2**15 // cost)
+        in_memory = max(1, 2**26 // cost)
+        is_cached = design.is_one_block and jax.default_backend() == "cpu"
+        return min(in_cache, in_memory) if is_cached else in_memory
+
     def to_user(self, x: Array) -> Array:
         return x if self.centring is None else self.centring.to_user(x)
 
@@ -73,13 +85,16 @@ class LinearProblem(Pytree):
         return with_offset(self.design.per_row(lambda block: block.matvec(x)), self.offset)
 
     def penalty(self, x: Array) -> Array:
-        return jnp.vdot(x, self.ridge[:, None] * x) / 2
+        return inner(x, self.ridge[:, None] * x) / 2
 
     def value(self, x: Array) -> Array:
         losses = jax.vmap(self.rows)(self.scores(x), self.y)
         return weighted(self.shares, losses).sum() + self.penalty(x)
 
-    def evaluate(self, x: Array) -> tuple[Array, Array, Sizes]:
+    def point(self, x: Array) -> Point:
+        return self.evaluate(x)[0]
+
+    def evaluate(self, x: Array) -> tuple[Point, Sizes]:
         """The value and the gradient, in one read of the design."""
 
         def visit(block: Design, shares: Array, rows: Any) -> tuple[Array, Array, Sizes]:
@@ -88,8 +103,12 @@ class LinearProblem(Pytree):
             terms = self.rows.terms(scores, y, shares)
             return terms.value.sum(), block.rmatvec(terms.slope), Sizes.of(terms, scores, shares)
 
-        value, gradient, sizes = self.design.total(visit, self.shares, (self.y, self.offset))
-        return value + self.penalty(x), gradient + self.ridge[:, None] * x, sizes
+        loss, gradient, sizes = self.design.total(visit, self.shares, (self.y, self.offset))
+        return self.penalised(x, loss, gradient, sizes), sizes
+
+    def penalised(self, x: Array, loss: Array, gradient: Array, sizes: Sizes) -> Point:
+        penalty, gradient = self.penalty(x), gradient + self.ridge[:, None] * x
+        return Point(x, loss + penalty, gradient, sizes.value + penalty, jnp.abs(gradient).max())
 
     def textbook_start(self, init: Array | None) -> Array:
         """`init`, or zero in the user's coordinates."""

@@ -35,9 +35,14 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, terms: Terms, scores: Array, shares: Array) -> "Sizes":
-        score = weighted(shares, jnp.abs(scores).mean(axis=1))
+        score = weighted(shares / scores.shape[1], scores)
         parts = (terms.value, terms.slope, terms.diagonal, score)
         return cls(*(jnp.abs(part).sum() for part in parts))
+
+    @property
+    def magnitude(self) -> Array:
+        """The size of the losses, with room for what rounding a score does to a small one."""
+        return self.value + 16 * epsilon(self.value) ** 0.5 * self.slope * self.score
 
     @property
     def score_unit(self) -> Array:

@@ -1,0 +1,142 @@
+"""The direct solver for squared error."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.batching import any_entry, repeat_while
+from jaxsl.core.precision import epsilon, inner, safe_divide
+from jaxsl.core.status import Info, Status
+from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.doubled import Doubled
+from jaxsl.losses.regression import Squared
+from jaxsl.solvers.base import Solver
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.rows import weighted
+from jaxsl.solvers.loop import first_status
+
+_MAX_SIDE = 4096
+_MAX_REFINEMENTS = 30
+# Below this many columns, reducing a wide problem saves less than it costs to compile.
+_WIDE = 256
+
+
+class LeastSquares(Solver):
+    """Solve the normal equations and refine the answer against the data: the default for `Squared`.
+
+    Collinear columns are whitened first, and their residuals taken in doubled precision. Where
+    they are dependent, `info.rank` says so and `coef` is the solution of least norm.
+    """
+
+    @staticmethod
+    def serves(problem: LinearProblem) -> bool:
+        return type(problem.rows.loss) is Squared and _side(problem.design) <= _MAX_SIDE
+
+    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        if type(problem.rows.loss) is not Squared:
+            name = type(problem.rows.loss).__name__
+            raise TypeError(f"LeastSquares serves the Squared loss alone, not {name}; use Auto.")
+        if not self.serves(problem):
+            raise ValueError(
+                f"LeastSquares would factorise a matrix of side {_side(problem.design):,}, and "
+                f"its limit is {_MAX_SIDE:,}; use Auto or LBFGS."
+            )
+        return _solve_wide(problem) if _is_wide(problem.design) else _solve(problem)
+
+
+class _Refinement(NamedTuple):
+    x: Array
+    value: Array
+    change: Array
+    n_steps: Array
+    going: Array
+
+
+def _solve(problem: LinearProblem) -> tuple[Array, Info]:
+    basis = find_basis(problem.design, problem.shares, problem.ridge)
+    units = jnp.abs(basis.inverse).max(axis=0)[:, None]
+
+    def refine(last: _Refinement) -> _Refinement:
+        value, gradient = lax.cond(
+            any_entry(basis.rotated),
+            lambda: _doubled_evaluation(problem, last.x),
+            lambda: problem.point(last.x)[1:3],
+        )
+        step = -basis.whitener @ (basis.whitener.T @ gradient)
+        x = last.x + step
+        change = safe_divide(
+            jnp.abs(units * step).max(axis=0), jnp.abs(units * x).max(axis=0)
+        ).max()
+        # Plain residuals have given all that they can after one correction.
+        gains = basis.rotated & (change > epsilon(x)) & (change < last.change / 2)
+        going = (last.n_steps == 0) | (gains & (last.n_steps < _MAX_REFINEMENTS))
+        value = jnp.maximum(value + inner(gradient, step) / 2, 0)
+        return _Refinement(
+            x, value, jnp.where(last.n_steps == 0, jnp.inf, change), last.n_steps + 1, going
+        )
+
+    zero = jnp.zeros((), problem.design.dtype)
+    start = _Refinement(jnp.full(problem.shape, zero), zero, zero, jnp.int32(0), jnp.array(True))
+    end = repeat_while(lambda state: state.going, refine, start)
+    finite = jnp.isfinite(end.x).all()
+    status = first_status((finite, Status.CONVERGED), otherwise=Status.NONFINITE)
+    return end.x, Info(status, end.n_steps, end.value, end.change, rank=basis.rank)
+
+
+def _doubled_evaluation(problem: LinearProblem, x: Array) -> tuple[Array, Array]:
+    """The value and gradient, free of the cancellation that collinearity brings."""
+
+    def visit(block: Design, shares: Array, rows: Any) -> tuple[tuple[Doubled, Doubled], Any]:
+        y, offset = rows
+        entries = block.exact()[:, :, None]
+        target = Doubled.of(y.reshape(len(y), -1))
+        target = target if offset is None else target - Doubled.of(offset)
+        residual = (entries * Doubled.of(x[None])).sum(axis=1) - target
+        live = shares[:, None] > 0
+        residual = Doubled(jnp.where(live, residual.high, 0), jnp.where(live, residual.low, 0))
+        slope = residual * Doubled.of(shares[:, None])
+        return (
+            Doubled.of(inner(slope.high, residual.high) / 2),
+            (entries * slope[:, None]).sum(axis=0),
+        ), ()
+
+    def add(a: Any, b: Any) -> Any:
+        return a[0] + b[0], a[1] + b[1]
+
+    (loss, gradient), _ = problem.design.scan(
+        visit, problem.shares, (problem.y, problem.offset), add
+    )
+    gradient += Doubled.of(problem.ridge[:, None]) * Doubled.of(x)
+    return loss.high + problem.penalty(x), gradient.high
+
+
+def _solve_wide(problem: LinearProblem) -> tuple[Array, Info]:
+    """The coefficients are combinations of the rows, so solve for those combinations.
+
+    Penalised and free columns each get their own, since their norms are weighed differently.
+    """
+    design, first = problem.design, int(problem.design.intercept)
+    columns = weighted(jnp.sign(problem.shares), design.dense()[:, first:]).T
+    ridge = problem.ridge[first:]
+    scales = jnp.stack([safe_divide(1, jnp.sqrt(ridge)), (ridge == 0).astype(ridge.dtype)])
+    directions, triangles = jnp.linalg.qr(scales[:, :, None] * columns[None])
+    penalised = jnp.repeat(jnp.array([1, 0], ridge.dtype), design.n_rows)
+    reduced = problem.replace(
+        design=Design(jnp.vstack(list(triangles)).T, intercept=design.intercept),
+        ridge=jnp.pad(penalised, (first, 0)),
+    )
+    x, info = _solve(reduced)
+    coef = jnp.einsum("sd,sdn,snk->dk", scales, directions, x[first:].reshape(2, design.n_rows, -1))
+    assert info.rank is not None
+    rank = info.rank - design.n_rows + jnp.sum(ridge > 0, dtype=jnp.int32)
+    return jnp.vstack([x[:first], coef]), info.replace(rank=rank)
+
+
+def _is_wide(design: Design) -> bool:
+    return design.n_columns > max(_WIDE, 2 * design.n_rows + 1)
+
+
+def _side(design: Design) -> int:
+    return 2 * design.n_rows + 1 if _is_wide(design) else design.n_columns
