@@ -1,13 +1,15 @@
 """Classical supervised learning as pure, compiled, differentiable JAX functions."""
 
-from jaxsl import losses, solvers
+from jaxsl import features, inference, losses, solvers
 from jaxsl.api.fitting import fit, minimize
 from jaxsl.api.functional import apply, init_params, objective
 from jaxsl.api.outcome import check
 from jaxsl.api.prediction import decision_function, predict, predict_index, predict_proba
+from jaxsl.api.transforming import transform
 from jaxsl.core.fit import Fit
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
 from jaxsl.models.differentiable import Differentiable
+from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import (
     Linear,
     LinearParams,
@@ -16,10 +18,13 @@ from jaxsl.models.linear import (
     ProbitRegression,
     SoftmaxRegression,
 )
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.polynomial import PolynomialRegression
 
 __all__ = [
     "ConvergenceWarning",
     "Differentiable",
+    "FirthRegression",
     "Fit",
     "FitError",
     "Info",
@@ -27,6 +32,8 @@ __all__ = [
     "LinearParams",
     "LinearRegression",
     "LogisticRegression",
+    "Pipeline",
+    "PolynomialRegression",
     "ProbitRegression",
     "SeparationWarning",
     "SoftmaxRegression",
@@ -34,7 +41,9 @@ __all__ = [
     "apply",
     "check",
     "decision_function",
+    "features",
     "fit",
+    "inference",
     "init_params",
     "losses",
     "minimize",
@@ -43,4 +52,5 @@ __all__ = [
     "predict_index",
     "predict_proba",
     "solvers",
+    "transform",
 ]

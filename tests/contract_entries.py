@@ -38,6 +38,16 @@ ENTRIES = {
     "logistic": Entry(lambda h: sl.LogisticRegression(l2=h), "binary"),
     "probit": Entry(lambda h: sl.ProbitRegression(l2=h * jnp.arange(3.0)), "binary"),
     "softmax": Entry(lambda h: sl.SoftmaxRegression(l2=h), "multiclass"),
+    "tweedie": Entry(lambda h: sl.Linear(sl.losses.Tweedie(power=1 + h)), "count"),
+    "firth": Entry(lambda h: sl.FirthRegression(l2=h), "binary"),
+    "polynomial": Entry(lambda h: sl.PolynomialRegression(4), "real", n_features=1, tunable=False),
+    "pipeline": Entry(
+        lambda h: sl.Pipeline(
+            [sl.features.Standardize(), sl.features.Nystroem(8, bandwidth=1 + h)],
+            sl.LinearRegression(l2=0.01),
+        ),
+        "real",
+    ),
     "differentiable": Entry(
         lambda h: sl.Differentiable(
             bent_line, {"level": 0.0, "slopes": jnp.zeros(3)}, sl.losses.Logistic(), l2=h

@@ -47,7 +47,7 @@ def _checked_node(node: Any, dtype: np.dtype) -> Any:
 def _checked_number(field: Any, value: Any, dtype: np.dtype) -> Any:
     given = as_numbers(field.name, value)
     if given.ndim > field.metadata["max_ndim"]:
-        allowed = "a number" + " or a vector" * field.metadata["max_ndim"]
+        allowed = ("a number", "a number or a vector", "a matrix")[field.metadata["max_ndim"]]
         raise ValueError(
             f"{field.name} must be {allowed}, but its shape is {given.shape}. To try several "
             "values, use jax.vmap."

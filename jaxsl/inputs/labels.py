@@ -50,7 +50,7 @@ def _given_classes(classes: Any) -> Labels:
         raise ValueError(f"classes must list two or more labels, but its shape is {array.shape}.")
     if is_traced(array):
         return Labels(jnp.sort(array))
-    listed, missing = _plain_labels("classes", np.asarray(array))
+    listed, missing = plain_labels("classes", np.asarray(array))
     if missing.any() or len(np.unique(listed)) < len(listed):
         raise ValueError(
             f"classes must be distinct and not missing, but they are {array.tolist()}."
@@ -61,7 +61,7 @@ def _given_classes(classes: Any) -> Labels:
 def _encode_on_host(
     y: np.ndarray, labels: Labels | None, weight: AnyArray | None
 ) -> tuple[np.ndarray, Labels]:
-    y, missing = _plain_labels("y", y)
+    y, missing = plain_labels("y", y)
     # With traced weights, any row may turn out to be deleted.
     live = np.ones(len(y), bool) if weight is None or is_traced(weight) else np.asarray(weight) > 0
     required = live & (not is_traced(weight))
@@ -97,7 +97,7 @@ def _found_classes(y: np.ndarray) -> Labels:
     return Labels.from_host(classes)
 
 
-def _plain_labels(name: str, array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def plain_labels(name: str, array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Labels in a dtype that NumPy can sort, and which of them are missing."""
     if array.dtype.kind in "OT":
         cells = array.tolist()

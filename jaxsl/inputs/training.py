@@ -68,12 +68,10 @@ def admit(
     labels, remainder = None, None
     if model.task is Task.REGRESSION:
         if classes is not None:
-            raise TypeError(
-                f"classes= is for classifiers, and this {type(model).__name__} is not one."
-            )
+            raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
         y, remainder = _read_response(y, model.support, required, dtype)
     else:
-        y = _one_for_each_row("y", as_array("y", y), len(X))
+        y = one_for_each_row("y", as_array("y", y), len(X))
         y, labels = encode_labels(y, classes, model.task, weight)
         if not is_traced(y) and not allow_one_class:
             require_two_classes(np.asarray(y), labels, live)
@@ -101,10 +99,10 @@ def read_offset(offset: Any, n_rows: int) -> AnyArray:
     array = as_numbers("offset", offset)
     if array.ndim == 0:
         return (jnp if is_traced(array) else np).broadcast_to(array, (n_rows,))
-    return _one_for_each_row("offset", array, n_rows, max_ndim=2)
+    return one_for_each_row("offset", array, n_rows, max_ndim=2)
 
 
-def _one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1) -> AnyArray:
+def one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1) -> AnyArray:
     if not 1 <= array.ndim <= max_ndim or not array.size:
         allowed = f"({n_rows},)" + f" or ({n_rows}, K)" * (max_ndim > 1)
         raise ValueError(f"{name} must have shape {allowed}, but its shape is {array.shape}.")
@@ -116,7 +114,7 @@ def _one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1
 def _read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | None:
     if sample_weight is None:
         return None
-    given = _one_for_each_row("sample_weight", as_numbers("sample_weight", sample_weight), n_rows)
+    given = one_for_each_row("sample_weight", as_numbers("sample_weight", sample_weight), n_rows)
     weight = _within(NON_NEGATIVE, "sample_weight", given, dtype, np.ones(n_rows, bool))
     if not is_traced(weight) and weight.max() < np.finfo(dtype).tiny:
         raise ValueError(f"sample_weight is zero in every row (as {dtype}), which leaves no data.")
@@ -126,7 +124,7 @@ def _read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray |
 def _read_response(
     y: Any, support: Domain, required: AnyArray, dtype: np.dtype
 ) -> tuple[AnyArray, AnyArray | None]:
-    given = _one_for_each_row("y", as_numbers("y", y), len(required), max_ndim=2)
+    given = one_for_each_row("y", as_numbers("y", y), len(required), max_ndim=2)
     held = _within(support, "y", given, dtype, required)
     if is_traced(given) or dtype == np.float64 or given.dtype == dtype:
         return held, None

@@ -23,7 +23,6 @@ class Basis(Pytree):
         whitener: like `matrix`, but always to orthonormal columns, so that
             `whitener @ whitener.T` inverts the penalised Gram matrix.
         kept: which directions are determined.
-        identified: which coefficients are the same in every minimiser.
         rotated: whether `matrix` does more than scale each column.
     """
 
@@ -31,12 +30,27 @@ class Basis(Pytree):
     inverse: Array
     whitener: Array
     kept: Array
-    identified: Array
     rotated: Array
 
     @property
     def rank(self) -> Array:
         return self.kept.sum(dtype=jnp.int32)
+
+    @property
+    def log_volume(self) -> Array:
+        """log |det whitener|, or zero where that is singular."""
+        return jnp.where(self.kept.all(), jnp.linalg.slogdet(self.whitener)[1], 0)
+
+    def to_white(self, x: Array) -> Array:
+        """The `u` for which `whitener @ u` fits the data as `x` does."""
+        return jnp.linalg.solve(self.inverse @ self.whitener + self._dropped(), self.inverse @ x)
+
+    def white_penalty(self, ridge: Array) -> Array:
+        """`diag(ridge)` in whitened coordinates, and 1 on each dropped one to keep sums regular."""
+        return self.whitener.T @ (ridge[:, None] * self.whitener) + self._dropped()
+
+    def _dropped(self) -> Array:
+        return jnp.diag(~self.kept).astype(self.matrix.dtype)
 
     def express(self, design: Design) -> Design:
         """The design in these coordinates."""
@@ -66,13 +80,11 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     unit, rescale = equilibrate(gram)
     to_unit = scale * jnp.where(rescale > 0, rescale, 1)
     factor = inverse_root(unit, epsilon(unit) / 4)
-    everything = jnp.ones(design.n_columns, bool)
     scaled = Basis(
         matrix=jnp.diag(to_unit),
         inverse=jnp.diag(1 / to_unit),
         whitener=to_unit[:, None] * factor.root.T,
-        kept=everything,
-        identified=everything,
+        kept=jnp.ones(design.n_columns, bool),
         rotated=jnp.array(False),
     )
     collinear = factor.inflation > _BENIGN_INFLATION
@@ -131,7 +143,7 @@ def _orthonormal(design: Design, weight: Array, ridge: Array, unit: Array, to_un
     directions = _least_norm(directions * normalise[None], null, to_unit, design.intercept)
     matrix = to_unit[:, None] * directions
     inverse = jnp.where(kept, lengths, 0)[:, None] * inverse / to_unit[None]
-    return Basis(matrix, inverse, matrix, kept, identified, jnp.array(True))
+    return Basis(matrix, inverse, matrix, kept, jnp.array(True))
 
 
 def _least_norm(directions: Array, null: Array, to_unit: Array, intercept: bool) -> Array:

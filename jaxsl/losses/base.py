@@ -28,6 +28,9 @@ class Loss(Pytree):
     depends_on_residual: ClassVar[bool] = False
     # Whether curvature describes the loss near a minimum, as it does not at a kink.
     smooth: ClassVar[bool] = True
+    # Whether it is a negative log-likelihood, less its least value and times any dispersion.
+    is_likelihood: ClassVar[bool] = False
+    has_dispersion: ClassVar[bool] = False
 
     def __call__(self, score: Array, y: Array) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, score, y).")
@@ -61,6 +64,10 @@ class Loss(Pytree):
         loss has a minimum gives `(score, -score)`: its score may not move at all.
         """
         return None
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        """For a likelihood, each row's weighted log-likelihood where its loss is zero."""
+        return jnp.zeros_like(weight)
 
     def target(self, y: Array, dtype: jnp.dtype) -> Array:
         """Turn the door's y (for a classifier, positions in the classes) into `__call__`'s."""

@@ -1,6 +1,7 @@
 """Negative log-likelihoods of class labels."""
 
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,8 @@ from jaxsl.losses.special import log_normal_cdf, normal_cdf, sigmoid, softplus
 class Logistic(Binary):
     """`log(1 + exp(-y * score))`: the score is the log odds of the positive class."""
 
+    is_likelihood: ClassVar[bool] = True
+
     def __call__(self, score: Array, y: Array) -> Array:
         return softplus(-jnp.multiply(y, score))
 
@@ -27,6 +30,8 @@ class Logistic(Binary):
 
 class Probit(Binary):
     """`-log(Phi(y * score))`, where Phi is the standard normal distribution function."""
+
+    is_likelihood: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         return -log_normal_cdf(jnp.multiply(y, score))
@@ -44,6 +49,8 @@ class Softmax(Multiclass):
 
     _: KW_ONLY
     temperature: ArrayLike = number(POSITIVE, default=1.0)
+
+    is_likelihood: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         # On the odds against the true class, so that a confident row keeps its small gradient.

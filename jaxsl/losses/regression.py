@@ -15,9 +15,14 @@ class Squared(Loss):
     """Half the squared error, `(score - y)**2 / 2`."""
 
     depends_on_residual: ClassVar[bool] = True
+    is_likelihood: ClassVar[bool] = True
+    has_dispersion: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         return (score - y) ** 2 / 2
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        return -weight * jnp.log(2 * jnp.pi * dispersion) / 2
 
 
 class Huber(Loss):

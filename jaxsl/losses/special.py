@@ -1,6 +1,7 @@
 """Functions whose automatic derivatives fail in the tails, with derivatives that hold."""
 
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -69,3 +70,36 @@ def _far(z: Array) -> float:
 
 def _log_normal_density(z: Array) -> Array:
     return -(z**2 + math.log(2 * math.pi)) / 2
+
+
+def log_gumbel_cdf(z: Array) -> Array:
+    """log(1 - exp(-exp(z))), by its series where the two terms cancel."""
+    is_left = z < math.log(0.1)
+    small, large = jnp.exp(jnp.where(is_left, z, -3)), jnp.exp(jnp.where(is_left, 0, z.clip(max=7)))
+    even = _polynomial(small**2, (0, 1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800))
+    return jnp.where(is_left, z - small / 2 + even, jnp.log1p(-jnp.exp(-large)))
+
+
+def scaled_expm1(rate: Array, z: Array) -> Array:
+    """expm1(rate * z) / rate, smooth through a rate of zero."""
+    is_tiny = jnp.abs(rate * z) < 1e-2
+    series = _polynomial(
+        jnp.where(is_tiny, rate * z, 0), [1 / math.factorial(k) for k in range(1, 9)]
+    )
+    return jnp.where(is_tiny, z * series, jnp.expm1(rate * z) / jnp.where(is_tiny, 1, rate))
+
+
+def factorial_excess(n: Array) -> Array:
+    """log(n!) - (n log n - n), by Stirling's series where the two cancel."""
+    is_small = n < (30 if n.dtype == jnp.float64 else 3)
+    small, large = jnp.where(is_small, n, 1), jnp.where(is_small, 30, n)
+    direct = lax.lgamma(small + 1) - small * (jnp.log(jnp.where(small > 0, small, 1)) - 1)
+    tail = _polynomial(large**-2, (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)) / large
+    return jnp.where(is_small, jnp.where(n > 0, direct, 0), jnp.log(2 * math.pi * large) / 2 + tail)
+
+
+def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    value = jnp.zeros_like(x)
+    for coefficient in reversed(coefficients):
+        value = value * x + coefficient
+    return value

@@ -29,7 +29,7 @@ class GradientDescent(FirstOrder):
     _: KW_ONLY
     step_size: ArrayLike | None = number(POSITIVE, default=None)
     line_search: LineSearch | None = None
-    max_iter: int = static(default=10_000)
+    max_iter: int = static(default=50_000)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -59,13 +59,7 @@ def _whitening(problem: LinearProblem) -> tuple[Map, Map, Array | None]:
         scale = column_scales(design, shares, ridge)[:, None]
         return lambda u: scale * u, lambda x: safe_divide(x, scale), None
     basis = find_basis(design, shares, ridge)
-    # The whitener is a nonsingular map of the basis's own coordinates.
-    relative = basis.inverse @ basis.whitener + jnp.diag(~basis.kept).astype(design.dtype)
-    return (
-        lambda u: basis.whitener @ u,
-        lambda x: jnp.linalg.solve(relative, basis.inverse @ x),
-        basis.rank,
-    )
+    return lambda u: basis.whitener @ u, basis.to_white, basis.rank
 
 
 def _diagnosed(problem: LinearProblem, run: Run) -> Run:

@@ -1,0 +1,28 @@
+"""Looking inside a fitted Pipeline."""
+
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.fit import Fit
+from jaxsl.core.precision import full_precision
+from jaxsl.inputs.queries import admit_queries
+from jaxsl.models.pipeline import Pipeline
+
+
+def transform(result: Fit, X: Any) -> Array:
+    """The features that a fitted `Pipeline` makes of X and hands to its model."""
+    columns, _ = admit_queries(result, X, offset=0)
+    if not isinstance(result.model, Pipeline):
+        raise TypeError(
+            f"transform takes the fit of a Pipeline, not of {type(result.model).__name__}."
+        )
+    return _transform(result, columns)
+
+
+@jax.jit
+@full_precision
+def _transform(result: Fit, X: Columns) -> Array:
+    return result.map(lambda entry: entry.model.transform(entry.params.transforms, X).dense())  # type: ignore[attr-defined]

@@ -1,0 +1,7 @@
+"""Transforms of X, for `Pipeline`. Each learns from the weighted training rows alone."""
+
+from jaxsl.features.kernels import RBF, Nystroem, RandomFourier
+from jaxsl.features.polynomial import Polynomial
+from jaxsl.features.standardize import Standardize
+
+__all__ = ["RBF", "Nystroem", "Polynomial", "RandomFourier", "Standardize"]

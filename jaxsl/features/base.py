@@ -1,0 +1,49 @@
+"""What a transform is."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.pytree import Pytree
+
+MAX_COLUMNS = 2**15
+MAX_ENTRIES = 2**30
+
+
+class Transform(Pytree):
+    """A map from rows to rows, which may learn something from the training data first."""
+
+    def learn(self, X: Columns, shares: Array, key: Array | None) -> Any:
+        """What `apply` needs. X is finite, and `shares` are weights that sum to one."""
+        return None
+
+    def apply(self, learned: Any, X: Columns) -> Columns:
+        raise NotImplementedError
+
+    def names(self, inputs: tuple[str, ...]) -> tuple[str, ...] | None:
+        """The names of the new columns, if they have natural ones."""
+        return None
+
+    def require_room(self, n_rows: int, n_columns: int, remedy: str) -> None:
+        if n_columns > MAX_COLUMNS or n_rows * n_columns > MAX_ENTRIES:
+            raise ValueError(
+                f"{type(self).__name__} would make {n_rows:,} x {n_columns:,} features, and the "
+                f"limits are {MAX_COLUMNS:,} columns and {MAX_ENTRIES:,} entries; {remedy}."
+            )
+
+    def require_key(self, key: Array | None) -> Array:
+        if key is None:
+            raise ValueError(f"{type(self).__name__} is random, so pass key=jax.random.key(0).")
+        return key
+
+
+def plain(values: Array) -> Columns:
+    return Columns(values, jnp.zeros(values.shape[1:], values.dtype))
+
+
+def mean_row(X: Columns, shares: Array) -> Columns:
+    """The weighted mean, summed about a live row so that a constant column stays exact."""
+    anchor = X.values[jnp.argmax(shares)]
+    return Columns(anchor + shares @ (X.values - anchor[None]), X.origin)

@@ -1,0 +1,148 @@
+"""Features of the Gaussian kernel `k(a, b) = exp(-|a - b|^2 / (2 * bandwidth^2))`."""
+
+import math
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.precision import epsilon
+from jaxsl.core.pytree import FINITE, POSITIVE, Pytree, number, require_count, static
+from jaxsl.features.base import Transform, mean_row, plain
+from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
+
+_TILE_ELEMENTS = 2**22
+
+
+class RBF(Transform):
+    """One feature `k(x, centre)` for each centre.
+
+    Args:
+        bandwidth: one number, or one for each column.
+        centres: an (m, d) array; an int, to draw that many training rows with `key=`; or None for
+            every training row, which is the kernel model.
+    """
+
+    bandwidth: ArrayLike = number(POSITIVE, max_ndim=1)
+    centres: ArrayLike | None = number(FINITE, default=None, max_ndim=2)
+    n_centres: int | None = static(default=None)
+
+    def __init__(self, bandwidth: ArrayLike = 1.0, *, centres: Any = None) -> None:
+        vars(self).update(bandwidth=bandwidth, centres=centres, n_centres=None)
+        self.__post_init__()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.centres, int | np.integer):
+            require_count("centres", self.centres, least=1)
+            vars(self).update(n_centres=int(self.centres), centres=None)
+
+    def replace(self, **fields: Any) -> "RBF":
+        return super().replace(**({"n_centres": None} if "centres" in fields else {}) | fields)
+
+    def learn(self, X: Columns, shares: Array, key: Array | None) -> Landmarks:
+        if self.n_centres is not None:
+            return sampled_rows(X, shares, self.n_centres, self.require_key(key))
+        if self.centres is None:
+            self.require_room(X.shape[0], X.shape[0], "pass centres=, or use Nystroem")
+            return every_row(X, shares)
+        centres = jnp.asarray(self.centres)
+        if centres.shape[1:] != X.shape[1:]:
+            raise ValueError(
+                f"centres must be (m, {X.shape[1]}), but its shape is {centres.shape}."
+            )
+        return Landmarks(plain(centres), jnp.ones(len(centres), bool))
+
+    def apply(self, learned: Landmarks, X: Columns) -> Columns:
+        self.require_room(X.shape[0], len(learned.active), "use fewer centres or rows")
+        return plain(_kernel(X, learned, self.bandwidth))
+
+
+class NystroemBasis(Pytree):
+    landmarks: Landmarks
+    whitener: Array
+
+
+class Nystroem(Transform):
+    """Features whose inner products equal `k` on `n_components` training rows, drawn with `key=`."""
+
+    n_components: int = static(default=100)
+    _: KW_ONLY
+    bandwidth: ArrayLike = number(POSITIVE, default=1.0, max_ndim=1)
+
+    def __post_init__(self) -> None:
+        require_count("n_components", self.n_components, least=1)
+
+    def learn(self, X: Columns, shares: Array, key: Array | None) -> NystroemBasis:
+        self.require_room(X.shape[0], self.n_components, "use fewer components")
+        landmarks = sampled_rows(X, shares, self.n_components, self.require_key(key))
+        active = landmarks.active
+        gram = jnp.where(active[:, None], _kernel(landmarks.rows, landmarks, self.bandwidth), 0)
+        # Cholesky, because an eigendecomposition has no derivative where eigenvalues meet.
+        jitter = 4 * epsilon(gram) * lax.stop_gradient(gram.sum(axis=1).max())
+        lower = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(active, jitter, 1)))
+        identity = jnp.eye(len(gram), dtype=gram.dtype)
+        return NystroemBasis(
+            landmarks, jax.scipy.linalg.solve_triangular(lower, identity, lower=True).T
+        )
+
+    def apply(self, learned: NystroemBasis, X: Columns) -> Columns:
+        self.require_room(X.shape[0], self.n_components, "use fewer components or rows")
+        return plain(_kernel(X, learned.landmarks, self.bandwidth) @ learned.whitener)
+
+
+class Waves(Pytree):
+    centre: Columns
+    frequencies: Array
+    phases: Array
+
+
+class RandomFourier(Transform):
+    """`n_components` random waves, drawn with `key=`, whose inner products are `k` on average."""
+
+    n_components: int = static(default=100)
+    _: KW_ONLY
+    bandwidth: ArrayLike = number(POSITIVE, default=1.0, max_ndim=1)
+
+    def __post_init__(self) -> None:
+        require_count("n_components", self.n_components, least=1)
+
+    def learn(self, X: Columns, shares: Array, key: Array | None) -> Waves:
+        self.require_room(X.shape[0], self.n_components, "use fewer components")
+        for_frequencies, for_phases = jax.random.split(self.require_key(key))
+        return Waves(
+            mean_row(X, shares),
+            jax.random.normal(for_frequencies, (X.shape[1], self.n_components), X.dtype),
+            jax.random.uniform(for_phases, (self.n_components,), X.dtype, maxval=2 * math.pi),
+        )
+
+    def apply(self, learned: Waves, X: Columns) -> Columns:
+        self.require_room(X.shape[0], self.n_components, "use fewer components or rows")
+        scaled = X.relative_to(learned.centre) / _widths(self.bandwidth, X)[None]
+        waves = jnp.cos(scaled @ learned.frequencies + learned.phases[None])
+        return plain(math.sqrt(2 / self.n_components) * waves)
+
+
+def _kernel(X: Columns, landmarks: Landmarks, bandwidth: ArrayLike) -> Array:
+    """By direct differences: expanding the square loses every digit far from the origin."""
+    centres, widths = landmarks.rows, _widths(bandwidth, X)
+
+    def one_row(row: Array) -> Array:
+        gaps = centres.relative_to(Columns(row, X.origin)) / widths[None]
+        return jnp.where(landmarks.active, jnp.exp(-jnp.sum(gaps**2, axis=1) / 2), 0)
+
+    tile = max(1, _TILE_ELEMENTS // max(1, centres.values.size))
+    return lax.map(one_row, X.values, batch_size=min(tile, max(1, X.shape[0])))
+
+
+def _widths(bandwidth: ArrayLike, X: Columns) -> Array:
+    if jnp.shape(bandwidth) not in ((), X.shape[1:]):
+        raise ValueError(
+            f"bandwidth has {jnp.size(bandwidth)} entries, but X has {X.shape[1]} columns. To try "
+            "several bandwidths, use jax.vmap."
+        )
+    return jnp.full(X.shape[1], bandwidth, X.dtype)

@@ -1,0 +1,58 @@
+"""Choosing training rows to centre features on."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.precision import safe_divide
+from jaxsl.core.pytree import Pytree
+
+
+class Landmarks(Pytree):
+    """`active` is False for a row that is deleted or repeats another: its feature is zero."""
+
+    rows: Columns
+    active: Array
+
+
+def every_row(X: Columns, shares: Array) -> Landmarks:
+    order, totals, _ = _distinct_rows(*lax.stop_gradient((X.values, shares)))
+    return Landmarks(X, jnp.zeros(len(order), bool).at[order].set(totals > 0))
+
+
+def sampled_rows(X: Columns, shares: Array, count: int, key: Array) -> Landmarks:
+    """Draw distinct rows in proportion to their total weight, whatever their order."""
+    if count > len(shares):
+        raise ValueError(
+            f"{count:,} centres cannot be drawn from {len(shares):,} rows; ask for fewer."
+        )
+    order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, shares)))
+    noise = jax.vmap(
+        lambda index: jax.random.gumbel(jax.random.fold_in(key, index), dtype=X.dtype)
+    )(rank)
+    priority, chosen = lax.top_k(jnp.log(totals) + noise, count)
+    return Landmarks(X.replace(values=X.values[order[chosen]]), priority > -jnp.inf)
+
+
+def _distinct_rows(values: Array, shares: Array) -> tuple[Array, Array, Array]:
+    """Sort the live rows so that equal ones meet.
+
+    Returns the order, each run's total share at its first row (zero at the others), and the
+    number of the run that each row is in.
+    """
+    live = shares > 0
+    low = values.min(axis=0, where=live[:, None], initial=jnp.inf)
+    high = values.max(axis=0, where=live[:, None], initial=-jnp.inf)
+    mix = safe_divide(1.5 + jnp.cos(jnp.arange(len(low), dtype=values.dtype)), high - low)
+    # A column at a time, so that equal rows are sure to round alike.
+    sketch, _ = lax.scan(
+        lambda total, column: (total + (column[0] - column[1]) * column[2], None),
+        jnp.zeros_like(shares),
+        (values.T, low, mix),
+    )
+    order = jnp.argsort(jnp.where(live, sketch, jnp.inf))
+    is_first = jnp.any(values[order] != values[jnp.roll(order, 1)], axis=1).at[0].set(True)
+    run = jnp.cumsum(is_first, dtype=jnp.int32) - 1
+    totals = jax.ops.segment_sum(shares[order], run, len(run))
+    return order, jnp.where(is_first, totals[run], 0), run

@@ -1,0 +1,65 @@
+"""Products of the columns."""
+
+import collections
+import itertools
+import math
+from dataclasses import KW_ONLY
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.pytree import require_count, static
+from jaxsl.features.base import Transform
+
+Term = tuple[int, ...]
+
+
+class Polynomial(Transform):
+    """Every product of 1 to `degree` columns, lowest degree first: a, b, a^2, a b, b^2, ...
+
+    `interactions=False` keeps the powers of single columns alone. Powers of an off-centre column
+    are nearly collinear, so put `Standardize()` first.
+    """
+
+    degree: int = static(default=2)
+    _: KW_ONLY
+    interactions: bool = static(default=True)
+
+    def __post_init__(self) -> None:
+        require_count("degree", self.degree, least=1)
+
+    def apply(self, learned: None, X: Columns) -> Columns:
+        n_rows, n_inputs = X.shape
+        count = (
+            math.comb(n_inputs + self.degree, n_inputs) - 1
+            if self.interactions
+            else n_inputs * self.degree
+        )
+        self.require_room(n_rows, count, "lower the degree, or use Nystroem")
+        blocks, whole = [X], X.dense()
+        for lower, terms in itertools.pairwise(self._terms(n_inputs)):
+            position = {term: index for index, term in enumerate(lower)}
+            parents = np.array([position[term[:-1]] for term in terms], np.int32)
+            factors = np.array([term[-1] for term in terms], np.int32)
+            values, origin = blocks[-1].values[:, parents], blocks[-1].origin[parents]
+            # The product less that of the origins, with no subtraction to lose digits in.
+            values = values * whole[:, factors] + origin[None] * X.values[:, factors]
+            blocks.append(Columns(values, origin * X.origin[factors]))
+        return Columns(
+            jnp.hstack([b.values for b in blocks]), jnp.hstack([b.origin for b in blocks])
+        )
+
+    def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        def name(term: Term) -> str:
+            powers = collections.Counter(term).items()
+            return " ".join(inputs[index] + f"^{power}" * (power > 1) for index, power in powers)
+
+        return tuple(name(term) for terms in self._terms(len(inputs)) for term in terms)
+
+    def _terms(self, n_inputs: int) -> list[list[Term]]:
+        """For each degree, the columns that each product multiplies."""
+        inputs, degrees = range(n_inputs), range(1, self.degree + 1)
+        if self.interactions:
+            return [list(itertools.combinations_with_replacement(inputs, k)) for k in degrees]
+        return [[(index,) * k for index in inputs] for k in degrees]

@@ -1,0 +1,37 @@
+"""Centring and scaling."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.precision import safe_divide
+from jaxsl.core.pytree import Pytree
+from jaxsl.features.base import Transform, mean_row, plain
+
+
+class Moments(Pytree):
+    mean: Columns
+    scale: Array
+
+
+class Standardize(Transform):
+    """`(x - mean) / sd` with weighted moments, and `sum(w)` as the divisor of the variance.
+
+    A column that is constant on the training rows is centred and not scaled.
+    """
+
+    def learn(self, X: Columns, shares: Array, key: Array | None) -> Moments:
+        mean = mean_row(X, shares)
+        deviations = X.relative_to(mean)
+        # In units of the largest deviation, so that squares stay in range.
+        unit = lax.stop_gradient(jnp.where(shares[:, None] > 0, jnp.abs(deviations), 0).max(axis=0))
+        variance = shares @ safe_divide(deviations, unit[None]).clip(-1e9, 1e9) ** 2
+        return Moments(
+            mean, jnp.where(unit > 0, unit, 1) * jnp.sqrt(jnp.where(unit > 0, variance, 1))
+        )
+
+    def apply(self, learned: Moments, X: Columns) -> Columns:
+        return plain(X.relative_to(learned.mean) / learned.scale[None])
+
+    def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        return inputs

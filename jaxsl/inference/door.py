@@ -1,0 +1,95 @@
+"""Checking what an inference verb is given."""
+
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
+from jaxsl.core.status import Status
+from jaxsl.inference.view import innermost
+from jaxsl.inputs.arrays import as_array, is_traced
+from jaxsl.inputs.frames import read_table
+from jaxsl.inputs.hyperparameters import checked
+from jaxsl.inputs.labels import plain_labels
+from jaxsl.inputs.queries import admit_queries
+from jaxsl.inputs.training import admit, one_for_each_row
+
+_CHOICES = {
+    "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster"),
+    "weights": ("frequency", "precision"),
+    "information": ("expected", "observed"),
+}
+
+
+class Method(Pytree):
+    """How errors are estimated. `groups` holds a number for each row's cluster."""
+
+    _: KW_ONLY
+    cov: str = static(default="classical")
+    weights: str = static(default="frequency")
+    information: str = static(default="expected")
+    pearson: bool = static(default=False)
+    dispersion: ArrayLike | None = number(POSITIVE, default=None)
+    level: ArrayLike = number(FRACTION, default=0.95)
+    groups: Array | None = None
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (given := getattr(self, name)) not in choices:
+                raise ValueError(f"{name} must be one of {choices}, not {given!r}.")
+        if (self.cov == "cluster") != (self.groups is not None):
+            raise ValueError('cov="cluster" and groups= go together: pass both or neither.')
+
+
+def admit_training_rows(
+    result: Fit,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    groups: Any = None,
+    dispersion: Any = None,
+    **choices: Any,
+) -> tuple[Dataset, Method]:
+    innermost(result.model)
+    if result._used_weights and sample_weight is None:
+        raise ValueError(
+            "This model was fitted with weights, so it needs the same sample_weight= here."
+        )
+    X = read_table(X, result.feature_names)[0]
+    admit_queries(result, X[:1], offset if offset is None else 0)
+    classes = result.classes if classes is None else classes
+    data = admit(result.model, X, y, sample_weight, offset, classes).data
+    if isinstance(dispersion, str):
+        if dispersion != "pearson":
+            raise ValueError(f'dispersion must be a number or "pearson", not {dispersion!r}.')
+        dispersion, choices["pearson"] = None, True
+    groups = None if groups is None else _group_numbers(groups, len(X))
+    return data, checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
+
+
+def require_own_rows(result: Fit, status: Array) -> None:
+    """Raise if the view found, on the host, that the rows are not the fit's."""
+    if not is_traced(status) and result.info.converged and np.any(status == Status.INVALID_INPUT):
+        raise ValueError(
+            "These rows do not give the fit's objective. Pass the X, y, sample_weight and offset "
+            "that it was fitted to."
+        )
+
+
+def _group_numbers(groups: Any, n_rows: int) -> Any:
+    array = one_for_each_row("groups", as_array("groups", groups), n_rows)
+    if is_traced(array):
+        return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
+    labels, missing = plain_labels("groups", np.asarray(array))
+    if missing.any():
+        raise ValueError(f"groups is missing in row {missing.argmax()}.")
+    return np.unique(labels, return_inverse=True)[1].astype(np.int32)

@@ -1,0 +1,105 @@
+"""Intervals for new rows."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Task
+from jaxsl.core.precision import full_precision
+from jaxsl.core.pytree import Pytree
+from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
+from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.student import critical_value
+from jaxsl.inference.view import View, query_rows, view_of
+from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.losses.regression import Squared
+
+
+class Interval(Pytree):
+    """A prediction and its ends. The ends are NaN for a row that the data do not identify."""
+
+    mean: Array
+    lower: Array
+    upper: Array
+
+
+def confidence_interval(
+    result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
+) -> Interval:
+    """For the mean response of each row of `X_new`, or its probability of the later of two classes.
+
+    It is symmetric on the scale of the link. `options` are `summary`'s, `level` among them.
+    """
+    return _for_each_fit(result, X, y, X_new, new_offset, options, with_noise=False)
+
+
+def prediction_interval(
+    result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
+) -> Interval:
+    """For one new observation, of weight 1, at each row of `X_new`: least squares alone.
+
+    `options` are `summary`'s, `level` among them.
+    """
+    return _for_each_fit(result, X, y, X_new, new_offset, options, with_noise=True)
+
+
+def _for_each_fit(
+    result: Fit, X: Any, y: Any, X_new: Any, offset: Any, options: Any, with_noise: bool
+) -> Interval:
+    def for_one(result: Fit) -> Interval:
+        if result._used_offset and offset is None:
+            raise ValueError(
+                "This model has an offset, so pass new_offset= for X_new; 0 gives rates."
+            )
+        training = admit_training_rows(result, X, y, **options)
+        interval, status = _interval(
+            result, *training, *admit_queries(result, X_new, offset), with_noise
+        )
+        require_own_rows(result, status)
+        return interval
+
+    require_fit(result)
+    return result.map(for_one)
+
+
+@functools.partial(jax.jit, static_argnames="with_noise")
+@full_precision
+def _interval(
+    result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
+) -> tuple[Interval, Array]:
+    view = view_of(result, data)
+    loss, rows = view.loss, query_rows(result, view.centre, X)
+    if loss.task is Task.MULTICLASS:
+        raise TypeError("Intervals need one score a row; for K classes, draw from laplace.")
+    if with_noise and not isinstance(loss, Squared):
+        raise TypeError(
+            f"A prediction interval needs Gaussian noise, which {type(loss).__name__} does not "
+            "have; use confidence_interval for the mean."
+        )
+
+    def reach(view: View) -> Array:
+        sandwich = sandwich_of(view, method)
+        se = sandwich.standard_errors(rows)[:, 0]
+        se = jnp.hypot(se, jnp.sqrt(sandwich.dispersion)) if with_noise else se
+        return se * critical_value(method.level, sandwich.df)
+
+    def respond(scores: Array) -> Array:
+        return (
+            result.model.probabilities(scores)[:, 1]
+            if loss.task is Task.BINARY
+            else loss.mean(scores)
+        )
+
+    scores = add_offset(result.model.apply_fitted(result.params, result._state, X), offset)
+    half_width = view.per_output(reach)
+    below = scores - half_width
+    ends = (
+        respond(below.clip(0) if loss.needs_positive_scores else below),
+        respond(scores + half_width),
+    )
+    return Interval(respond(scores), jnp.minimum(*ends), jnp.maximum(*ends)), view.status

@@ -1,0 +1,179 @@
+"""Laplace's Gaussian approximation to the posterior."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Task
+from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.pytree import Pytree, require_count, static
+from jaxsl.core.status import Status
+from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
+from jaxsl.inference.information import information_of
+from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.summary import log_likelihood
+from jaxsl.inference.view import query_rows, view_of
+from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.models.linear import LinearParams
+
+# The trapezoid rule on a normal density, which suits a sigmoid better than Gauss-Hermite does.
+_NODES = np.linspace(-8, 8, 513)
+_MASSES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
+
+
+class Posterior(Pytree):
+    """A Gaussian over the coefficients, the intercept first: (terms,), or (terms, K) for K classes.
+
+    Attributes:
+        log_evidence: the log marginal likelihood, with a flat prior of density 1 on each
+            coefficient that is not penalised.
+    """
+
+    mean: Array
+    log_evidence: Array
+    _fit: Fit
+    _centre: Columns | None
+    # Square roots of the covariance, (terms, K, parameters), in the user's and the view's columns.
+    _root: Array
+    _view_root: Array
+    _has_intercept: bool = static()
+
+    @property
+    def covariance(self) -> Array:
+        """(terms, terms), or (terms, K, terms, K)."""
+        matrix = jnp.einsum("...ikp,...jlp->...ikjl", self._root, self._root, precision="highest")
+        return matrix if self._fit.model.task is Task.MULTICLASS else matrix[..., 0, :, 0]
+
+    def sample(self, key: Array, n_draws: int) -> LinearParams:
+        """Draws of the parameters, on a new axis after any batch axes."""
+        require_count("n_draws", n_draws, least=1)
+        return _sample(self, key, n_draws)
+
+    def predict_proba(
+        self, X: Any, *, offset: Any = None, key: Array | None = None, n_draws: int = 1000
+    ) -> Array:
+        """Class probabilities averaged over the posterior: (n, K).
+
+        Two classes are integrated by quadrature. More take `n_draws` draws, and need `key`.
+        """
+        task = self._fit.model.task
+        if task is Task.REGRESSION:
+            raise TypeError("predict_proba is for classifiers; use sample, or confidence_interval.")
+        if task is Task.MULTICLASS and key is None:
+            raise ValueError("K classes are averaged over draws, so pass key=jax.random.key(0).")
+        require_count("n_draws", n_draws, least=1)
+        return _predict_proba(self, *admit_queries(self._fit, X, offset), key, n_draws)
+
+    def _map(self, function: Any) -> Any:
+        for _ in self.log_evidence.shape:
+            function = jax.vmap(function)
+        return function(self)
+
+
+def laplace(
+    result: Fit,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    dispersion: Any = None,
+) -> Posterior:
+    """The Gaussian at a MAP fit whose precision is the observed Hessian of the log posterior.
+
+    `l2` is a Gaussian prior of precision `l2 * sum(w) / dispersion`. A family's dispersion, such as
+    the noise variance of least squares, is Pearson's estimate unless it is given. The posterior is
+    NaN if the fit failed or some coefficient is not identified.
+    """
+    rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes}
+
+    def for_one(result: Fit) -> Posterior:
+        posterior, status = _laplace(
+            result, *admit_training_rows(result, X, y, **rows, dispersion=dispersion)
+        )
+        require_own_rows(result, status)
+        return posterior
+
+    require_fit(result)
+    return result.map(for_one)
+
+
+@jax.jit
+@full_precision
+def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[Posterior, Array]:
+    view = view_of(result, data)
+    problem, is_multiclass = view.problem, view.loss.task is Task.MULTICLASS
+    if not view.loss.is_likelihood:
+        raise TypeError(
+            f"laplace needs a likelihood, and {type(view.loss).__name__} is not a known one."
+        )
+    if problem.rows.score_shape and not is_multiclass:
+        raise ValueError("laplace takes one response; vmap it over the columns of y.")
+    dispersion, information = sandwich_of(view, method).dispersion, information_of(view, "observed")
+    strength = view.weight.sum() / dispersion
+    lower = jnp.linalg.cholesky(information.inverse / strength)
+    n_free = information.free.shape[1]
+
+    precisions = strength * problem.ridge
+    is_flat = precisions == 0
+    normalisers = jnp.log(jnp.where(is_flat, 2 * math.pi, precisions)) / 2
+    log_volume = n_free * (information.basis.log_volume + jnp.linalg.slogdet(view.to_user)[1])
+    log_prior = n_free * normalisers.sum() - strength * problem.penalty(view.x)
+    log_width = log_volume + jnp.log(jnp.diagonal(lower)).sum()
+    evidence = log_likelihood(view, information, method, dispersion) + log_prior + log_width
+
+    identity = jnp.eye(len(view.x), dtype=lower.dtype)
+    roots = [information.functionals(rows) @ lower for rows in (view.to_user, identity)]
+    sound = (view.status == Status.CONVERGED.value) & information.basis.kept.all()
+    evidence, (root, view_root) = poison_unless(sound, (evidence, roots))
+    mean = view.coef if is_multiclass else view.coef[:, 0]
+    return Posterior(
+        mean, evidence, result, view.centre, root, view_root, view.has_intercept
+    ), view.status
+
+
+@functools.partial(jax.jit, static_argnames="n_draws")
+@full_precision
+def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
+    def for_one(posterior: Posterior) -> LinearParams:
+        root, mean = posterior._root, posterior.mean
+        noise = jax.random.normal(key, (n_draws, root.shape[-1]), root.dtype)
+        draws = mean[None] + jnp.einsum("ikp,np->nik", root, noise).reshape(n_draws, *mean.shape)
+        if posterior._has_intercept:
+            return LinearParams(draws[:, 1:], draws[:, 0])
+        return LinearParams(draws, jnp.zeros_like(draws[:, 0]))
+
+    return posterior._map(for_one)
+
+
+@functools.partial(jax.jit, static_argnames="n_draws")
+@full_precision
+def _predict_proba(
+    posterior: Posterior, X: Columns, offset: Array | None, key: Array, n_draws: int
+) -> Array:
+    def for_one(posterior: Posterior) -> Array:
+        result, root = posterior._fit, posterior._view_root
+        scores = add_offset(result.model.apply_fitted(result.params, result._state, X), offset)
+        rows = query_rows(result, posterior._centre, X)
+        if result.model.task is Task.BINARY:
+            spread = jnp.linalg.norm(rows @ root[:, 0], axis=1)
+            points, masses = jnp.asarray(_NODES, X.dtype), jnp.asarray(_MASSES, X.dtype)
+        else:
+            points = jax.random.normal(key, (n_draws, root.shape[-1]), X.dtype)
+            masses = jnp.full(n_draws, 1 / n_draws, X.dtype)
+
+        def add(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+            shift = rows @ (root @ node[0]) if node[0].ndim else node[0] * spread
+            return total + node[1] * result.model.probabilities(scores + shift), None
+
+        return lax.scan(add, 0 * result.model.probabilities(scores), (points, masses))[0]
+
+    return posterior._map(for_one)

@@ -1,0 +1,48 @@
+"""Student's t distribution, for any degrees of freedom up to infinity."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.losses.special import normal_cdf
+
+_NEWTON_STEPS = 8
+
+
+@jax.jit
+def two_sided_p(t: Array, df: Array) -> Array:
+    """P(|T| > |t|)."""
+    t, df = jnp.broadcast_arrays(jnp.abs(t), df)
+    # The beta function loses digits as df grows, and Hill's transform to a normal gains them.
+    is_large = df > (3000 if t.dtype == jnp.float64 else 40)
+    few, many = jnp.where(is_large, 1, df), jnp.where(is_large, df, 100).clip(max=1e15)
+    is_central = t < 1
+    ratio = jnp.where(is_central, t**2, few) / (few + t**2)
+    a, b = jnp.where(is_central, 0.5, few / 2), jnp.where(is_central, few / 2, 0.5)
+    beta = lax.betainc(a, b, ratio)
+    by_beta = jnp.where(is_central, 1 - beta, beta)
+    return jnp.where(is_large, 2 * normal_cdf(-_normal_deviate(t.clip(max=1e9), many)), by_beta)
+
+
+@jax.jit
+def critical_value(level: Array, df: Array) -> Array:
+    """The t with P(|T| <= t) = level, by Newton's method on logarithms, where tails are straight."""
+    level, df = jnp.broadcast_arrays(level, df)
+
+    def miss(log_t: Array) -> Array:
+        return jnp.log(two_sided_p(jnp.exp(log_t), df)) - jnp.log1p(-level)
+
+    def improve(_: int, log_t: Array) -> Array:
+        value, slope = jax.jvp(miss, (log_t,), (jnp.ones_like(log_t),))
+        return log_t - value / slope
+
+    normal = -jax.scipy.special.ndtri((1 - level) / 2)
+    return jnp.exp(lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.log(normal)))
+
+
+def _normal_deviate(t: Array, df: Array) -> Array:
+    """The expansion of Hill (1970), Algorithm 395."""
+    a = df - 0.5
+    b, y = 48 * a**2, a * jnp.log1p(t**2 / df)
+    correction = (((-0.4 * y - 3.3) * y - 24) * y - 85.5) / (0.8 * y**2 + 100 + b)
+    return ((correction + y + 3) / b + 1) * jnp.sqrt(y)

@@ -1,0 +1,183 @@
+"""Standard errors and measures of fit."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Task
+from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.status import Status
+from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
+from jaxsl.inference.information import Information
+from jaxsl.inference.sandwich import Sandwich, sandwich_of
+from jaxsl.inference.table import Summary
+from jaxsl.inference.view import View, innermost, view_of
+from jaxsl.inputs.queries import require_fit
+from jaxsl.losses.regression import Squared
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.polynomial import PolynomialRegression
+
+
+def summary(
+    result: Fit,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    cov: str = "classical",
+    groups: Any = None,
+    weights: str = "frequency",
+    information: str = "expected",
+    dispersion: Any = None,
+    level: Any = 0.95,
+) -> Summary:
+    """Test each coefficient of a fit, given the rows that it was fitted to.
+
+    Args:
+        cov: "classical", "HC0" to "HC3", or "cluster" with a label for each row in `groups`.
+        weights: "frequency" counts a row `sample_weight` times. "precision" counts it once, with
+            a variance inversely proportional to its weight, as R does.
+        information: "expected" (Fisher's, as in R) or "observed". They differ only for a link
+            that is not canonical.
+        dispersion: a known value, or "pearson" to estimate it for a family that fixes it at 1.
+        level: the coverage of `conf_int`.
+
+    >>> import jaxsl as sl
+    >>> X, y = [[0], [1], [2], [3], [4], [10]], [1, 0, 3, 2, 6, 9]
+    >>> table = sl.inference.summary(sl.fit(sl.LinearRegression(), X, y), X, y, cov="HC3")
+    >>> f"{table.coef[1]:.4f} +- {table.se[1]:.4f}"
+    '0.8842 +- 0.3271'
+    """
+    rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "groups": groups}
+    choices = {"cov": cov, "weights": weights, "information": information, "dispersion": dispersion}
+
+    def for_one(result: Fit) -> Summary:
+        table = _summary(result, *admit_training_rows(result, X, y, **rows, **choices, level=level))
+        require_own_rows(result, table.status)
+        return table
+
+    require_fit(result)
+    return result.map(for_one)
+
+
+def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
+    """The covariance of `summary(result, X, y, **options).coef`; NaN where that has no `se`.
+
+    It is (terms, terms), (terms, K, terms, K) for K classes, or (terms, terms, K) for K outputs.
+    """
+
+    def for_one(result: Fit) -> Array:
+        matrix, status = _covariance(result, *admit_training_rows(result, X, y, **options))
+        require_own_rows(result, status)
+        return matrix
+
+    require_fit(result)
+    return result.map(for_one)
+
+
+def log_likelihood(
+    view: View, information: Information, method: Method, dispersion: Array
+) -> Array:
+    loss, weight = view.loss, view.weight
+    if not loss.is_likelihood:
+        return jnp.full_like(dispersion, jnp.nan)
+    if isinstance(loss, Squared) and method.weights == "precision":
+        saturated = loss.saturated(
+            information.y, jnp.sign(weight), dispersion / jnp.where(weight > 0, weight, 1)
+        )
+    else:
+        saturated = loss.saturated(information.y, weight, dispersion)
+    return jnp.sum(saturated, where=weight > 0) - weight @ information.losses / dispersion
+
+
+@jax.jit
+@full_precision
+def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[Array, Array]:
+    def for_output(view: View) -> Array:
+        matrix = sandwich_of(view, method).covariance(view.to_user)
+        return matrix if view.loss.task is Task.MULTICLASS else matrix[:, 0, :, 0]
+
+    view = view_of(result, data)
+    return view.per_output(for_output), view.status
+
+
+@jax.jit
+@full_precision
+def _summary(result: Fit, data: Dataset, method: Method) -> Summary:
+    view = view_of(result, data)
+    figures = view.per_output(functools.partial(_figures, method=method))
+    kind = method.information if view.loss.is_likelihood else "observed"
+    return Summary(
+        **figures,
+        level=jnp.asarray(method.level),
+        status=view.status,
+        names=("intercept",) * view.has_intercept
+        + _names(result, len(view.coef) - view.has_intercept),
+        method=f"{method.cov} errors from the {kind} information, with {method.weights} weights",
+    )
+
+
+def _figures(view: View, method: Method) -> dict[str, Any]:
+    sandwich = sandwich_of(view, method)
+    coef, se = view.coef, sandwich.standard_errors(view.to_user)
+    if view.loss.task is not Task.MULTICLASS:
+        coef, se = coef[:, 0], se[:, 0]
+    goodness = poison_unless(
+        view.status != Status.INVALID_INPUT.value, _goodness(view, sandwich, method)
+    )
+    return goodness | {
+        "coef": coef,
+        "se": se,
+        "df": sandwich.df,
+        "n_obs": sandwich.n_obs,
+        "df_residual": sandwich.df_residual,
+        "rank": sandwich.information.basis.rank,
+    }
+
+
+def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
+    information, is_gaussian = sandwich.information, isinstance(view.loss, Squared)
+    deviance = 2 * view.weight @ information.losses
+    # R's likelihoods take the dispersion from the deviance, and not from Pearson's statistic.
+    from_deviance = deviance / (sandwich.n_obs if is_gaussian else view.weight.sum())
+    is_free = view.loss.has_dispersion and method.dispersion is None
+    scale = from_deviance if is_free else sandwich.dispersion
+    likelihood = log_likelihood(view, information, method, scale)
+    if not view.loss.has_dispersion:
+        # A quasi-likelihood is no likelihood.
+        likelihood = poison_unless(sandwich.dispersion == 1, likelihood)
+    return {
+        "dispersion": sandwich.dispersion,
+        "deviance": deviance,
+        "log_likelihood": likelihood,
+        "aic": 2 * (information.n_parameters + is_free - likelihood),
+        "r_squared": 1 - deviance / _total_squares(view) if is_gaussian else None,
+        "noise_variance": from_deviance if is_gaussian else None,
+    }
+
+
+def _total_squares(view: View) -> Array:
+    assert view.response is not None
+    y = jnp.where(view.weight > 0, view.response[:, 0], 0)
+    return view.weight @ (y - view.problem.shares @ y if view.has_intercept else y) ** 2
+
+
+def _names(result: Fit, count: int) -> tuple[str, ...]:
+    model = result.model
+    names: tuple[str, ...] | None = result.feature_names or tuple(
+        f"x{j}" for j in range(len(result._origin))
+    )
+    while isinstance(model, Pipeline):
+        for step in model.transforms:
+            names = names and step.names(names)
+        model = model.model
+    if names and isinstance(innermost(model), PolynomialRegression):
+        names = tuple(names[0] + f"^{power}" * (power > 1) for power in range(1, count + 1))
+    return names or tuple(f"feature{j}" for j in range(count))

@@ -1,0 +1,169 @@
+"""A fit as inference sees it: the minimiser of a loss on some well-scaled columns."""
+
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model, Task
+from jaxsl.core.precision import epsilon
+from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.status import Status
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.doubled import Doubled
+from jaxsl.losses.base import Loss
+from jaxsl.losses.regression import Squared
+from jaxsl.models.firth import FirthRegression
+from jaxsl.models.linear import Linear
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.polynomial import PolynomialRegression, exact_response
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.rows import RowLoss
+from jaxsl.solvers.loop import first_status
+
+T = TypeVar("T")
+
+
+class View(Pytree):
+    """A linear problem at its minimum `x`. Arrays that end in K have an entry for each score.
+
+    Attributes:
+        coef: the user's coefficients, the intercept first: (columns, K).
+        to_user: the matrix that turns a change in `x` into a change in `coef`.
+        response: for a regression, y less any offset, up to a constant if there is an intercept.
+        centre: the row that a linear model's columns are measured from.
+        status: the fit's, or INVALID_INPUT if these are not the rows that it was fitted to.
+    """
+
+    problem: LinearProblem
+    x: Array
+    coef: Array
+    to_user: Array
+    weight: Array
+    response: Array | None
+    centre: Columns | None
+    status: Array
+    has_intercept: bool = static()
+
+    @property
+    def loss(self) -> Loss:
+        return self.problem.rows.loss
+
+    def per_output(self, function: Callable[[Self], T]) -> T:
+        """The outputs of a regression are separate fits: map over them, and put their axis last."""
+        problem = self.problem
+        if self.loss.task is not Task.REGRESSION or not problem.rows.score_shape:
+            return function(self)
+
+        def one(x: Array, coef: Array, y: Array, offset: Any, response: Any) -> T:
+            x, coef, offset, response = jax.tree.map(
+                lambda a: a[:, None], (x, coef, offset, response)
+            )
+            rows = problem.rows.replace(score_shape=())
+            single = problem.replace(rows=rows, y=y, offset=offset, centring=None)
+            return function(self.replace(problem=single, x=x, coef=coef, response=response))
+
+        return jax.vmap(one, -1, -1)(self.x, self.coef, problem.y, problem.offset, self.response)
+
+
+def innermost(model: Model) -> Linear | PolynomialRegression:
+    """The model whose coefficients are reported, if inference can serve it."""
+    if isinstance(model, Pipeline):
+        return innermost(model.model)
+    if not isinstance(model, Linear | PolynomialRegression):
+        raise TypeError(
+            f"Inference serves linear models, not {type(model).__name__}; use a bootstrap."
+        )
+    if isinstance(model, Linear) and (
+        not model.loss.smooth or getattr(model, "l1", None) is not None
+    ):
+        raise TypeError(
+            "Inference needs curvature, which a kinked loss or l1 hides; use a bootstrap."
+        )
+    return model
+
+
+def view_of(result: Fit, data: Dataset) -> View:
+    model, params = result.model, result.params
+    while isinstance(model, Pipeline):
+        model, params, data = model.model, params.model, model.features(params.transforms, data)
+    model = innermost(model)
+    if isinstance(model, Linear):
+        view = _linear_view(model, params, result._state, data)
+    else:
+        view = _polynomial_view(params, result._state, data)
+    matches = data.valid & (isinstance(model, FirthRegression) | _has_objective(view, result))
+    strangers = result.info.converged & ~matches
+    return view.replace(
+        status=first_status((strangers, Status.INVALID_INPUT), otherwise=result.info.status)
+    )
+
+
+def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:
+    """New rows in the columns of the view whose centre this is."""
+    model, params = result.model, result.params
+    while isinstance(model, Pipeline):
+        model, params, X = model.model, params.model, model.transform(params.transforms, X)
+    if isinstance(model, PolynomialRegression):
+        return result._state.columns(X).high
+    return X.dense() if centre is None else Design(X.relative_to(centre), intercept=True).dense()
+
+
+def _linear_view(model: Linear, params: Any, anchor: Any, data: Dataset) -> View:
+    problem, coef = model.problem(data), model.stack(params)
+    x, to_user, centre = problem.from_user(coef), jnp.eye(len(coef), dtype=coef.dtype), None
+    if problem.centring is not None and problem.design.centre is not None:
+        centre = Columns(problem.design.centre, data.X.origin)
+        to_user = to_user.at[0, 1:].set(-problem.centring.columns)
+        if anchor is not None:
+            moved = centre.replace(values=centre.values[None]).relative_to(anchor.row)[0]
+            level = anchor.level.ravel() - problem.centring.response
+            x = coef.at[0].set(level + anchor.above_level.ravel() + moved @ coef[1:])
+    response = None
+    if model.task is Task.REGRESSION:
+        response = problem.y.reshape(len(data.y), -1) - (
+            0 if problem.offset is None else problem.offset
+        )
+    ok = jnp.int32(Status.CONVERGED)
+    return View(problem, x, coef, to_user, _weight(data), response, centre, ok, model.fit_intercept)
+
+
+def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
+    if form is None:
+        raise TypeError(
+            "This Fit's params were replaced, so it has no standard errors; fit it again."
+        )
+    columns, y = form.columns(data.tamed()), exact_response(data)
+    # Posed on the residuals, which doubled precision gives exactly, so the minimum is at zero.
+    residuals = (y - (columns[:, :, None] * form.coef[None]).sum(axis=1)).high.reshape(data.y.shape)
+    zeros = jnp.zeros_like(form.coef.high)
+    design, rows = Design(columns.high, zeros[:, 0]), RowLoss(Squared(), data.y.shape[1:])
+    problem = LinearProblem(
+        design, rows, residuals, data.shares, None, zeros[:, 0], None, data.valid
+    )
+    coef = jnp.concatenate([params.intercept[None], params.coef]).reshape(zeros.shape)
+    to_user = form.basis.to_powers(Doubled.of(jnp.eye(len(zeros), dtype=zeros.dtype)), form.origin)
+    response = (y - y[jnp.argmax(data.shares), None]).high
+    ok = jnp.int32(Status.CONVERGED)
+    return View(problem, zeros, coef, to_user, _weight(data), response, None, ok, True)
+
+
+def _weight(data: Dataset) -> Array:
+    return jnp.ones(len(data.y), data.X.dtype) if data.weight is None else data.weight
+
+
+def _has_objective(view: View, result: Fit) -> Array:
+    """Whether these rows give the objective that the fit reported, as its own rows would."""
+    problem, x, reported = jax.lax.stop_gradient((view.problem, view.x, result.info.objective))
+    point, sizes = problem.evaluate(x)
+    spread = (
+        0
+        if view.response is None
+        else jnp.abs(view.response).max(where=view.weight[:, None] > 0, initial=0)
+    )
+    rounding = epsilon(x) * sizes.curvature * (sizes.score + spread) ** 2
+    return jnp.abs(point.value - reported) <= 4 * epsilon(x) ** 0.5 * point.magnitude + rounding

@@ -1,0 +1,60 @@
+"""Polynomials in Newton's form on Leja points, which is well conditioned at any degree.
+
+Column k + 1 is column k times `(x - nodes[k]) * scales[k]`, and `nodes[k]` is where column k is
+largest. That is Gaussian elimination with partial pivoting on the Vandermonde matrix.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.doubled import Doubled
+
+
+class NewtonBasis(Pytree):
+    """Scales are powers of two, so they round nothing, and zero once the points run out."""
+
+    nodes: Array
+    scales: Array
+
+    @classmethod
+    def on(cls, x: Array, shares: Array, degree: int) -> "NewtonBasis":
+        def eliminate(column: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+            node = x[jnp.argmax(jnp.abs(column))]
+            column *= x - node
+            largest = jnp.abs(column).max()
+            scale = jnp.where(
+                largest > 0, jnp.ldexp(jnp.ones_like(node), -jnp.frexp(largest)[1]), 0
+            )
+            return column * scale, (node, scale)
+
+        x, shares = lax.stop_gradient((x, shares))
+        return cls(*lax.scan(eliminate, jnp.sqrt(shares / shares.max()), length=degree)[1])
+
+    def columns(self, x: Array) -> Doubled:
+        """(rows, degree + 1), from the constant up."""
+
+        def raise_degree(column: Doubled, factor: NewtonBasis) -> tuple[Doubled, Doubled]:
+            gap = Doubled.of(x * factor.scales, -factor.nodes * factor.scales)
+            return column * gap, column
+
+        one_more = NewtonBasis(jnp.pad(self.nodes, (0, 1)), jnp.pad(self.scales, (0, 1)))
+        columns = lax.scan(raise_degree, Doubled.of(jnp.ones_like(x)), one_more)[1]
+        return Doubled(columns.high.T, columns.low.T)
+
+    def to_powers(self, coef: Doubled, origin: Array) -> Array:
+        """Turn (degree + 1, K) coefficients into those of the powers of `x + origin`."""
+
+        def horner(powers: Doubled, term: tuple[NewtonBasis, Doubled]) -> tuple[Doubled, None]:
+            factor, constant = term
+            raised = Doubled(jnp.roll(powers.high, 1, axis=0), jnp.roll(powers.low, 1, axis=0))
+            product = (raised - powers * Doubled.of(factor.nodes, origin)) * Doubled.of(
+                factor.scales
+            )
+            return product + as_constant(constant), None
+
+        def as_constant(row: Doubled) -> Doubled:
+            zeros = jnp.zeros_like(coef.high)
+            return Doubled(zeros.at[0].set(row.high), zeros.at[0].set(row.low))
+
+        return lax.scan(horner, as_constant(coef[-1]), (self, coef[:-1]), reverse=True)[0].high

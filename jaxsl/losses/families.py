@@ -1,0 +1,231 @@
+"""The families of generalised linear models. Each loss is half the unit deviance."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, Domain, number, static
+from jaxsl.losses.base import Loss
+from jaxsl.losses.special import (
+    factorial_excess,
+    log_gumbel_cdf,
+    log_normal_cdf,
+    normal_cdf,
+    scaled_expm1,
+    sigmoid,
+    softplus,
+)
+
+_PROPORTION = Domain(
+    "a proportion from 0 to 1 (trials go in sample_weight)", lambda y: (y >= 0) & (y <= 1)
+)
+_POWER = Domain("at least 1 and finite", lambda power: (power >= 1) & (power < np.inf))
+
+
+class _BinomialLink(NamedTuple):
+    log_success: Callable[[Array], Array]
+    log_failure: Callable[[Array], Array]
+    probability: Callable[[Array], Array]
+    score: Callable[[Array], Array]
+
+
+_BINOMIAL_LINKS = {
+    "logit": _BinomialLink(
+        lambda z: -softplus(-z), lambda z: -softplus(z), sigmoid, jax.scipy.special.logit
+    ),
+    "probit": _BinomialLink(
+        log_normal_cdf, lambda z: log_normal_cdf(-z), normal_cdf, jax.scipy.special.ndtri
+    ),
+    "cloglog": _BinomialLink(
+        log_gumbel_cdf,
+        # Capped, because a success gives this no weight, and 0 * inf is NaN.
+        lambda z: -jnp.exp(jnp.minimum(z, 80)),
+        lambda z: -jnp.expm1(-jnp.exp(z)),
+        lambda p: jnp.log(-jnp.log1p(-p)),
+    ),
+}
+
+
+class Binomial(Loss):
+    """A regression on proportions, with the numbers of trials as `sample_weight`.
+
+    `link` is "logit", "probit" or "cloglog". The variance is `mean * (1 - mean)`.
+    """
+
+    _: KW_ONLY
+    link: str = static(default="logit")
+
+    is_likelihood: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        _require_link(self.link, tuple(_BINOMIAL_LINKS))
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        link = _BINOMIAL_LINKS[self.link]
+        successes = y * (_log_or_zero(y) - link.log_success(score))
+        return successes + (1 - y) * (_log_or_zero(1 - y) - link.log_failure(score))
+
+    @property
+    def support(self) -> Domain:
+        return _PROPORTION
+
+    def mean(self, score: Array) -> Array:
+        return _BINOMIAL_LINKS[self.link].probability(score)
+
+    def constant_score(self, y: Array, shares: Array) -> Array:
+        return _BINOMIAL_LINKS[self.link].score(_average(y, shares))
+
+    def margins(self, score: Array, y: Array) -> Array:
+        return jnp.stack([jnp.where(y > 0, score, -score), jnp.where(y < 1, -score, score)]).ravel()
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        parts = factorial_excess(weight * y) + factorial_excess(weight * (1 - y))
+        return factorial_excess(weight) - parts
+
+
+class _LogLinked(Loss):
+    """A family with mean `exp(score)`, where a response of zero pulls the score down for ever."""
+
+    is_likelihood: ClassVar[bool] = True
+
+    @property
+    def support(self) -> Domain:
+        return NON_NEGATIVE
+
+    def mean(self, score: Array) -> Array:
+        return jnp.exp(score)
+
+    def constant_score(self, y: Array, shares: Array) -> Array:
+        return jnp.log(_average(y, shares))
+
+    def margins(self, score: Array, y: Array) -> Array:
+        return jnp.stack([jnp.where(y > 0, score, -score), -score]).ravel()
+
+
+class Poisson(_LogLinked):
+    """Counts, with mean `exp(score)` and variance `mean`. Pass `log(exposure)` as the offset."""
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        # On the log ratio to y, so that a large count does not cancel against its mean.
+        gap = score - _log_or_zero(y)
+        return jnp.where(y > 0, y * (jnp.expm1(gap) - gap), jnp.exp(gap) - y * gap)
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        return -weight * factorial_excess(y)
+
+
+class NegativeBinomial(_LogLinked):
+    """Counts, with mean `exp(score)` and variance `mean + alpha * mean**2` for a known `alpha`."""
+
+    _: KW_ONLY
+    alpha: ArrayLike = number(POSITIVE, default=1.0)
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        def surprise(log_mean: Array) -> Array:
+            log_odds = log_mean + jnp.log(self.alpha)
+            return y * softplus(-log_odds) + softplus(log_odds) / self.alpha
+
+        return surprise(score) - jnp.where(y > 0, surprise(_log_or_zero(y)), 0)
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        size = 1 / jnp.asarray(self.alpha)
+        parts = factorial_excess(y) + factorial_excess(size) + jnp.log1p(y / size)
+        return weight * (factorial_excess(y + size) - parts)
+
+
+class Tweedie(_LogLinked):
+    """Mean `exp(score)` and variance `dispersion * mean**power`.
+
+    A power of 1 is Poisson's and 2 is Gamma's. Between them y may be zero, as a total of claims is.
+    """
+
+    _: KW_ONLY
+    power: ArrayLike = number(_POWER, default=1.5)
+
+    has_dispersion: ClassVar[bool] = True
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        log_y, upper, lower = (
+            _log_or_zero(y),
+            2 - jnp.asarray(self.power),
+            1 - jnp.asarray(self.power),
+        )
+        gap, at_zero = jnp.where(y > 0, score - log_y, 0), jnp.where(y > 0, 0, score)
+        positive = jnp.exp(upper * log_y) * (scaled_expm1(upper, gap) - scaled_expm1(lower, gap))
+        zero = jnp.exp(upper * at_zero) / jnp.where(y > 0, 1, upper)
+        # The last term is zero, and is there for the derivative in y.
+        return jnp.where(y > 0, positive, zero - y * scaled_expm1(lower, at_zero.clip(-40)))
+
+    @property
+    def support(self) -> Domain:
+        def contains(y: Array) -> Array:
+            if isinstance(self.power, jax.core.Tracer) and not isinstance(y, jax.core.Tracer):
+                return NON_NEGATIVE.contains(y)
+            return POSITIVE.contains(y) | ((y == 0) & (2 - self.power > 0))  # type: ignore[operator]
+
+        return Domain("finite and positive, or zero with a power below 2", contains)
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        """The density has no closed form."""
+        return jnp.full_like(y, jnp.nan)
+
+
+class Gamma(Loss):
+    """Positive amounts, with variance `dispersion * mean**2`.
+
+    The mean is `exp(score)` for `link="log"`, and `1 / score` for `link="inverse"`.
+    """
+
+    _: KW_ONLY
+    link: str = static(default="log")
+
+    is_likelihood: ClassVar[bool] = True
+    has_dispersion: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        _require_link(self.link, ("log", "inverse"))
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        if self.link == "inverse":
+            return y * score - 1 - jnp.log(y * score)
+        log_ratio = jnp.log(y) - score
+        return jnp.expm1(log_ratio) - log_ratio
+
+    @property
+    def support(self) -> Domain:
+        return POSITIVE
+
+    @property
+    def needs_positive_scores(self) -> bool:
+        return self.link == "inverse"
+
+    def mean(self, score: Array) -> Array:
+        """Under the inverse link, a new row whose score is negative has no mean, and gets NaN."""
+        return jnp.exp(score) if self.link == "log" else jnp.where(score < 0, jnp.nan, 1 / score)
+
+    def constant_score(self, y: Array, shares: Array) -> Array:
+        average = _average(y, shares)
+        return jnp.log(average) if self.link == "log" else 1 / average
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        return -weight * (factorial_excess(1 / dispersion) + jnp.log(dispersion * y))
+
+
+def _log_or_zero(y: Array) -> Array:
+    return jnp.log(jnp.where(y > 0, y, 1))
+
+
+def _average(y: Array, shares: Array) -> Array:
+    rows = y.reshape(len(y), -1)
+    return shares @ jnp.where(shares[:, None] > 0, rows, 0)
+
+
+def _require_link(link: object, known: tuple[str, ...]) -> None:
+    if link not in known:
+        raise ValueError(f"link must be one of {known}, not {link!r}.")

@@ -1,0 +1,72 @@
+"""Logistic regression that stays finite on separated data."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.model import Solution
+from jaxsl.linalg.basis import Basis, find_basis
+from jaxsl.losses.base import Loss
+from jaxsl.losses.classification import Logistic
+from jaxsl.losses.families import Binomial
+from jaxsl.models.linear import Linear, LinearParams
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.trees import minimize_tree
+
+
+class FirthRegression(Linear):
+    """Logistic regression with Firth's correction, which removes most small-sample bias.
+
+    It subtracts `log det(information) / (2 * sum(w))` from `Linear`'s objective, so the weights
+    count as numbers of rows. `loss` is `Logistic()`, or `Binomial()` for proportions.
+    """
+
+    loss: Loss = Logistic()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        is_logit = isinstance(self.loss, Binomial) and self.loss.link == "logit"
+        if not (is_logit or isinstance(self.loss, Logistic)):
+            raise TypeError(f"FirthRegression takes Logistic() or Binomial(), not {self.loss}.")
+        if getattr(self, "l1", None) is not None:
+            raise TypeError("FirthRegression takes no l1; use l2, or LogisticRegression(l1=).")
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        problem = self.problem(data)
+        basis = _basis(problem)
+
+        def objective(white: Array) -> Array:
+            x = basis.whitener @ white
+            return problem.objective(x) - _log_prior(problem, basis, x) / data.total_weight
+
+        start = lax.stop_gradient(problem).informed_start(self.start(problem, data, init))
+        white, info = minimize_tree(objective, basis.to_white(start), self.solver, data.valid)
+        if info.history is not None:
+            path = jax.vmap(jnp.matmul, (None, 0))(basis.whitener, info.history.params)
+            info = info.replace(history=info.history.replace(params=path))
+        return self.solution(problem, data, basis.whitener @ white, info.replace(rank=basis.rank))
+
+    def objective(self, params: LinearParams, data: Dataset) -> Array:
+        plain, problem = super().objective(params, data), self.problem(data)
+        x = problem.from_user(self.stack(params))
+        return plain - _log_prior(problem, _basis(problem), x) / data.total_weight
+
+
+def _basis(problem: LinearProblem) -> Basis:
+    if problem.rows.score_shape or problem.n_parameters > MAX_DENSE_HESSIAN:
+        raise ValueError(
+            f"FirthRegression takes one response and at most {MAX_DENSE_HESSIAN:,} coefficients, "
+            f"but this problem has shape {problem.shape}; use l2 in its place."
+        )
+    return find_basis(*lax.stop_gradient((problem.design, problem.shares, problem.ridge)))
+
+
+def _log_prior(problem: LinearProblem, basis: Basis, x: Array) -> Array:
+    """Jeffreys' prior, on the information of one average row."""
+    information = problem.design.replace(basis=basis.whitener).gram(problem.curvature(x)[:, 0, 0])
+    information += basis.white_penalty(problem.ridge)
+    return jnp.linalg.slogdet(information)[1] / 2 - basis.log_volume

@@ -1,0 +1,112 @@
+"""Transforms, and then any model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.precision import poison_unless
+from jaxsl.core.pytree import Domain, Pytree
+from jaxsl.core.status import Status
+from jaxsl.features.base import Transform
+from jaxsl.solvers.loop import first_status
+
+
+class PipelineParams(Pytree):
+    """What each transform learned, and the parameters of the model on the last one's columns."""
+
+    transforms: tuple[Any, ...]
+    model: Any
+
+    @property
+    def coef(self) -> Array:
+        return self.model.coef
+
+    @property
+    def intercept(self) -> Array:
+        return self.model.intercept
+
+
+class Pipeline(Model):
+    """Fit `model` to the columns that `transforms`, from `jaxsl.features`, make of X in turn."""
+
+    transforms: Sequence[Transform]
+    model: Model
+
+    def __post_init__(self) -> None:
+        given = self.transforms
+        transforms = tuple(given) if isinstance(given, Sequence) else (given,)
+        if strangers := [step for step in transforms if not isinstance(step, Transform)]:
+            raise TypeError(
+                "transforms must be instances from jaxsl.features, such as [Standardize()], not "
+                f"{strangers[0]!r}."
+            )
+        if not isinstance(self.model, Model):
+            raise TypeError(f"model must be a jaxsl model instance, not {self.model!r}.")
+        vars(self)["transforms"] = transforms
+
+    @property
+    def task(self) -> Task:
+        return self.model.task
+
+    @property
+    def support(self) -> Domain:
+        return self.model.support
+
+    def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
+        learned, key = self._learn(data, key)
+        return PipelineParams(learned, self.model.init_params(self.features(learned, data), key))
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        learned, key = self._learn(data, key)
+        features = self.features(learned, data)
+        start = init.model if isinstance(init, PipelineParams) else init
+        params, info, state = self.model.fit(features, start, key)
+        params, state = poison_unless(features.valid, (params, state))
+        status = first_status((~features.valid, Status.NONFINITE), otherwise=info.status)
+        return Solution(PipelineParams(learned, params), info.replace(status=status), state)
+
+    def apply(self, params: PipelineParams, X: Columns) -> Array:
+        return self.model.apply(params.model, self.transform(params.transforms, X))
+
+    def apply_fitted(self, params: PipelineParams, state: Any, X: Columns) -> Array:
+        return self.model.apply_fitted(params.model, state, self.transform(params.transforms, X))
+
+    def objective(self, params: PipelineParams, data: Dataset) -> Array:
+        features = self.features(params.transforms, data)
+        return poison_unless(features.valid, self.model.objective(params.model, features))
+
+    def mean(self, scores: Array) -> Array:
+        return self.model.mean(scores)
+
+    def decide(self, scores: Array) -> Array:
+        return self.model.decide(scores)
+
+    def probabilities(self, scores: Array) -> Array:
+        return self.model.probabilities(scores)
+
+    def transform(self, learned: tuple[Any, ...], X: Columns) -> Columns:
+        for step, memory in zip(self.transforms, learned, strict=True):
+            X = step.apply(memory, X)
+        self.model.arrange(X.values)
+        return X
+
+    def features(self, learned: tuple[Any, ...], data: Dataset) -> Dataset:
+        """The training rows as the model sees them; not valid if a live row overflows."""
+        X = self.transform(learned, data.tamed())
+        finite = jnp.isfinite(X.dense()).all(axis=1) | (data.shares == 0)
+        return data.replace(X=X, valid=data.valid & finite.all())
+
+    def _learn(self, data: Dataset, key: Array | None) -> tuple[tuple[Any, ...], Array | None]:
+        count = len(self.transforms) + 1
+        *keys, model_key = [None] * count if key is None else jax.random.split(key, count)
+        learned = []
+        for step, step_key in zip(self.transforms, keys, strict=True):
+            X = data.tamed()
+            learned.append(step.learn(X, data.shares, step_key))
+            data = data.replace(X=step.apply(learned[-1], X))
+        return tuple(learned), model_key

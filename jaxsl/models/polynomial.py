@@ -1,0 +1,143 @@
+"""Least squares on the powers of one input."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
+from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.precision import safe_divide
+from jaxsl.core.pytree import Pytree, require_count, static
+from jaxsl.core.status import Info, Status
+from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.doubled import Doubled
+from jaxsl.linalg.newton_form import NewtonBasis
+from jaxsl.losses.base import mean_loss
+from jaxsl.losses.regression import Squared
+from jaxsl.models.linear import LinearParams
+from jaxsl.solvers.loop import first_status
+
+_MAX_DEGREE = 2047
+_CORRECTIONS = 3
+
+
+class NewtonForm(Pytree):
+    """The fitted polynomial of `x - origin`, with (degree + 1, K) coefficients."""
+
+    origin: Array
+    basis: NewtonBasis
+    coef: Doubled
+
+    def columns(self, X: Columns) -> Doubled:
+        return self.basis.columns(X.values[:, 0] + (X.origin[0] - self.origin))
+
+
+class PolynomialRegression(Model):
+    """Least squares for `intercept + sum(coef[j] * x**(j + 1))`, where X is (n,) or (n, 1).
+
+    It fits and predicts in a well-conditioned basis, up to interpolation of n points by degree
+    n - 1. With too few distinct points it takes the lowest degree that fits, and `info.rank` says so.
+
+    >>> import jaxsl as sl
+    >>> result = sl.fit(sl.PolynomialRegression(2), [0, 1, 2, 3], [1, 6, 17, 34])
+    >>> result.params.intercept.item(), result.params.coef.tolist()
+    (1.0, [2.0, 3.0])
+    """
+
+    degree: int = static()
+
+    def __post_init__(self) -> None:
+        require_count("degree", self.degree, least=0)
+        if self.degree > _MAX_DEGREE:
+            raise ValueError(f"degree must be at most {_MAX_DEGREE:,}, not {self.degree:,}.")
+
+    @property
+    def task(self) -> Task:
+        return Task.REGRESSION
+
+    def arrange(self, X: Any) -> Any:
+        if X.ndim == 0 or X.shape[1:] not in ((), (1,)):
+            raise ValueError(
+                f"PolynomialRegression takes one input, but X has shape {X.shape}. For several, "
+                "use Pipeline([features.Polynomial(degree)], LinearRegression())."
+            )
+        return X.reshape(len(X), 1)
+
+    def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
+        zeros = jnp.zeros((self.degree + 1, *data.y.shape[1:]), data.X.dtype)
+        return LinearParams(zeros[1:], zeros[0])
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        if self.degree >= len(data.y):
+            raise ValueError(
+                f"degree must be below the number of rows, {len(data.y)}, not {self.degree}."
+            )
+        x, shares = data.tamed().values[:, 0], data.shares
+        basis = NewtonBasis.on(x, shares, self.degree)
+        columns, target = basis.columns(x), exact_response(data)
+        wild = (shares == 0) & ~(jnp.abs(jnp.hstack([columns.high, target.high])) < 1e9).all(axis=1)
+        columns, target = (
+            Doubled(replace_rows(wild, part.high, shares), replace_rows(wild, part.low, shares))
+            for part in (columns, target)
+        )
+        coef, value, change, rank = _least_squares(columns, target, shares)
+        powers = basis.to_powers(coef, data.X.origin[0]).reshape(-1, *data.y.shape[1:])
+        status = first_status((jnp.isfinite(value), Status.CONVERGED), otherwise=Status.NONFINITE)
+        info = Info(status, jnp.int32(_CORRECTIONS), value, change, rank=rank)
+        return Solution(
+            LinearParams(powers[1:], powers[0]), info, NewtonForm(data.X.origin[0], basis, coef)
+        )
+
+    def apply(self, params: LinearParams, X: Columns) -> Array:
+        if jnp.shape(params.coef)[:1] != (self.degree,):
+            raise ValueError(f"coef must have {self.degree} rows, not shape {params.coef.shape}.")
+        x = jnp.expand_dims(X.dense()[:, 0], range(1, params.coef.ndim))
+        zeros = jnp.zeros((len(x), *params.coef.shape[1:]), x.dtype)
+        terms = lax.scan(
+            lambda value, c: ((value + c[None]) * x, None), zeros, params.coef, reverse=True
+        )
+        return terms[0] + params.intercept[None]
+
+    def apply_fitted(self, params: LinearParams, state: NewtonForm | None, X: Columns) -> Array:
+        if state is None:
+            return self.apply(params, X)
+        scores = (state.columns(X)[:, :, None] * state.coef[None]).sum(axis=1).high
+        return scores.reshape(len(scores), *params.intercept.shape)
+
+    def objective(self, params: LinearParams, data: Dataset) -> Array:
+        scores = add_offset(self.apply(params, data.tamed()), data.offset)
+        return mean_loss(Squared(), scores, data.y, data.shares)
+
+
+def exact_response(data: Dataset) -> Doubled:
+    """y less any offset, as (n, K)."""
+    y = Doubled.of(data.y, data.y_remainder)
+    y -= Doubled.of(add_offset(jnp.zeros_like(data.y), data.offset))
+    return Doubled(y.high.reshape(len(data.y), -1), y.low.reshape(len(data.y), -1))
+
+
+def _least_squares(
+    columns: Doubled, y: Doubled, shares: Array
+) -> tuple[Doubled, Array, Array, Array]:
+    """Coefficients in doubled precision, which the conversion to powers needs."""
+    design, no_ridge = Design(columns.high), jnp.zeros(columns.high.shape[1], shares.dtype)
+    basis = find_basis(*lax.stop_gradient((design, shares, no_ridge)))
+    # The identity but for rounding. Solving with it makes the steps differentiable.
+    gram = design.replace(basis=basis.whitener).gram(shares) + basis.white_penalty(no_ridge)
+    inverse = basis.whitener @ jnp.linalg.solve(gram, basis.whitener.T)
+
+    def residuals(coef: Doubled) -> Doubled:
+        return y - (columns[:, :, None] * coef[None]).sum(axis=1)
+
+    def correct(coef: Doubled, _: None) -> tuple[Doubled, tuple[Array, Array]]:
+        residual = residuals(coef)
+        pull = (columns[:, :, None] * (residual * Doubled.of(shares[:, None]))[:, None]).sum(axis=0)
+        step = inverse @ pull.high
+        return coef + Doubled.of(step), (shares @ jnp.sum(residual.high**2, axis=1) / 2, step)
+
+    start = Doubled.of(jnp.zeros((design.n_columns, y.high.shape[1]), shares.dtype))
+    coef, (values, steps) = lax.scan(correct, start, length=_CORRECTIONS)
+    change = safe_divide(jnp.abs(steps[-1]).max(), jnp.abs(coef.high).max())
+    return coef, values[-1], lax.stop_gradient(change), basis.rank
