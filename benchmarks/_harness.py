@@ -74,22 +74,22 @@ def report(rows):
 
 def _measure(name, is_ours, run, error, tolerance):
     # Ours compiles in its first call, which would count toward its memory.
-    first, answer = _time(run) if is_ours else (None, None)
-    peak, (watched, answer) = _peak_memory(lambda: _time(run))
+    first, answer = timed(run) if is_ours else (None, None)
+    peak, (watched, answer) = peak_memory(lambda: timed(run))
     missed = error(answer)
     times = [watched]
     while missed <= tolerance and len(times) < _REPEATS and sum(times) < _SECONDS_FOR_REPEATS:
-        times.append(_time(run)[0])
+        times.append(timed(run)[0])
     return Timing(name, is_ours, min(times), first or watched, peak, missed, missed <= tolerance)
 
 
-def _time(run):
+def timed(run):
     start = time.perf_counter()
     answer = jax.block_until_ready(run())
     return time.perf_counter() - start, answer
 
 
-def _peak_memory(run):
+def peak_memory(run):
     """The most that the process's resident memory rises during `run`, sampled every 5 ms."""
     gc.collect()
     process, done = psutil.Process(), threading.Event()

@@ -18,7 +18,7 @@ from jaxsl.core.status import Info
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.parameters import read_params
-from jaxsl.inputs.training import admit
+from jaxsl.inputs.training import Admitted, admit
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.trees import minimize_tree
 
@@ -50,11 +50,18 @@ def fit(
     >>> sl.predict(sl.fit(sl.LogisticRegression(), X, y), [[0], [1]]).tolist()
     ['no', 'yes']
     """
-    model, data, labels, names = admit(model, X, y, sample_weight, offset, classes)
+    admitted = admit(model, X, y, sample_weight, offset, classes)
     if init is not None:
-        init = read_params("init", init.params if isinstance(init, Fit) else init, data.X.dtype)
+        params = init.params if isinstance(init, Fit) else init
+        init = read_params("init", params, admitted.data.X.dtype)
+    result = fit_admitted(admitted, init, key)
+    warn_unless_converged(result.info)
+    return result
+
+
+def fit_admitted(admitted: Admitted, init: Any, key: Array | None) -> Fit:
+    model, data, labels, names = admitted
     model, (params, state), info = _fit(model, data, init, key)
-    warn_unless_converged(info)
     used_weights, used_offset = data.weight is not None, data.offset is not None
     return Fit(model, params, info, names, labels, state, data.X.origin, used_weights, used_offset)
 

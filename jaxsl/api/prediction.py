@@ -81,8 +81,7 @@ def _probabilities(result: Fit, scores: Array) -> Array:
 
 
 def _index(result: Fit, scores: Array) -> Array:
-    undecided = jnp.isnan(scores).any(axis=tuple(range(1, scores.ndim)))
-    return jnp.where(undecided, -1, result.model.decide(scores))
+    return result.model.positions(scores)
 
 
 @jax.jit

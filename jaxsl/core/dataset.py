@@ -1,5 +1,6 @@
 """Data as it stands behind the door: checked, encoded and traceable."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -58,6 +59,12 @@ class Dataset(Pytree):
     @property
     def total_weight(self) -> Array:
         return jnp.asarray(len(self.y) if self.weight is None else self.weight.sum(), self.X.dtype)
+
+    def take(self, rows: Array) -> "Dataset":
+        by_row = self.X.values, self.y, self.y_remainder, self.weight, self.offset
+        values, y, remainder, weight, offset = jax.tree.map(lambda array: array[rows], by_row)
+        X = self.X.replace(values=values)
+        return Dataset(X, y, remainder, weight, offset, self.valid, self.n_classes)
 
     def tamed(self) -> Columns:
         """X with a live row in place of each deleted one that could poison a derivative."""

@@ -73,5 +73,10 @@ class Model(Pytree):
         index = scores > 0 if scores.ndim == 1 else jnp.argmax(scores, axis=1)
         return index.astype(jnp.int32)
 
+    def positions(self, scores: Array) -> Array:
+        """`decide`, and -1 for a row with a NaN score."""
+        undecided = jnp.isnan(scores).any(axis=tuple(range(1, scores.ndim)))
+        return jnp.where(undecided, -1, self.decide(scores))
+
     def probabilities(self, scores: Array) -> Array:
         raise TypeError(f"{type(self).__name__} has no probabilities; use decision_function.")

@@ -68,7 +68,7 @@ class NystroemBasis(Pytree):
 
 
 class Nystroem(Transform):
-    """Features whose inner products equal `k` on `n_components` training rows, drawn with `key=`."""
+    """Features whose inner products are `k` on `n_components` training rows, drawn with `key=`."""
 
     n_components: int = static(default=100)
     _: KW_ONLY

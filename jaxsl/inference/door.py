@@ -16,7 +16,7 @@ from jaxsl.inference.view import innermost
 from jaxsl.inputs.arrays import as_array, is_traced
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
-from jaxsl.inputs.labels import plain_labels
+from jaxsl.inputs.labels import group_numbers
 from jaxsl.inputs.queries import admit_queries
 from jaxsl.inputs.training import admit, one_for_each_row
 
@@ -89,7 +89,4 @@ def _group_numbers(groups: Any, n_rows: int) -> Any:
     array = one_for_each_row("groups", as_array("groups", groups), n_rows)
     if is_traced(array):
         return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
-    labels, missing = plain_labels("groups", np.asarray(array))
-    if missing.any():
-        raise ValueError(f"groups is missing in row {missing.argmax()}.")
-    return np.unique(labels, return_inverse=True)[1].astype(np.int32)
+    return group_numbers("groups", array)

@@ -49,7 +49,7 @@ class Information(Pytree):
         return _gram(self.design, rows)
 
     def functionals(self, rows: Array) -> Array:
-        """Linear functions of the coefficients, as (m, K, parameters). NaN marks the unidentified."""
+        """Linear functions of the coefficients, (m, K, parameters); NaN if not identified."""
         white = rows @ self.basis.whitener
         return (
             jnp.einsum("mq,kc->mkqc", white, self.free).reshape(len(rows), len(self.free), -1)

@@ -1,4 +1,4 @@
-"""The sampling covariance of the coefficients: `inverse @ meat @ inverse`, for each kind of meat."""
+"""The sampling covariance of the coefficients: `inverse @ meat @ inverse`."""
 
 import jax
 import jax.numpy as jnp

@@ -26,7 +26,7 @@ def two_sided_p(t: Array, df: Array) -> Array:
 
 @jax.jit
 def critical_value(level: Array, df: Array) -> Array:
-    """The t with P(|T| <= t) = level, by Newton's method on logarithms, where tails are straight."""
+    """The t with P(|T| <= t) = level, by Newton's method on logs, where tails are straight."""
     level, df = jnp.broadcast_arrays(level, df)
 
     def miss(log_t: Array) -> Array:

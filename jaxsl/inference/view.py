@@ -90,7 +90,8 @@ def innermost(model: Model) -> Linear | PolynomialRegression:
 def view_of(result: Fit, data: Dataset) -> View:
     model, params = result.model, result.params
     while isinstance(model, Pipeline):
-        model, params, data = model.model, params.model, model.features(params.transforms, data)
+        data = model.features(params.transforms, data)
+        model, params = model.model, params.model
     model = innermost(model)
     if isinstance(model, Linear):
         view = _linear_view(model, params, result._state, data)
@@ -107,7 +108,8 @@ def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:
     """New rows in the columns of the view whose centre this is."""
     model, params = result.model, result.params
     while isinstance(model, Pipeline):
-        model, params, X = model.model, params.model, model.transform(params.transforms, X)
+        X = model.transform(params.transforms, X)
+        model, params = model.model, params.model
     if isinstance(model, PolynomialRegression):
         return result._state.columns(X).high
     return X.dense() if centre is None else Design(X.relative_to(centre), intercept=True).dense()

@@ -16,9 +16,9 @@ _MAX_FRACTIONAL_CLASSES = 20
 
 
 def encode_labels(
-    y: AnyArray, classes: Any, task: Task, weight: AnyArray | None
+    y: AnyArray, classes: Any, task: Task, weight: AnyArray | None, *, strict: bool = True
 ) -> tuple[AnyArray, Labels]:
-    """Give each row's position, or -1 where a deleted row or a traced label has none."""
+    """Give each row's position, or -1 for a bad label that is deleted, traced or not `strict`."""
     if y.ndim != 1:
         raise ValueError(f"y must hold one label for each row, but its shape is {y.shape}.")
     labels = None if classes is None else _given_classes(classes)
@@ -26,7 +26,7 @@ def encode_labels(
         labels = labels or _traced_classes(y, task, weight)
         index: AnyArray = _traced_positions(y, labels)
     else:
-        index, labels = _encode_on_host(np.asarray(y), labels, weight)
+        index, labels = _encode_on_host(np.asarray(y), labels, weight, strict)
     if task is Task.BINARY and labels.count > 2:
         raise ValueError(
             f"This model separates two classes, but there are {labels.count}: "
@@ -44,6 +44,17 @@ def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | No
         raise ValueError(f"y has only one class{where}, {only!r}; a classifier needs two or more.")
 
 
+def group_numbers(name: str, groups: Any) -> np.ndarray:
+    """Number the distinct values of a concrete vector of labels."""
+    array = np.asarray(as_array(name, groups))
+    if array.ndim != 1:
+        raise ValueError(f"{name} must hold one label for each row, not shape {array.shape}.")
+    labels, missing = plain_labels(name, array)
+    if missing.any():
+        raise ValueError(f"{name} is missing in row {missing.argmax()}.")
+    return np.unique(labels, return_inverse=True)[1].astype(np.int32)
+
+
 def _given_classes(classes: Any) -> Labels:
     array = as_array("classes", classes)
     if array.ndim != 1 or len(array) < 2:
@@ -59,12 +70,12 @@ def _given_classes(classes: Any) -> Labels:
 
 
 def _encode_on_host(
-    y: np.ndarray, labels: Labels | None, weight: AnyArray | None
+    y: np.ndarray, labels: Labels | None, weight: AnyArray | None, strict: bool
 ) -> tuple[np.ndarray, Labels]:
     y, missing = plain_labels("y", y)
     # With traced weights, any row may turn out to be deleted.
     live = np.ones(len(y), bool) if weight is None or is_traced(weight) else np.asarray(weight) > 0
-    required = live & (not is_traced(weight))
+    required = live & (strict and not is_traced(weight))
     if (bad := missing & required).any():
         raise ValueError(f"y is missing, NaN or infinite in row {bad.argmax()}; drop that row.")
     if labels is None:

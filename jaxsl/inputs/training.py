@@ -52,7 +52,7 @@ def admit(
         raise ValueError("X has no rows.")
     dtype = working_dtype(X)
     model = checked(model, dtype)
-    weight = _read_weight(sample_weight, len(X), dtype)
+    weight = read_weight(sample_weight, len(X), dtype)
     live = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(X), weight is None) if live is None else live
@@ -77,12 +77,12 @@ def admit(
             require_two_classes(np.asarray(y), labels, live)
     if offset is not None:
         given = read_offset(offset, len(X))
-        offset = _within(FINITE, "offset", given, dtype, required)
+        offset = within(FINITE, "offset", given, dtype, required)
 
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
-        data = data.replace(valid=_audit(model, data, finite, allow_one_class))
+        data = data.replace(valid=audit(model, data, finite, allow_one_class))
     return Admitted(model, data, labels, names)
 
 
@@ -91,7 +91,7 @@ def require_model(model: Any) -> None:
         raise TypeError(f"model must be an instance: write {model.__name__}(), with brackets.")
     if not isinstance(model, Model):
         raise TypeError(
-            f"model must be a jaxsl model, such as LogisticRegression(), not {type(model).__name__}."
+            f"model must be a jaxsl model, such as LinearRegression(), not {type(model).__name__}."
         )
 
 
@@ -111,11 +111,11 @@ def one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1)
     return array
 
 
-def _read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | None:
+def read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | None:
     if sample_weight is None:
         return None
     given = one_for_each_row("sample_weight", as_numbers("sample_weight", sample_weight), n_rows)
-    weight = _within(NON_NEGATIVE, "sample_weight", given, dtype, np.ones(n_rows, bool))
+    weight = within(NON_NEGATIVE, "sample_weight", given, dtype, np.ones(n_rows, bool))
     if not is_traced(weight) and weight.max() < np.finfo(dtype).tiny:
         raise ValueError(f"sample_weight is zero in every row (as {dtype}), which leaves no data.")
     return weight
@@ -125,14 +125,14 @@ def _read_response(
     y: Any, support: Domain, required: AnyArray, dtype: np.dtype
 ) -> tuple[AnyArray, AnyArray | None]:
     given = one_for_each_row("y", as_numbers("y", y), len(required), max_ndim=2)
-    held = _within(support, "y", given, dtype, required)
+    held = within(support, "y", given, dtype, required)
     if is_traced(given) or dtype == np.float64 or given.dtype == dtype:
         return held, None
     with np.errstate(invalid="ignore", over="ignore"):
         return held, (np.asarray(given, np.float64) - held).astype(dtype)
 
 
-def _within(
+def within(
     domain: Domain, name: str, given: AnyArray, dtype: np.dtype, required: AnyArray
 ) -> AnyArray:
     held = rounded(given, dtype)
@@ -146,7 +146,7 @@ def _within(
 
 
 @functools.partial(jax.jit, static_argnames="allow_one_class")
-def _audit(model: Model, data: Dataset, finite: Array | None, allow_one_class: bool) -> Array:
+def audit(model: Model, data: Dataset, finite: Array | None, allow_one_class: bool) -> Array:
     """The rules above, for values that are not known until the program runs."""
     sound = finite_rows(data.X.values) if finite is None else finite
     response = model.support.contains(data.y) if data.n_classes is None else data.y >= 0

@@ -12,7 +12,7 @@ from jaxsl.linalg.design import Design
 # Up to this variance inflation, scaling the columns is enough: a Gram matrix costs two digits.
 _BENIGN_INFLATION = 100.0
 # A combination of unit columns that cancels to this many roundings counts as zero.
-_RANK_ROUNDINGS = 16
+RANK_ROUNDINGS = 16
 
 
 class Basis(Pytree):
@@ -116,7 +116,7 @@ def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, 
 
 def _orthonormal(design: Design, weight: Array, ridge: Array, unit: Array, to_unit: Array) -> Basis:
     """Whiten twice. Each round resolves half the digits, so two are as good as an SVD of X."""
-    floor = _RANK_ROUNDINGS * epsilon(unit)
+    floor = RANK_ROUNDINGS * epsilon(unit)
 
     def whiten(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         gram, directions, inverse = state

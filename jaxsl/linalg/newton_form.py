@@ -12,7 +12,7 @@ from jaxsl.linalg.doubled import Doubled
 
 
 class NewtonBasis(Pytree):
-    """Scales are powers of two, so they round nothing, and zero once the points run out."""
+    """Scales are powers of two, so that they round nothing."""
 
     nodes: Array
     scales: Array
@@ -22,10 +22,7 @@ class NewtonBasis(Pytree):
         def eliminate(column: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             node = x[jnp.argmax(jnp.abs(column))]
             column *= x - node
-            largest = jnp.abs(column).max()
-            scale = jnp.where(
-                largest > 0, jnp.ldexp(jnp.ones_like(node), -jnp.frexp(largest)[1]), 0
-            )
+            scale = jnp.ldexp(jnp.ones_like(node), -jnp.frexp(jnp.abs(column).max())[1])
             return column * scale, (node, scale)
 
         x, shares = lax.stop_gradient((x, shares))

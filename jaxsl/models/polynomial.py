@@ -38,7 +38,7 @@ class PolynomialRegression(Model):
     """Least squares for `intercept + sum(coef[j] * x**(j + 1))`, where X is (n,) or (n, 1).
 
     It fits and predicts in a well-conditioned basis, up to interpolation of n points by degree
-    n - 1. With too few distinct points it takes the lowest degree that fits, and `info.rank` says so.
+    n - 1. With too few distinct points it takes the lowest degree that fits; see `info.rank`.
 
     >>> import jaxsl as sl
     >>> result = sl.fit(sl.PolynomialRegression(2), [0, 1, 2, 3], [1, 6, 17, 34])

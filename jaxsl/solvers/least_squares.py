@@ -8,7 +8,7 @@ from jax import Array, lax
 from jaxsl.core.batching import any_entry, repeat_while
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info, Status
-from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.basis import RANK_ROUNDINGS, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.losses.regression import Squared
@@ -47,7 +47,7 @@ class LeastSquares(Solver):
 
 
 class _Refinement(NamedTuple):
-    x: Array
+    x: Doubled
     value: Array
     change: Array
     n_steps: Array
@@ -62,15 +62,16 @@ def _solve(problem: LinearProblem) -> tuple[Array, Info]:
         value, gradient = lax.cond(
             any_entry(basis.rotated),
             lambda: _doubled_evaluation(problem, last.x),
-            lambda: problem.point(last.x)[1:3],
+            lambda: problem.point(last.x.high)[1:3],
         )
         step = -basis.whitener @ (basis.whitener.T @ gradient)
-        x = last.x + step
+        # Doubled, or its rounding would leak into the weak directions at every step.
+        x = last.x + Doubled.of(step)
         change = safe_divide(
-            jnp.abs(units * step).max(axis=0), jnp.abs(units * x).max(axis=0)
+            jnp.abs(units * step).max(axis=0), jnp.abs(units * x.high).max(axis=0)
         ).max()
         # Plain residuals have given all that they can after one correction.
-        gains = basis.rotated & (change > epsilon(x)) & (change < last.change / 2)
+        gains = basis.rotated & (change > epsilon(step)) & (change < last.change / 2)
         going = (last.n_steps == 0) | (gains & (last.n_steps < _MAX_REFINEMENTS))
         value = jnp.maximum(value + inner(gradient, step) / 2, 0)
         return _Refinement(
@@ -78,14 +79,16 @@ def _solve(problem: LinearProblem) -> tuple[Array, Info]:
         )
 
     zero = jnp.zeros((), problem.design.dtype)
-    start = _Refinement(jnp.full(problem.shape, zero), zero, zero, jnp.int32(0), jnp.array(True))
+    start = _Refinement(
+        Doubled.of(jnp.full(problem.shape, zero)), zero, zero, jnp.int32(0), jnp.array(True)
+    )
     end = repeat_while(lambda state: state.going, refine, start)
-    finite = jnp.isfinite(end.x).all()
+    finite = jnp.isfinite(end.x.high).all()
     status = first_status((finite, Status.CONVERGED), otherwise=Status.NONFINITE)
-    return end.x, Info(status, end.n_steps, end.value, end.change, rank=basis.rank)
+    return end.x.high, Info(status, end.n_steps, end.value, end.change, rank=basis.rank)
 
 
-def _doubled_evaluation(problem: LinearProblem, x: Array) -> tuple[Array, Array]:
+def _doubled_evaluation(problem: LinearProblem, x: Doubled) -> tuple[Array, Array]:
     """The value and gradient, free of the cancellation that collinearity brings."""
 
     def visit(block: Design, shares: Array, rows: Any) -> tuple[tuple[Doubled, Doubled], Any]:
@@ -93,7 +96,7 @@ def _doubled_evaluation(problem: LinearProblem, x: Array) -> tuple[Array, Array]
         entries = block.exact()[:, :, None]
         target = Doubled.of(y.reshape(len(y), -1))
         target = target if offset is None else target - Doubled.of(offset)
-        residual = (entries * Doubled.of(x[None])).sum(axis=1) - target
+        residual = (entries * x[None]).sum(axis=1) - target
         live = shares[:, None] > 0
         residual = Doubled(jnp.where(live, residual.high, 0), jnp.where(live, residual.low, 0))
         slope = residual * Doubled.of(shares[:, None])
@@ -108,8 +111,8 @@ def _doubled_evaluation(problem: LinearProblem, x: Array) -> tuple[Array, Array]
     (loss, gradient), _ = problem.design.scan(
         visit, problem.shares, (problem.y, problem.offset), add
     )
-    gradient += Doubled.of(problem.ridge[:, None]) * Doubled.of(x)
-    return loss.high + problem.penalty(x), gradient.high
+    gradient += Doubled.of(problem.ridge[:, None]) * x
+    return loss.high + problem.penalty(x.high), gradient.high
 
 
 def _solve_wide(problem: LinearProblem) -> tuple[Array, Info]:
@@ -121,10 +124,10 @@ def _solve_wide(problem: LinearProblem) -> tuple[Array, Info]:
     columns = weighted(jnp.sign(problem.shares), design.dense()[:, first:]).T
     ridge = problem.ridge[first:]
     scales = jnp.stack([safe_divide(1, jnp.sqrt(ridge)), (ridge == 0).astype(ridge.dtype)])
-    directions, triangles = jnp.linalg.qr(scales[:, :, None] * columns[None])
+    directions, coordinates = lax.map(_row_space, scales[:, :, None] * columns[None])
     penalised = jnp.repeat(jnp.array([1, 0], ridge.dtype), design.n_rows)
     reduced = problem.replace(
-        design=Design(jnp.vstack(list(triangles)).T, intercept=design.intercept),
+        design=Design(jnp.hstack(list(coordinates)), intercept=design.intercept),
         ridge=jnp.pad(penalised, (first, 0)),
     )
     x, info = _solve(reduced)
@@ -132,6 +135,19 @@ def _solve_wide(problem: LinearProblem) -> tuple[Array, Info]:
     assert info.rank is not None
     rank = info.rank - design.n_rows + jnp.sum(ridge > 0, dtype=jnp.int32)
     return jnp.vstack([x[:first], coef]), info.replace(rank=rank)
+
+
+def _row_space(columns: Array) -> tuple[Array, Array]:
+    """For X', an orthonormal basis of X's rows and their coordinates, with zeros past the rank."""
+    sizes = jnp.abs(columns).max(axis=1)
+    _, strengths, mixes = jnp.linalg.svd(safe_divide(columns, sizes[:, None]), full_matrices=False)
+    mixes = jnp.where(
+        strengths[:, None] > RANK_ROUNDINGS * epsilon(columns) * strengths[0], mixes, 0
+    )
+    # Householder QR copes with rows of very different sizes when the largest come first.
+    order = jnp.argsort(-sizes)
+    basis, triangle = jnp.linalg.qr(columns[order] @ mixes.T)
+    return basis[jnp.argsort(order)], (triangle @ mixes).T
 
 
 def _is_wide(design: Design) -> bool:

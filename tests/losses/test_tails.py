@@ -37,7 +37,7 @@ def test_binary_losses_keep_their_digits_in_the_tails(dtype, loss, formula, poin
     assert_close(actual, exact(formula, points), 2e-5, 1e-11, floor=0)
 
 
-def tweedie(z, y, p=mpmath.mpf(1.5)):
+def tweedie(z, y, p=1.5):
     return (
         y ** (2 - p) / ((1 - p) * (2 - p))
         - y * mpmath.exp((1 - p) * z) / (1 - p)

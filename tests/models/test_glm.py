@@ -133,9 +133,11 @@ def test_the_inverse_link_finds_its_domain_without_an_intercept(dtype):
     X, y, _ = simulated("amount")
     X, offset = np.c_[np.abs(X[:, 0]) + 0.1, X[:, 1]], -np.linspace(0, 3, 80)
     model = sl.Linear(Gamma(link="inverse"), fit_intercept=False)
-    mean = sl.predict(sl.fit(model, X, y, offset=offset), X, offset=offset)
+    coef = np.asarray(sl.fit(model, X, y, offset=offset).params.coef, float)
+    mean = 1 / (X @ coef + offset)
     assert (mean > 0).all()
-    assert_close(X.T @ (y - np.asarray(mean)) / (np.abs(X.T) @ y), 0, 2e-4, 1e-11)
+    newton_step = np.linalg.solve(X.T @ (X * mean[:, None] ** 2), X.T @ (y - mean))
+    assert_close(coef - newton_step, coef, 1e-6, 1e-12)
 
 
 def test_a_count_model_with_no_optimum_stops_early_and_alone(dtype):

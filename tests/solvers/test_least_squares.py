@@ -75,3 +75,10 @@ def test_collinear_columns_over_many_blocks_of_rows(dtype, rng):
 def test_it_refuses_another_loss():
     with pytest.raises(TypeError, match="Squared loss alone, not Logistic"):
         sl.fit(sl.LogisticRegression(solver=sl.solvers.LeastSquares()), column(0, 1), [0, 1])
+
+
+def test_one_huge_column_hides_none_of_a_wide_matrix(dtype, rng):
+    X, y = rng.normal(size=(10, 300)) * np.r_[1, 1, 1e9, np.ones(297)], rng.normal(size=(10, 2))
+    result = sl.fit(sl.LinearRegression(l2=np.zeros(300)), X, y, sample_weight=np.ones(10))
+    assert result.info.rank == 10
+    assert_close(sl.predict(result, X), y, 1e-5, 1e-12)

@@ -1,0 +1,23 @@
+"""No line separates XOR, but a line through better features does."""
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+from _figures import draw_regions, save
+
+import jaxsl as sl
+
+rng = np.random.default_rng(0)
+corners = rng.choice([-1, 1], size=(200, 2))
+X, y = corners + 0.4 * rng.normal(size=(200, 2)), corners.prod(axis=1)
+
+features = {
+    "raw": [],
+    "quadratic": [sl.features.Polynomial(2)],
+    "20 RBFs": [sl.features.RBF(0.7, centres=20)],
+}
+figure, panels = plt.subplots(1, 3, figsize=(11, 3.7), layout="constrained")
+for axes, (name, transforms) in zip(panels, features.items(), strict=True):
+    model = sl.Pipeline(transforms, sl.LogisticRegression(l2=1e-3))
+    draw_regions(axes, sl.fit(model, X, y, key=jax.random.key(0)), X, y, name)
+save(figure, "xor_features")
