@@ -7,6 +7,8 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.fit import Fit
+from jaxsl.core.labels import Labels
+from jaxsl.core.model import Model
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
 from jaxsl.inputs.arrays import is_traced
@@ -26,12 +28,14 @@ _EXPLANATIONS = {
         "search, or start from other parameters."
     ),
     Status.INVALID_INPUT: (
-        "a traced argument holds NaN or inf, an unknown label, only one class, or a weight or "
-        "hyperparameter out of range. Fit it outside jit and vmap for a message that says which."
+        "a traced argument holds NaN or inf, an unknown label, only one class, a singular class, "
+        "too few rows, or a weight or hyperparameter out of range. Fit it outside jit and vmap for "
+        "a message that says which."
     ),
     Status.SEPARATED: (
         "the data are separated, so the objective has no minimum and some parameters grow without "
-        "limit. Add a penalty, such as l2=1e-4, or remove the columns or classes responsible."
+        "limit. Add a penalty, such as l2=1e-4 (for LDA, shrinkage), or remove the columns or "
+        "classes responsible."
     ),
 }
 
@@ -52,9 +56,17 @@ def check(result: Checked) -> Checked:
         return result
     if not statuses.ndim:
         raise FitError(_explain(failures[0][0]))
-    lines = [f"entries {_list(entries)}: {_explain(code)}" for code, entries in failures]
+    lines: list[str] = [f"entries {_list(entries)}: {_explain(code)}" for code, entries in failures]
     count = f"{np.count_nonzero(statuses)} of {statuses.size} fits failed."
     raise FitError("\n".join([count, *lines]))
+
+
+def raise_if_invalid(model: Model, state: Any, info: Info, labels: Labels | None) -> None:
+    """Raise for a fault in concrete data that only fitting could find, such as a singular class."""
+    if not is_traced((info.status, state, labels)) and int(info.status) == Status.INVALID_INPUT:
+        classes = None if labels is None else np.asarray(labels.values).tolist()
+        if reason := model.explain_invalid(state, classes):
+            raise ValueError(reason)
 
 
 def warn_unless_converged(info: Info) -> None:

@@ -1,0 +1,72 @@
+"""The densities and the samples of a model of how the rows arise."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.fit import Fit
+from jaxsl.core.precision import full_precision
+from jaxsl.core.pytree import require_count
+from jaxsl.inputs.arrays import is_traced
+from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.models.gaussian import GaussianDiscriminant
+
+
+def class_log_density(result: Fit, X: Any) -> Array:
+    """`log p(x | class)` for each of `result.classes`, without the priors: (n, K).
+
+    >>> import jaxsl as sl
+    >>> result = sl.fit(sl.QDA(), [[-1], [0], [1], [4], [6], [8]], [0, 0, 0, 1, 1, 1])
+    >>> print(f"{sl.class_log_density(result, [[0]])[0, 0]:.4f}")
+    -0.9189
+    """
+    _require_generative("class_log_density", result)
+    return _log_densities(result, admit_queries(result, X, None)[0])
+
+
+def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarray]:
+    """Draw X, (n, d), and its labels y, (n,): each class by its prior, then a row from its density.
+
+    For one class alone, sample `result.replace(params=result.params.replace(priors=...))`.
+    """
+    _require_generative("sample", result)
+    require_count("n", n, 0)
+    X, y = _sample(result, n, key)
+    labels = result._labels
+    if labels is None or labels.numbers is not None:
+        return X, y
+    if is_traced(y):
+        raise TypeError(
+            "JAX cannot hold these labels, so sample cannot be traced. Number them first, with "
+            "result.replace(classes=np.arange(K))."
+        )
+    return X, labels.values[np.asarray(y)]
+
+
+@jax.jit
+@full_precision
+def _log_densities(result: Fit, X: Columns) -> Array:
+    def read(one: Any) -> Array:
+        return one.model.log_densities(one.params, one._state, X)
+
+    return result.map(read)
+
+
+@functools.partial(jax.jit, static_argnames="n")
+@full_precision
+def _sample(result: Fit, n: int, key: Array) -> tuple[Array, Array]:
+    def draw(one: Any) -> tuple[Array, Array]:
+        X, index = one.model.sample(one.params, one._state, n, key)
+        return X, index if one._labels.numbers is None else one._labels.numbers[index]
+
+    return result.map(draw)
+
+
+def _require_generative(verb: str, result: Fit) -> None:
+    require_fit(result)
+    if not isinstance(result.model, GaussianDiscriminant):
+        raise TypeError(f"{verb} is for LDA and QDA, not {type(result.model).__name__}.")

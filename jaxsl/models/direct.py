@@ -1,0 +1,46 @@
+"""What the models that need no solver share."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.model import Model, Solution
+from jaxsl.core.precision import poison_unless
+from jaxsl.core.status import Info, Status
+
+
+class Direct(Model):
+    """A model in closed form, or one that keeps its rows. It has no use for `init` or `key`."""
+
+    def learn(self, data: Dataset) -> Solution:
+        raise NotImplementedError
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        if data.offset is not None:
+            raise TypeError(f"{type(self).__name__} has no score to offset; leave offset= out.")
+        if not data.X.values.size:
+            raise ValueError(f"X has no columns, and {type(self).__name__} needs at least one.")
+        return self.learn(data)
+
+    def init_params(self, data: Dataset, key: Array | None) -> Any:
+        return self.fit(data, None, key).params
+
+    def require_params(self, params: Any, kind: type) -> None:
+        if not isinstance(params, kind):
+            raise TypeError(
+                f"{type(self).__name__} takes the params of its own fit, a {kind.__name__}, not "
+                f"{type(params).__name__}."
+            )
+
+
+def row_weights(data: Dataset) -> Array:
+    return jnp.ones(len(data.y), data.X.dtype) if data.weight is None else data.weight
+
+
+def solved(data: Dataset, params: Any, state: Any, sound: Array) -> Solution:
+    """The solution, or NaN and `INVALID_INPUT` unless it is `sound`."""
+    status = jnp.where(sound, Status.CONVERGED.value, Status.INVALID_INPUT.value).astype(jnp.int32)
+    zero = jnp.zeros((), data.X.dtype)
+    return poison_unless(sound, Solution(params, Info(status, jnp.int32(0), zero, zero), state))

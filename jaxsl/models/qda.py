@@ -1,0 +1,116 @@
+"""Quadratic discriminant analysis."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.model import Solution
+from jaxsl.core.precision import safe_divide
+from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.whitening import Whitener, find_whitener
+from jaxsl.models.direct import solved
+from jaxsl.models.gaussian import (
+    Faults,
+    GaussianDiscriminant,
+    Gaussians,
+    GaussianState,
+    colour,
+    log_of,
+    out_of_range,
+    require_columns,
+)
+
+
+class QDAParams(Pytree):
+    """(K,) priors, (K, d) means, and covariances after shrinkage: (K, d, d), or (K, d)."""
+
+    priors: Array
+    means: Array
+    covariances: Array
+
+
+class QDA(GaussianDiscriminant):
+    """Gaussian classes, each with a covariance S of its own, so that the boundaries are quadrics.
+
+    The score is `log prior[k] + log N(x; mean[k], S[k])`, or for two classes the difference of
+    the two. A class whose covariance is singular is an error.
+
+    Args:
+        priors: (K,) probabilities of the sorted classes; None takes their shares of the rows.
+        shrinkage: s in `(1 - s) * S + s * mean(diag(S)) * I`.
+        diagonal: take the columns to be independent within a class: Gaussian naive Bayes.
+        unbiased: divide a class's scatter by `n - 1`, as R does; False divides by n, which
+            maximises the likelihood. n is the sum of the class's weights.
+
+    >>> import jaxsl as sl
+    >>> X, y = [[-1], [0], [1], [-9], [0], [9]], 3 * ["narrow"] + 3 * ["wide"]
+    >>> sl.predict(sl.fit(sl.QDA(), X, y), [[-5], [0], [5]]).tolist()
+    ['wide', 'narrow', 'wide']
+    """
+
+    def learn(self, data: Dataset) -> Solution:
+        classes, unit = self.classes_of(data)
+        present, priors = classes.total > 0, self.priors_of(classes)
+        divisors = jnp.where(present, classes.total - int(self.unbiased) * unit, 1)
+        scatters = classes.scatters(self.diagonal)
+        pooled = self.variances(scatters).sum(axis=0) / divisors.sum(where=present)
+
+        def fit_class(index: Array) -> tuple[Array, Whitener]:
+            share = safe_divide(1, divisors[index])
+            own = share * scatters[index]
+            # A class with no spread has no scale of its own to shrink towards.
+            target = self.variances(own).mean()
+            target = jnp.where(target > 0, target, pooled.mean())
+            covariance = self.shrunk(own, target)
+
+            def product(directions: Array) -> Array:
+                spread = share * classes.scatter_times(directions, only=index)
+                return (1 - self.shrinkage) * spread + self.shrinkage * target * directions
+
+            # A constant column settles the matter, and spares the search for dependent ones.
+            varies = (self.variances(covariance) != 0).all()
+            magnitude = jnp.abs(classes.anchor[index])
+            return covariance, find_whitener(jnp.where(varies, covariance, 0), product, magnitude)
+
+        covariances, whitener = lax.map(fit_class, jnp.arange(len(priors), dtype=data.y.dtype))
+        centre = Columns(classes.anchor[present.argmax()], data.X.origin)
+        gaussians = Gaussians(centre, classes.means_from(centre.values), whitener, present)
+        faults = Faults(
+            no_prior=jnp.isnan(priors).any(),
+            out_of_range=out_of_range(pooled, classes),
+            too_light=divisors <= 0,
+            singular=present & (whitener.rank < data.X.shape[1]),
+        )
+        params = QDAParams(
+            priors, centre.replace(values=classes.anchor + classes.shift).dense(), covariances
+        )
+        return solved(data, params, GaussianState(gaussians, faults), faults.none)
+
+    def apply_fitted(self, params: QDAParams, state: GaussianState | None, X: Columns) -> Array:
+        self.require_params(params, QDAParams)
+        require_columns(params, X)
+        scores = self.log_densities(params, state, X) + log_of(params.priors)[None]
+        return scores[:, 1] - scores[:, 0] if len(params.priors) == 2 else scores
+
+    def whitener(self, params: QDAParams) -> Whitener:
+        whitener = lax.map(find_whitener, params.covariances)
+        has_density = (whitener.rank == params.means.shape[1]) | (params.priors == 0)
+        log_determinant = whitener.log_determinant * jnp.where(has_density, 1, jnp.nan)
+        return whitener.replace(log_determinant=log_determinant)
+
+    def squared_distances(self, gaussians: Gaussians, centred: Array) -> Array:
+        def from_class(gaussian: tuple[Array, Whitener]) -> Array:
+            mean, whitener = gaussian
+            return jnp.sum(whitener.whiten(centred - mean[None]) ** 2, axis=1)
+
+        return lax.map(from_class, (gaussians.means, gaussians.whitener)).T
+
+    def coloured(self, params: QDAParams, whitener: Whitener, noise: Array, index: Array) -> Array:
+        def fill(rows: Array, gaussian: tuple[Array, Array, Whitener]) -> tuple[Array, None]:
+            which, covariance, whitener = gaussian
+            return jnp.where(
+                index[:, None] == which, colour(covariance, whitener, noise), rows
+            ), None
+
+        every_class = jnp.arange(len(params.priors), dtype=index.dtype)
+        return lax.scan(fill, noise, (every_class, params.covariances, whitener))[0]
