@@ -1,0 +1,49 @@
+"""k-NN on a few digits, by pixels and by shape contexts: the error against k, and the mistakes."""
+
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import numpy as np
+from _digits import load_digits
+
+import jaxsl as sl
+
+MOST_K, SHOWN = 7, 10
+images, labels = load_digits()
+X, y, X_test, y_test = images[:500], labels[:500], images[-200:], labels[-200:]
+models = {
+    "pixels": sl.KNNClassifier(MOST_K),
+    "shape contexts": sl.KNNClassifier(MOST_K, distance=sl.distances.ShapeContext(), shortlist=10),
+}
+
+
+def vote(neighbours):
+    """The commonest label in each row, and the nearest of any that tie."""
+    support = np.sum(neighbours[:, :, None] == neighbours[:, None], axis=2)
+    return neighbours[np.arange(len(neighbours)), support.argmax(axis=1)]
+
+
+figure = plt.figure(figsize=(12, 4), layout="constrained")
+left, right = figure.subfigures(1, 2, width_ratios=[2, 3])
+curves, ks = left.subplots(), range(1, MOST_K + 1)
+for (name, model), panel in zip(models.items(), right.subfigures(2), strict=True):
+    # One search serves every k.
+    neighbours = y[np.asarray(sl.neighbors(sl.fit(model, X, y), X_test).index)]
+    curves.plot(
+        ks, [100 * np.mean(vote(neighbours[:, :k]) != y_test) for k in ks], "o-", label=name
+    )
+    said = vote(neighbours[:, :3])
+    wrong = np.flatnonzero(said != y_test)
+    print(summary := f"3-NN on {name}: {len(wrong)} of {len(y_test)} wrong")
+    panel.suptitle(summary + f", the first {SHOWN} shown" * (len(wrong) > SHOWN))
+    axes = panel.subplots(1, SHOWN)
+    for axis in axes:
+        axis.set_axis_off()
+    for axis, row in zip(axes, wrong, strict=False):
+        axis.imshow(X_test[row], cmap="gray_r")
+        axis.set_title(f"{y_test[row]} as {said[row]}", fontsize=9)
+curves.set(xlabel="k", ylabel="error, %", ylim=(0, None), title=f"{len(X)} training images")
+curves.legend()
+
+Path("figures").mkdir(exist_ok=True)
+figure.savefig("figures/digit_neighbours.png", dpi=110)

@@ -1,0 +1,157 @@
+"""Distances between vectors. A row of any other shape is flattened."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsl.core.domains import AT_LEAST_ONE
+from jaxsl.core.precision import safe_divide
+from jaxsl.core.pytree import number
+from jaxsl.distances.base import Distance, safe_sqrt
+from jaxsl.linalg.moments import Classes
+from jaxsl.linalg.whitening import Whitener, cholesky_whitener, find_whitener
+
+
+class Euclidean(Distance):
+    """`sqrt(sum((a - b)^2))`.
+
+    >>> import jaxsl as sl
+    >>> float(sl.distances.Euclidean()([0, 0], [3, 4]))
+    5.0
+    """
+
+    ignores_origin: ClassVar[bool] = True
+    embeds: ClassVar[bool] = True
+
+    def between(self, a: Array, b: Array) -> Array:
+        return safe_sqrt(self.key(a, b))
+
+    def key(self, a: Array, b: Array) -> Array:
+        return jnp.sum((a - b) ** 2)
+
+
+class Cosine(Distance):
+    """`1 - a.b / (|a| |b|)`, accurate at small angles too.
+
+    A row of zeros is at 1 from every row but another such.
+    """
+
+    embeds: ClassVar[bool] = True
+
+    def between(self, a: Array, b: Array) -> Array:
+        return self.key(a, b) / 2
+
+    def key(self, a: Array, b: Array) -> Array:
+        return jnp.sum((_direction(a) - _direction(b)) ** 2)
+
+    def embed(self, rows: Array, centre: Array) -> Array:
+        return jax.vmap(_direction)(rows)
+
+    def similarity(self, distance: Array) -> Array:
+        return jnp.maximum(1 - distance, 0)
+
+
+class Minkowski(Distance):
+    """`sum(|a - b|^p)^(1 / p)`: p = 1 counts city blocks, and `inf` the largest difference."""
+
+    p: ArrayLike = number(AT_LEAST_ONE, default=2.0)
+
+    ignores_origin: ClassVar[bool] = True
+
+    def between(self, a: Array, b: Array) -> Array:
+        sizes = jnp.abs(a - b)
+        # In units of the largest difference, no power overflows.
+        unit = lax.stop_gradient(sizes.max())
+        p = jnp.where(jnp.isinf(self.p), 1, self.p)
+        powers = jnp.where(sizes == 0, 0, jnp.where(sizes == 0, 1, safe_divide(sizes, unit)) ** p)
+        norm = unit * jnp.where(unit == 0, 1, powers.sum()) ** (1 / p)
+        return jnp.where(jnp.isinf(self.p), sizes.max(), norm)
+
+    def key(self, a: Array, b: Array) -> Array:
+        # A traced power is slow, and rounds away the ties that whole numbers have.
+        usual = [
+            lambda a, b: jnp.abs(a - b).sum(),
+            Euclidean().key,
+            lambda a, b: jnp.abs(a - b).max(),
+        ]
+        which = jnp.stack([self.p == 1, self.p == 2, jnp.isinf(self.p), True]).argmax()
+        return lax.switch(which, [*usual, self.between], a, b)
+
+
+class Mahalanobis(Distance):
+    """`sqrt((a - b)' inverse(covariance) (a - b))`.
+
+    Args:
+        covariance: a positive definite (d, d) matrix. With None, k-NN takes the unbiased
+            covariance of its training rows, and ignores any direction in which they do not vary.
+    """
+
+    covariance: Any = None
+
+    ignores_origin: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        leaves = jax.tree.leaves(self.covariance)
+        if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+            matrix = np.asarray(self.covariance, float)
+            _require_definite(matrix)
+            vars(self)["covariance"] = matrix
+
+    def prepared(self, rows: Array | None, weight: Array | None) -> Distance:
+        if self.covariance is not None:
+            return _Whitened(cholesky_whitener(jnp.asarray(self.covariance)))
+        if rows is None or weight is None:
+            raise ValueError("Outside k-NN there are no rows to learn from: pass a covariance.")
+        rows, divisor = rows.reshape(len(rows), -1), weight.sum() - 1
+        # Weights that sum to one or less cannot be counts, and the divisor changes no ranking.
+        divisor = jnp.where(divisor > 1e-3, divisor, weight.sum())
+        group = Classes.of(rows, jnp.zeros(len(rows), jnp.int32), weight / divisor, 1)
+        covariance = group.pooled_scatter(diagonal=False)
+        return _Whitened(find_whitener(covariance, group.scatter_times, jnp.abs(group.anchor[0])))
+
+    def check_shape(self, shape: tuple[int, ...]) -> None:
+        expected = (int(np.prod(shape)),) * 2
+        if self.covariance is not None and np.shape(self.covariance) != expected:
+            raise ValueError(
+                f"covariance must have shape {expected} for these rows, but its shape is "
+                f"{np.shape(self.covariance)}."
+            )
+
+
+class _Whitened(Euclidean):
+    """A Mahalanobis distance whose covariance has been factorised."""
+
+    whitener: Whitener
+
+    def is_sound(self) -> Array:
+        return jnp.isfinite(self.whitener.log_determinant)
+
+    def key(self, a: Array, b: Array) -> Array:
+        return jnp.sum(self.whitener.whiten((a - b).ravel()) ** 2)
+
+    def embed(self, rows: Array, centre: Array) -> Array:
+        return self.whitener.whiten(super().embed(rows - centre[None], centre))
+
+
+def _direction(row: Array) -> Array:
+    """The unit vector, with one more axis for rows of zeros to point along."""
+    largest = lax.stop_gradient(jnp.abs(row).max())
+    scaled = safe_divide(row.ravel(), largest)
+    return jnp.append(
+        safe_divide(scaled, safe_sqrt(jnp.sum(scaled**2))), (largest == 0).astype(row.dtype)
+    )
+
+
+def _require_definite(matrix: np.ndarray) -> None:
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(f"covariance must be a square matrix, but its shape is {matrix.shape}.")
+    if np.isfinite(matrix).all() and (np.diagonal(matrix) > 0).all():
+        deviations = np.sqrt(np.diagonal(matrix))
+        unit = matrix / np.outer(deviations, deviations)
+        if np.allclose(unit, unit.T, atol=1e-5) and np.linalg.eigvalsh(unit)[0] > 1e-14:
+            return
+    raise ValueError("covariance must be finite, symmetric and positive definite.")

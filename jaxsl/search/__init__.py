@@ -1,0 +1,1 @@
+"""Finding the nearest rows, in tiles of bounded size."""
