@@ -55,3 +55,14 @@ def _deviation(values: Array, weight: Array) -> Array:
     moves = safe_divide(moves, extent)
     variance = shares @ (moves - shares @ moves) ** 2
     return extent * jnp.sqrt(jnp.where(variance > 0, variance, 1))
+
+
+def radii_on_line(places: Array, weight: Array, rank: Array, queries: Array) -> Array:
+    """`ranked(abs(places - query), weight, rank)` for each query, by bisection on sorted places."""
+    ends = jnp.cumsum(weight)
+    # The shortest run of places, from each one, that has the weight. Their middles are in order.
+    last = jnp.searchsorted(ends, jnp.pad(ends[:-1], (1, 0)) + jnp.minimum(rank, ends[-1]))
+    tops = jnp.append(places, jnp.inf)[last]
+    after = jnp.searchsorted(places / 2 + tops / 2, queries)
+    runs = jnp.stack([after - 1, after]).clip(0, len(places) - 1)
+    return jnp.maximum(queries[None] - places[runs], tops[runs] - queries[None]).min(axis=0)

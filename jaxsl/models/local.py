@@ -1,5 +1,6 @@
 """Local regression: a weighted polynomial fit around each query."""
 
+import functools
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -10,16 +11,17 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
 from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import safe_sqrt
 from jaxsl.linalg.local_polynomial import count_terms, polynomial_at
-from jaxsl.linalg.order import median, ranked, trimmed_deviation
+from jaxsl.linalg.order import median, radii_on_line, ranked, trimmed_deviation
 from jaxsl.models.direct import Direct, solved
 from jaxsl.models.memory import Memory
 
-_TILE_ELEMENTS = 2**18
+_TILE_ELEMENTS = 2**19
+_WORTH_SORTING = 1000
 
 
 class LocalParams(Pytree):
@@ -27,6 +29,15 @@ class LocalParams(Pytree):
 
     rows: Memory
     scale: Array
+    robustness: Array | None
+
+
+class _Table(Pytree):
+    """The rows along the last axis, where work on them vectorises."""
+
+    inputs: Array
+    outputs: Array
+    weight: Array
     robustness: Array | None
 
 
@@ -102,32 +113,73 @@ class LocalRegression(Direct):
 
     def _smooth(self, params: LocalParams, queries: Array) -> Array:
         rows = params.rows
-        inputs, outputs = rows.X.values.T, rows.y.reshape(len(rows.y), -1).T
-
-        def at(query: Array) -> Array:
-            weight = self._kernel(params, inputs - query[:, None]) * rows.weight
-            if params.robustness is not None:
-                # If every row in reach is an outlier, they are still all that there is to go on.
-                robust = weight * params.robustness
-                weight = jnp.where((robust > 0).any(), robust, weight)
-            value = polynomial_at(query, inputs, outputs, weight, self.degree)
-            return value * jnp.where(jnp.isfinite(query).all() & (weight.max() > 0), 1, jnp.nan)
-
-        cost = len(rows.y) * (count_terms(len(inputs), self.degree) + len(inputs) + len(outputs))
-        values = map_rows(at, queries, tile_size(len(queries), cost, _TILE_ELEMENTS))
+        outputs = rows.y.reshape(len(rows.y), -1).T
+        table = _Table(rows.X.values.T, outputs, rows.weight, params.robustness)
+        if self.span is not None and len(table.inputs) == 1 and len(rows.y) >= _WORTH_SORTING:
+            values = self._along_line(params, table, queries)
+        else:
+            tile = self._tile(table, len(queries), len(rows.y))
+            values = map_rows(lambda query: self._at(params, table, query), queries, tile)
         return values.reshape(len(queries), *rows.y.shape[1:])
 
-    def _kernel(self, params: LocalParams, moves: Array) -> Array:
+    def _along_line(self, params: LocalParams, table: _Table, queries: Array) -> Array:
+        """With one input, the rows in reach are a run of the sorted rows, and only it is read."""
+        order = jnp.argsort(table.inputs[0])
+        table = jax.tree.map(lambda column: column[..., order], table)
+        places, at = table.inputs[0], queries[:, 0]
+        radii = radii_on_line(places, table.weight, self._neighbours(params.rows), at)
+        reach = radii * jnp.maximum(self.span, 1) + 4 * epsilon(at) * (radii + jnp.abs(at))
+        starts = jnp.searchsorted(places, at - reach)
+        longest = jnp.max(jnp.searchsorted(places, at + reach, side="right") - starts, initial=0)
+
+        def with_runs_of(length: int) -> Array:
+            def on_run(task: tuple[Array, Array, Array]) -> Array:
+                query, radius, start = task
+                run = jax.tree.map(lambda c: lax.dynamic_slice_in_dim(c, start, length, -1), table)
+                return self._at(params, run, query, radius)
+
+            return map_rows(on_run, (queries, radii, starts), self._tile(table, len(at), length))
+
+        # The span is traced, and a run's length cannot be, so one of a few lengths is chosen.
+        lengths = [len(places) // parts for parts in (16, 4, 1)]
+        branches = [functools.partial(with_runs_of, length) for length in lengths]
+        return lax.switch(jnp.sum(longest > jnp.array(lengths, longest.dtype)), branches)
+
+    def _at(
+        self, params: LocalParams, table: _Table, query: Array, radius: Array | None = None
+    ) -> Array:
+        weight = self._kernel(params, table, query, radius) * table.weight
+        if table.robustness is not None:
+            # If every row in reach is an outlier, they are still all that there is to go on.
+            robust = weight * table.robustness
+            weight = jnp.where(robust.max() > 0, robust, weight)
+        value = polynomial_at(query, table.inputs, table.outputs, weight, self.degree)
+        return poison_unless(jnp.isfinite(query).all() & (weight.max() > 0), value)
+
+    def _kernel(
+        self, params: LocalParams, table: _Table, query: Array, radius: Array | None
+    ) -> Array:
         scale = params.scale if self.bandwidth is None else params.scale * self.bandwidth
-        live = params.rows.weight > 0
+        moves, live = (table.inputs - query[:, None]) / scale[:, None], table.weight > 0
         if self.span is None:
-            return _gaussian(_squared_lengths(moves / scale[:, None]), live)
+            return _gaussian(_squared_lengths(moves), live)
         # A span has no units, so choose some in which squares neither overflow nor underflow.
-        moves /= scale[:, None]
-        extent = lax.stop_gradient(jnp.where(live[None], jnp.abs(moves), 0).max())
-        squares = _squared_lengths(moves / jnp.where(extent > 0, extent, 1))
-        reach = ranked(squares, params.rows.weight, self._neighbours(params.rows))
+        extent = jnp.where(live[None], jnp.abs(moves), 0).max()
+        unit = lax.stop_gradient(jnp.where(extent > 0, extent, 1))
+        squares = _squared_lengths(moves / unit)
+        if radius is None:
+            reach = ranked(squares, table.weight, self._neighbours(params.rows))
+        else:
+            # Read from a row, it is rounded exactly as that row's own square is.
+            reach = jnp.where(
+                live & (jnp.abs(table.inputs[0] - query[0]) <= radius), squares, 0
+            ).max()
         return _tricube(squares, reach * jnp.maximum(self.span, 1), live)
+
+    def _tile(self, table: _Table, n_queries: int, n_rows: int) -> int:
+        n_inputs = len(table.inputs)
+        width = count_terms(n_inputs, self.degree) + n_inputs + len(table.outputs)
+        return tile_size(n_queries, n_rows * width, _TILE_ELEMENTS)
 
     def _neighbours(self, rows: Memory) -> Array:
         """`floor(span * n)`, with R's allowance for a product that rounds just short."""
@@ -138,12 +190,13 @@ class LocalRegression(Direct):
         rows = params.rows
         if rows.y.ndim > 1:
             raise ValueError(f"robust_iterations needs a y of shape (n,), not {rows.y.shape}.")
-        queries = rows.X.values
         # Residuals this small are rounding, and tell no row from another.
         floor = 64 * epsilon(rows.y) * median(jnp.abs(rows.y), rows.weight)
 
         def reweigh(robustness: Array, _: None) -> tuple[Array, None]:
-            misses = jnp.abs(rows.y - self._smooth(params.replace(robustness=robustness), queries))
+            misses = jnp.abs(
+                rows.y - self._smooth(params.replace(robustness=robustness), rows.X.values)
+            )
             return _bisquare(misses, jnp.maximum(6 * median(misses, rows.weight), floor)), None
 
         start = jnp.ones_like(rows.weight)
@@ -170,7 +223,9 @@ def _tricube(squares: Array, reach: Array, live: Array) -> Array:
     """Zero at the radius; but if no row is nearer than that, those at the radius count equally."""
     ratio = safe_divide(jnp.minimum(squares, reach), reach)
     kernel = jnp.where(squares < reach, (1 - ratio * safe_sqrt(ratio)) ** 3, 0)
-    return jnp.where((live & (kernel > 0)).any(), kernel, (squares <= reach).astype(kernel.dtype))
+    return jnp.where(
+        jnp.where(live, kernel, 0).max() > 0, kernel, (squares <= reach).astype(kernel.dtype)
+    )
 
 
 def _bisquare(misses: Array, limit: Array) -> Array:

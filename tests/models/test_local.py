@@ -121,6 +121,16 @@ def test_many_queries_in_tiles_equal_a_few(rng):
     assert_close(smooth(X, y, queries, span=0.55, degree=2)[-7:], few, 1e-5)
 
 
+@pytest.mark.parametrize("span", [0.001, 0.03, 0.2, 0.9, 1.5])
+def test_one_sorted_input_equals_the_general_search(span, rng):
+    x, queries = rng.integers(400, size=1200) / 4, np.r_[rng.integers(800, size=40) / 8, -50, 300]
+    y, counts = np.sin(x / 5) + rng.normal(size=len(x)) / 5, rng.integers(3, size=len(x))
+    found = smooth(x[:, None], y, queries[:, None], counts, span=span)
+    # A constant second column changes nothing but the path.
+    flat, flat_queries = (np.column_stack([a, np.zeros(len(a))]) for a in (x, queries))
+    assert_close(found, smooth(flat, y, flat_queries, counts, span=span, normalize=False), 1e-4)
+
+
 @pytest.mark.parametrize("kernel", ["bandwidth", "span"])
 def test_derivatives_equal_finite_differences(kernel, float64):
     X, y, queries = surface()
