@@ -8,12 +8,12 @@ from _digits import load_digits
 
 import jaxsl as sl
 
-MOST_K, SHOWN = 7, 10
+MOST_K, SHOWN = 5, 10
 images, labels = load_digits()
-X, y, X_test, y_test = images[:500], labels[:500], images[-200:], labels[-200:]
+X, y, X_test, y_test = images[:300], labels[:300], images[-150:], labels[-150:]
 models = {
     "pixels": sl.KNNClassifier(MOST_K),
-    "shape contexts": sl.KNNClassifier(MOST_K, distance=sl.distances.ShapeContext(), shortlist=10),
+    "shape contexts": sl.KNNClassifier(MOST_K, distance=sl.distances.ShapeContext(), shortlist=8),
 }
 
 

@@ -99,8 +99,9 @@ class Classes(Pytree):
         return self._total(product)
 
     def _residuals(self, values: Array, index: Array) -> Array:
-        residuals = (values - self.anchor[index]) - self.shift[index]
-        return jnp.where(jnp.isfinite(residuals), residuals, 0)
+        # Masking first also keeps XLA from fusing a product that made the rows into the difference,
+        # which would leave a constant column with its rounding error for a spread.
+        return (jnp.where(jnp.isfinite(values), values, 0) - self.anchor[index]) - self.shift[index]
 
     def _total(self, visit: Callable[[Array, Array, Array], Any]) -> Any:
         """Sum `visit(residuals, index, weight)` over blocks of rows."""

@@ -124,7 +124,11 @@ def _by_directions(unit: Array, product: Product, resolution: Array) -> Whitener
     directions = rough @ turn
     noise = jnp.sum((resolution[:, None] * directions) ** 2, axis=0)
     kept = variances > jnp.maximum(noise, 16 * epsilon(unit))
+    squared_lengths = jnp.sum(directions**2, axis=0)
     # A dropped direction gives back the variance that the rough whitening assumed for it.
-    logs = jnp.log(jnp.where(kept, variances, jnp.sum(directions**2, axis=0)))
+    logs = jnp.log(jnp.where(kept, variances, squared_lengths))
+    # Rounding tilts the others towards the dropped ones, where the pseudo-inverse has nothing.
+    dropped = jnp.where(kept[None], 0, directions * lax.rsqrt(squared_lengths)[None])
+    directions -= dropped @ (dropped.T @ directions)
     matrix = directions * safe_divide(1, jnp.sqrt(jnp.where(kept, variances, 0)))[None]
     return Whitener(matrix, jnp.sum(jnp.log(values) + logs), kept.sum(dtype=jnp.int32))

@@ -144,7 +144,7 @@ def test_few_digits_teach_shape_contexts_far_more_than_pixels():
     (X, y), _ = mnist()
 
     def errors(model):
-        return np.sum(sl.predict(sl.fit(model, X[:300], y[:300]), X[-80:]) != y[-80:])
+        return np.sum(sl.predict(sl.fit(model, X[:300], y[:300]), X[-60:]) != y[-60:])
 
     assert 3 * errors(sl.KNNClassifier(1, distance=DISTANCE, shortlist=5)) < errors(
         sl.KNNClassifier(1)

@@ -135,6 +135,14 @@ def test_lda_sets_a_constant_or_dependent_column_aside(mixture, dtype):
     assert_close(sl.predict_proba(result, X), posteriors(sl.LDA, X[:, :2], y), 1e-5, 1e-10)
 
 
+def test_lda_with_more_columns_than_rows_uses_the_pseudo_inverse(rng):
+    X, y = rng.normal(size=(30, 70)), np.arange(30) % 2
+    spread = covariances(sl.LDA, X, y)[0]
+    units = np.outer(*2 * [np.sqrt(np.diagonal(spread))])
+    coef = np.linalg.pinv(spread / units, 1e-9) / units @ (X[1::2] - X[::2]).mean(axis=0)
+    assert_close(fit(sl.LDA(), X, y).params.coef, coef, 1e-4, floor=np.abs(coef).max())
+
+
 @BOTH
 def test_nearly_dependent_columns_keep_what_tells_them_apart(kind):
     X, y = blobs()
@@ -167,9 +175,14 @@ def test_a_singular_class_is_named_and_shrinkage_mends_it(tilt):
 def test_a_traced_singular_class_fails_alone():
     X, y = blobs()
     X[y == 1, 2] = 7
-    batch = jax.vmap(lambda s: sl.fit(sl.QDA(shrinkage=s), X, y))(jnp.array([0, 0.1]))
+
+    def standardised(shrinkage):
+        # The column is then made inside the program, and must still be seen as constant.
+        return sl.fit(sl.Pipeline([sl.features.Standardize()], sl.QDA(shrinkage=shrinkage)), X, y)
+
+    batch = jax.vmap(standardised)(jnp.array([0, 0.1]))
     assert batch.info.status.tolist() == [sl.Status.INVALID_INPUT, sl.Status.CONVERGED]
-    assert np.isnan(sl.class_log_density(batch, X)).all(axis=(1, 2)).tolist() == [True, False]
+    assert np.isnan(sl.predict_proba(batch, X)).all(axis=(1, 2)).tolist() == [True, False]
 
 
 @BOTH

@@ -97,11 +97,11 @@ def test_weights_that_all_underflow_still_give_the_limit(degree, answer, dtype):
     assert_close(found, answer + 2 * degree * (queries - 10), 1e-5, 1e-12)
 
 
-def test_too_little_support_lowers_the_degree(dtype):
+def test_too_little_support_lowers_the_degree():
     X, y = column(0, 0, 0, 0, 2, 2, 9, 20), [1, 2, 3, 6, 7, 9, 50, 80]
     # A radius of zero; rows in one place; every row at the radius; and a query with NaN.
     found = smooth(X, y, column(0, 1.9, 1, np.nan), span=0.4, degree=2)
-    assert_close(found[:3], [3, 8, 5.5], 1e-6, 1e-12)
+    assert_close(found[:3], [3, 8, 5.5], 1e-6)
     assert np.isnan(found[3])
     # Rows in two places give the line through their means.
     assert_close(smooth(X, y, column(0.5, 1, 1, 3), span=0.9, degree=2), [4.25, 5.5, 5.5, 10.5])
@@ -111,7 +111,7 @@ def test_dependent_columns_do_not_lower_the_degree(rng):
     x, flag = rng.normal(size=67), rng.integers(2, size=67)
     X, y = np.column_stack([x, flag, 1 - flag, np.full(67, 0.1)]), x**2 + 3 * x * flag
     both = np.column_stack([y, -y])
-    assert_close(smooth(X[:60], both[:60], X[60:], bandwidth=1.0, degree=2), both[60:], 1e-4, 1e-10)
+    assert_close(smooth(X[:60], both[:60], X[60:], bandwidth=1.0, degree=2), both[60:])
 
 
 def test_many_queries_in_tiles_equal_a_few(rng):

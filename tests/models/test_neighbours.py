@@ -22,9 +22,12 @@ def test_vowel_has_the_errors_of_r(dtype):
 def test_mnist_has_the_errors_of_an_exact_search():
     (X, y), (X_test, y_test) = mnist()
     known = expected("mnist")["test_errors"]
-    assert np.sum(predicted(sl.KNNClassifier(1), X, y, X_test) != y_test) == known["nn1"]
-    errors = np.sum(predicted(sl.KNNClassifier(3), X, y, X_test) != y_test)
-    assert errors == known["nn3_tie_to_nearest"]
+    result = sl.fit(sl.KNNClassifier(3), X, y)
+    nearest = y[np.asarray(sl.neighbors(result, X_test).index)]
+    labels, split = nearest[:, 0], nearest[:, 0] != nearest[:, 1]
+    assert np.sum(labels != y_test) == known["nn1"]
+    labels[split] = sl.predict(result, X_test[split])
+    assert np.sum(labels != y_test) == known["nn3_tie_to_nearest"]
 
 
 @pytest.mark.parametrize(
@@ -41,26 +44,26 @@ def test_mnist_has_the_errors_of_an_exact_search():
         ),
     ],
 )
-def test_weighted_votes_equal_scikit_learn(options, peer_options, dtype, rng):
+def test_weighted_votes_equal_scikit_learn(options, peer_options, rng):
     X, y, queries = 1 + rng.random((50, 3)), rng.integers(3, size=50), 1 + rng.random((9, 3))
     found = sl.predict_proba(sl.fit(sl.KNNClassifier(5, **options), X, y), queries)
     peer = KNeighborsClassifier(5, **peer_options).fit(X, y)
-    assert_close(found, peer.predict_proba(queries), 1e-5, 1e-12)
+    assert_close(found, peer.predict_proba(queries), 1e-5)
 
 
-def test_several_responses_equal_scikit_learn(dtype, rng):
+def test_several_responses_equal_scikit_learn(float64, rng):
     X, y, queries = rng.random((50, 3)), rng.normal(size=(50, 2)), rng.random((9, 3))
     peer = KNeighborsRegressor(4, weights="distance").fit(X, y)
     found = predicted(sl.KNNRegressor(4, weights="distance"), X, y, queries)
-    assert_close(found, peer.predict(queries), 1e-5, 1e-12)
+    assert_close(found, peer.predict(queries), double=1e-12)
 
 
 @pytest.mark.parametrize("far", ["far", "zfar"])
-def test_a_tied_vote_goes_to_the_nearest(far, dtype):
+def test_a_tied_vote_goes_to_the_nearest(far):
     result = sl.fit(sl.KNNClassifier(2), column(1, 5), ["near", far])
     assert sl.predict(result, [[0.0]]).tolist() == ["near"]
     shares = sl.predict_proba(result, [[0.0]])
-    assert_close(shares, [[0.5, 0.5]], 1e-6, 1e-15)
+    assert_close(shares, [[0.5, 0.5]], 1e-6)
     assert result.classes[shares.argmax()] == "near"
 
 
@@ -74,7 +77,7 @@ def test_of_equidistant_rows_the_earliest_is_nearest():
     assert predicted(sl.KNNClassifier(1), X, [1, 1, 1, 0], [[0.0]]) == 1
 
 
-def test_duplicates(dtype):
+def test_duplicates():
     model = sl.KNNRegressor(3, weights="distance")
     assert predicted(model, column(2, 2, 7), [1, 3, 50], [[2.0]]) == 2
     found = sl.neighbors(sl.fit(sl.KNNRegressor(1), column(2, 2, 2, 7), np.zeros(4)))

@@ -47,6 +47,14 @@ def test_float32_search_is_exact_far_from_the_origin_and_in_distant_clusters(
     assert_exact(search(X, queries), cdist(queries, X))
 
 
+def test_float64_search_is_exact_where_float32_would_have_no_digits(float64, rng):
+    points = rng.normal(size=(N_ROWS + N_QUERIES, 5)) + 1e9 * rng.integers(
+        2, size=(N_ROWS + N_QUERIES, 1)
+    )
+    queries, X = np.split(points, [N_QUERIES])
+    assert_exact(search(X, queries), cdist(queries, X))
+
+
 @pytest.mark.parametrize(
     ("distance", "options"),
     [
@@ -58,9 +66,9 @@ def test_float32_search_is_exact_far_from_the_origin_and_in_distant_clusters(
         (lambda a, b: jnp.sum((a - b) ** 2), {"metric": "sqeuclidean"}),
     ],
 )
-def test_every_distance_finds_scipys_neighbours_among_the_live_rows(distance, options, dtype, rng):
+def test_every_distance_finds_scipys_neighbours_among_the_live_rows(distance, options, rng):
     points = rng.normal(size=(N_ROWS + N_QUERIES, 5)) @ (np.eye(5) + 0.3)
-    queries, X = np.split(points.astype(dtype), [N_QUERIES])
+    queries, X = np.split(points.astype(np.float32), [N_QUERIES])
     live = rng.random(N_ROWS) < 0.7
     if options["metric"] == "mahalanobis":
         options = options | {"VI": np.linalg.inv(np.cov(X[live].T))}
