@@ -23,7 +23,7 @@ _BLOCK_ROWS = 1024
 _TILE_QUERIES = 1024
 _FLOORS_PER_TILE = 2**23
 _MEASURED_ELEMENTS = 2**19
-_SPARE_GROUPS = 3
+_SPARE_GROUPS = 4
 _REDONE_QUERIES = 16
 # Below this many differences in all, measuring them is as quick, and compiles sooner.
 _WORTH_SCREENING = 2**22
@@ -102,8 +102,9 @@ def _screened(
             counted = jnp.where(half[:, None] < jnp.inf, centred(start), 0)
             return (counted @ point - half).reshape(-1, group).max(axis=1)
 
-        scores, groups = lax.top_k(lax.map(best_in_groups, (starts, halves)).ravel(), chosen + 1)
-        return jnp.sort(groups[:-1]), deflation * jnp.sum(point**2) - 2 * scores.min()
+        scores, groups = lax.top_k(lax.map(best_in_groups, (starts, halves)).ravel(), chosen)
+        # Slicing what top_k gives would make XLA sort the whole row, at several times the cost.
+        return jnp.sort(groups), deflation * jnp.sum(point**2) - 2 * scores.min()
 
     def measure(task: tuple[Array, Array, Array]) -> tuple[Array, Array]:
         query, groups, floor = task

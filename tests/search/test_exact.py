@@ -1,5 +1,7 @@
 """Sizes here are large enough for the screened search, and do not divide into its blocks."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,9 +107,11 @@ def test_float64_rows_keep_their_digits_with_x64_off():
 
 
 @pytest.mark.parametrize("distance", [Euclidean(), Minkowski(1)])
-def test_memory_does_not_grow_with_rows_times_queries(distance):
+def test_memory_does_not_grow_with_rows_times_queries_and_no_distances_are_sorted(distance):
     def predict(X, y, queries):
         return sl.predict(sl.fit(sl.KNNRegressor(K, distance=distance), X, y), queries)
 
     shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in ((200_000, 8), (200_000,), (200_000, 8))]
-    assert jax.jit(predict).lower(*shapes).compile().memory_analysis().temp_size_in_bytes < 2e8
+    program = jax.jit(predict).lower(*shapes).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2e8
+    assert not re.search(r"= \(f32.* sort\(", program.as_text())
