@@ -7,6 +7,7 @@ import faiss
 import numpy as np
 from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
+from threadpoolctl import threadpool_info
 
 import jaxsl as sl
 from benchmarks._harness import ours, peer
@@ -35,6 +36,11 @@ def compare(X, queries, k):
     yield ours("jaxsl", with_jaxsl, error, 0)
     yield peer("faiss flat index", with_faiss, error, 0)
     yield peer("scikit-learn brute force", with_sklearn, error, 0)
+    if any(
+        "faiss" in pool["filepath"] and pool.get("architecture") == "Prescott"
+        for pool in threadpool_info()
+    ):
+        yield "faiss's BLAS did not recognise this CPU: set OPENBLAS_CORETYPE=SkylakeX or Haswell"
 
 
 def reference(X, queries, k):
