@@ -1,10 +1,9 @@
 """k-NN on a few digits, by pixels and by shape contexts: the error against k, and the mistakes."""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
 from _digits import load_digits
+from _figures import save
 
 import jaxsl as sl
 
@@ -44,6 +43,4 @@ for (name, model), panel in zip(models.items(), right.subfigures(2), strict=True
         axis.set_title(f"{y_test[row]} as {said[row]}", fontsize=9)
 curves.set(xlabel="k", ylabel="error, %", ylim=(0, None), title=f"{len(X)} training images")
 curves.legend()
-
-Path("figures").mkdir(exist_ok=True)
-figure.savefig("figures/digit_neighbours.png", dpi=110)
+save(figure, "digit_neighbours")

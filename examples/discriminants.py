@@ -1,9 +1,8 @@
 """LDA draws straight boundaries, and QDA follows classes that differ in spread."""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
+from _figures import save
 from matplotlib.colors import ListedColormap
 
 import jaxsl as sl
@@ -38,6 +37,4 @@ for model, axis in zip([sl.LDA(), sl.QDA()], axes, strict=True):
     axis.set(title=f"{type(model).__name__}: {error:.1%} test error", xlabel="$x_1$")
     print(axis.get_title())
 axes[0].set_ylabel("$x_2$")
-
-Path("figures").mkdir(exist_ok=True)
-figure.savefig("figures/discriminants.png", dpi=110)
+save(figure, "discriminants")

@@ -1,10 +1,9 @@
 """Local lines at many bandwidths in one program, and the one that predicts new rows best."""
 
-from pathlib import Path
-
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
+from _figures import save
 
 import jaxsl as sl
 
@@ -31,6 +30,4 @@ for chosen in (0, errors.argmin(), -1):
 left.set(xlabel="x", ylabel="y")
 left.legend()
 right.set(xlabel="bandwidth", ylabel="mean squared error on new rows")
-
-Path("figures").mkdir(exist_ok=True)
-figure.savefig("figures/local_regression.png", dpi=110)
+save(figure, "local_regression")

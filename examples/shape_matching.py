@@ -1,10 +1,9 @@
 """Two handwritten digits, matched point to point, and one warped onto the other."""
 
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
 from _digits import load_digits
+from _figures import save
 
 import jaxsl as sl
 
@@ -30,6 +29,4 @@ for axis, points in zip(axes[2:], (a, warped), strict=True):
 titles = ["a", "b", f"{np.sum(partner >= 0)} matches", "a warped onto b"]
 for axis, title in zip(axes, titles, strict=True):
     axis.set(title=title, xticks=[], yticks=[])
-
-Path("figures").mkdir(exist_ok=True)
-figure.savefig("figures/shape_matching.png", dpi=110)
+save(figure, "shape_matching")
