@@ -41,6 +41,8 @@ for (name, model), panel in zip(models.items(), right.subfigures(2), strict=True
     for axis, row in zip(axes, wrong, strict=False):
         axis.imshow(X_test[row], cmap="gray_r")
         axis.set_title(f"{y_test[row]} as {said[row]}", fontsize=9)
-curves.set(xlabel="k", ylabel="error, %", ylim=(0, None), title=f"{len(X)} training images")
+curves.set(
+    xlabel="k", xticks=ks, ylabel="error, %", ylim=(0, None), title=f"{len(X)} training images"
+)
 curves.legend()
 save(figure, "digit_neighbours")

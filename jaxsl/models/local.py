@@ -124,6 +124,7 @@ class LocalRegression(Direct):
 
     def _along_line(self, params: LocalParams, table: _Table, queries: Array) -> Array:
         """With one input, the rows in reach are a run of the sorted rows, and only it is read."""
+        assert self.span is not None
         order = jnp.argsort(table.inputs[0])
         table = jax.tree.map(lambda column: column[..., order], table)
         places, at = table.inputs[0], queries[:, 0]
