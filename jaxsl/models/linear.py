@@ -24,9 +24,11 @@ from jaxsl.models.loss_based import LossBased
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.linear.feasible import feasible_start
 from jaxsl.solvers.linear.problem import Centring, LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
+from jaxsl.solvers.suitability import guard_kinks, require_served
 
 
 class LinearParams(Pytree):
@@ -49,11 +51,14 @@ class Anchor(Pytree):
 
 
 class Linear(LossBased):
-    """Minimise `sum(w * loss(X @ coef + intercept, y)) / sum(w) + l2 / 2 * |coef|^2`.
+    """Minimise `sum(w * loss(score, y)) / sum(w) + l2 / 2 * |coef|^2 + l1 * |coef|_1`.
+
+    The score is `X @ coef + intercept`.
 
     Args:
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
         l2: one number, or one for each feature. The intercept is never penalised.
+        l1: likewise, or None. It sets some coefficients to exactly zero.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`.
 
@@ -66,6 +71,7 @@ class Linear(LossBased):
     loss: Loss
     _: KW_ONLY
     l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=1)
+    l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1)
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
 
@@ -80,13 +86,13 @@ class Linear(LossBased):
 
     def start(self, problem: LinearProblem, data: Dataset, init: Any) -> Array | None:
         """The user's parameters in the problem's coordinates."""
-        return None if init is None else problem.from_user(self.stack(self._checked(init, data)))
+        return None if init is None else problem.from_user(self.stack(self.checked(init, data)))
 
     def solution(self, problem: LinearProblem, data: Dataset, x: Array, info: Info) -> Solution:
         """A solver's answer in the user's coordinates."""
 
         def as_params(x: Array) -> LinearParams:
-            return self._unstack(problem.to_user(x), problem.rows.score_shape)
+            return self.unstack(problem.to_user(x), problem.rows.score_shape)
 
         if info.history is not None:
             history = info.history.replace(params=jax.vmap(as_params)(info.history.params))
@@ -98,13 +104,21 @@ class Linear(LossBased):
         return Solution(as_params(x), info, anchor)
 
     def solve(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        def run(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-            return solver.solve_linear(problem, feasible_start(problem, start))
+        """Minimise `problem`, with this model's L1 penalty if it has one."""
+        solver = self.solver or Auto()
+        require_served(self.loss, solver, has_l1=self.l1 is not None)
 
-        def most(_: Any, is_mapped: LinearProblem, __: Any) -> int:
-            return problem.chunk_size(shares_design=not is_mapped.design.values)
+        def most(_: Any, is_mapped: Any, __: Any) -> int:
+            design = (is_mapped if self.l1 is None else is_mapped.smooth).design
+            return problem.chunk_size(shares_design=not design.values)
 
-        return solve_differentiably(in_chunks(run, most), self.solver or Auto(), problem, start)
+        if self.l1 is None:
+            guarded = guard_kinks(self.loss, problem)
+            return solve_differentiably(in_chunks(_solve, most), solver, guarded, start)
+        first = int(self.fit_intercept)
+        l1 = _for_each_feature("l1", self.l1, problem.shape[0] - first, problem.design.dtype)
+        lasso = LassoProblem(problem, jnp.pad(l1, (first, 0)))
+        return solve_differentiably(in_chunks(_solve_lasso, most), solver, lasso, start)
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
         _require_params(params, X.shape[1])
@@ -116,14 +130,17 @@ class Linear(LossBased):
         return _affine(X.relative_to(state.row), params.coef, state.above_level) + state.level[None]
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
-        params = self._checked(params, data)
+        params = self.checked(params, data)
         values = jnp.where(jnp.isfinite(data.X.values), data.X.values, 0)
         scores = self.apply(params, data.X.replace(values=values))
-        squares = (params.coef**2).reshape(len(params.coef), -1).sum(axis=1)
-        return self.mean_loss(scores, data) + self._l2(data) @ squares / 2
+        coef = params.coef.reshape(len(params.coef), params.intercept.size)
+        penalty = self._l2(data) @ (coef**2).sum(axis=1) / 2
+        if self.l1 is not None:
+            penalty += l1_norm(_for_each_feature("l1", self.l1, len(coef), coef.dtype), coef)
+        return self.mean_loss(scores, data) + penalty
 
     def problem(self, data: Dataset) -> LinearProblem:
-        """The objective on centred columns, for the solvers and for inference."""
+        """The objective, less any L1 penalty, on centred columns: for the solvers and for inference."""
         X, shape = data.X, self.score_shape(data)
         if not X.shape[1] + self.fit_intercept:
             raise ValueError(
@@ -156,28 +173,22 @@ class Linear(LossBased):
         coef = params.coef.reshape(len(params.coef), params.intercept.size)
         return jnp.vstack([params.intercept.ravel(), coef]) if self.fit_intercept else coef
 
-    def _unstack(self, x: Array, shape: tuple[int, ...]) -> LinearParams:
+    def unstack(self, x: Array, shape: tuple[int, ...]) -> LinearParams:
         x = x.reshape(len(x), *shape)
         if self.fit_intercept:
             return LinearParams(x[1:], x[0])
         return LinearParams(x, jnp.zeros(shape, x.dtype))
 
     def _l2(self, data: Dataset) -> Array:
-        n_features = data.X.shape[1]
-        if jnp.shape(self.l2) not in ((), (n_features,)):
-            raise ValueError(
-                f"l2 has {jnp.size(self.l2)} entries, but X has {n_features} columns. An array "
-                "means one penalty for each feature; to try several penalties, use jax.vmap."
-            )
-        return jnp.full(n_features, self.l2, data.X.dtype)
+        return _for_each_feature("l2", self.l2, data.X.shape[1], data.X.dtype)
 
-    def _checked(self, params: Any, data: Dataset) -> LinearParams:
+    def checked(self, params: Any, data: Dataset) -> LinearParams:
         _require_params(params, data.X.shape[1], self.score_shape(data))
         return params
 
 
 class LinearRegression(Linear):
-    """Least squares, or ridge regression with `l2`."""
+    """Least squares: ridge regression with `l2`, the lasso with `l1`, the elastic net with both."""
 
     loss: Loss = field(default=Squared(), init=False, repr=False)
 
@@ -195,9 +206,29 @@ class ProbitRegression(Linear):
 
 
 class SoftmaxRegression(Linear):
-    """K classes, with probabilities `softmax(scores)`. Parameters sum to zero over the classes."""
+    """K classes, with probabilities `softmax(scores)`.
+
+    Parameters sum to zero over the classes, except those under an L1 penalty.
+    """
 
     loss: Loss = field(default=Softmax(), init=False, repr=False)
+
+
+def _solve(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+    return solver.solve_linear(problem, feasible_start(problem, start))
+
+
+def _solve_lasso(solver: Auto, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
+    return solver.solve_lasso(problem, feasible_start(problem.smooth, start))
+
+
+def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp.dtype) -> Array:
+    if jnp.shape(penalty) not in ((), (n_features,)):
+        raise ValueError(
+            f"{name} has {jnp.size(penalty)} entries, but X has {n_features} columns. An array "
+            "means one penalty for each feature; to try several penalties, use jax.vmap."
+        )
+    return jnp.full(n_features, penalty, dtype)
 
 
 def _affine(values: Array, coef: Array, level: Array) -> Array:

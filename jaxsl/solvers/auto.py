@@ -6,9 +6,12 @@ from jax import Array
 from jaxsl.core.batching import only_if
 from jaxsl.core.precision import epsilon
 from jaxsl.core.status import Info, Status
-from jaxsl.solvers.base import Iterative
+from jaxsl.solvers.base import Iterative, gradient_tolerance
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
 from jaxsl.solvers.gradient import LBFGS
+from jaxsl.solvers.interior_point import InteriorPoint
+from jaxsl.solvers.lasso.newton import proximal_newton
+from jaxsl.solvers.lasso.problem import LassoProblem
 from jaxsl.solvers.least_squares import LeastSquares
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.newton import exact_newton
@@ -26,7 +29,8 @@ class Auto(Iterative):
 
     On a large linear model, L-BFGS takes its curvature from a sample of rows and its gradients
     from all of them. It hands over to Newton's method where the sample cannot be trusted.
-    Squared error goes to `LeastSquares`, unless a history is asked for.
+    Squared error goes to `LeastSquares`, unless a history is asked for, piecewise-linear losses
+    to `InteriorPoint`, and an L1 penalty to the proximal form of Newton's method.
     """
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
@@ -35,6 +39,9 @@ class Auto(Iterative):
         return solver.solve(problem, start)
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        if not problem.rows.loss.smooth:
+            solver = InteriorPoint(max_iter=self.max_iter, tol=self.tol, history=self.history)
+            return solver.solve_linear(problem, start)
         if LeastSquares.serves(problem) and not self.history:
             return LeastSquares().solve_linear(problem, start)
         x = problem.informed_start(start)
@@ -58,6 +65,12 @@ class Auto(Iterative):
         full_rank = jnp.int32(problem.design.n_columns)
         run, rank = only_if(gave_up, lambda: finish(resumed), (run, full_rank))
         return run.x, run.report(rank)
+
+    def solve_lasso(self, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
+        x = problem.smooth.informed_start(start)
+        tol = self.tolerance(gradient_tolerance(x))
+        run = proximal_newton(problem, x, self.begin, tol, self.max_iter)
+        return run.x, run.report()
 
 
 def _is_small(problem: LinearProblem) -> bool:

@@ -20,6 +20,7 @@ class Smooth(Protocol):
     def solve_hessian(self, x: Array, vector: Array) -> Array: ...
 
 
+T = TypeVar("T")
 Problem = TypeVar("Problem", bound=Smooth)
 
 
@@ -65,3 +66,20 @@ def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
 
 
 _at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)
+
+
+def without_derivatives(inputs: T, reason: str) -> T:
+    """`inputs`, but differentiating in any of them raises: for a fit that has no implicit rule."""
+
+    @jax.custom_jvp
+    def guarded(inputs: T) -> T:
+        return inputs
+
+    @guarded.defjvp
+    def _(primals: Any, tangents: Any) -> Any:
+        raise TypeError(
+            f"This fit cannot be differentiated: {reason}. Use a smooth loss, such as Huber, "
+            "SquaredHinge or Logistic, or put jax.lax.stop_gradient on the fit's arguments."
+        )
+
+    return guarded(inputs)

@@ -1,0 +1,201 @@
+"""Mehrotra's predictor-corrector method, for the losses that are made of straight pieces."""
+
+import functools
+from dataclasses import KW_ONLY
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.batching import select
+from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.pytree import static
+from jaxsl.core.status import Info, Status
+from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.cholesky import inverse_root
+from jaxsl.linalg.sampling import typical_row
+from jaxsl.losses.piecewise import PiecewiseLinear
+from jaxsl.solvers.base import Iterative
+from jaxsl.solvers.linear.piecewise import Program
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.loop import Run, first_status, iterate
+
+_MAX_PARAMETERS = 4096
+_TO_BOUNDARY = 0.99
+_PATIENCE = 12
+# A loss above this many typical ones is an outlier's.
+_OUTLYING = 10
+
+
+class _Iterate(NamedTuple):
+    """A term's slacks are how far its bound is above each piece, and its multipliers sum to one."""
+
+    u: Array
+    slacks: Array
+    multipliers: Array
+
+
+class _Memory(NamedTuple):
+    iterate: _Iterate
+    pieces: Array
+    barrier: Array
+    idle: Array
+
+
+class InteriorPoint(Iterative):
+    """The default for `Absolute`, `Quantile`, `Hinge` and `MulticlassHinge` on a linear model.
+
+    `info.optimality` is the relative duality gap: how far the objective can be above its minimum,
+    as a fraction of itself. It has converged at `tol`, by default 1e-8 in float64 and 1e-4 in
+    float32. By default it goes on for two more digits, if they come quickly.
+    """
+
+    _: KW_ONLY
+    max_iter: int = static(default=200)
+
+    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        _require_program(problem)
+        basis = find_basis(problem.design, problem.shares, problem.ridge)
+        program, x = Program.of(problem, basis), problem.informed_start(start)
+        tol = self.tolerance(_gap_tolerance(x))
+        aim = self.tolerance(_gap_tolerance(x) / 100)
+        cap = _OUTLYING * _typical_spread(program)
+
+        def advance(run: Run, active: Array) -> Run:
+            last: _Memory = run.memory
+            new = _step(program, last.iterate, last.pieces)
+            scores = program.scores(new.u)
+            pieces, barrier = program.pieces(scores), program.mean(new.slacks * new.multipliers)
+            value, gap = _relative_gap(program, new, scores, pieces, cap)
+            # Far from the minimum, the gap can fall more slowly than the objective.
+            gains = (gap < run.optimality) | ((gap > 0.1) & (barrier < last.barrier))
+            idle = jnp.where(gains, 0, last.idle + 1)
+            status = first_status(
+                (gap <= aim, Status.CONVERGED),
+                ((run.optimality <= tol) & ~(gap < run.optimality / 2), Status.CONVERGED),
+                (~jnp.isfinite(gap) | (idle >= _PATIENCE), Status.STALLED),
+            )
+            # Rounding ends by spoiling the iterates, so the run holds the best one.
+            latest = run.replace(x=basis.matrix @ new.u, value=value, optimality=gap)
+            best = select(gap <= run.optimality, latest, run)
+            return best.replace(status=status, memory=_Memory(new, pieces, barrier, idle))
+
+        u = program.without_shifts(basis.inverse @ x)
+        pieces = program.pieces(program.scores(u))
+        run = self.begin(x, program.mean(_largest(pieces)) + program.penalty(u))
+        memory = _Memory(_centred(program, u, pieces), pieces, run.optimality, jnp.int32(0))
+        run = iterate(advance, run.replace(memory=memory), self.max_iter)
+        status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
+        return run.x, run.replace(status=status).report(basis.rank)
+
+
+def _centred(program: Program, u: Array, pieces: Array) -> _Iterate:
+    """A start at which every slack times its multiplier is about the same."""
+    room = program.mean(_spread(pieces)) / pieces.shape[1]
+    room = jnp.where(room > 0, room, 1)
+    slacks = _largest(pieces) - pieces + room
+    return _Iterate(u, slacks, _normalised(room / slacks))
+
+
+def _step(program: Program, here: _Iterate, pieces: Array) -> _Iterate:
+    u, slacks, multipliers = here
+    stiffness = multipliers / slacks
+    excess = functools.partial(_excess, _normalised(stiffness))
+    hessian = program.hessian(jnp.sqrt(stiffness)[None] * jax.vmap(excess)(program.slopes()))
+    inverse = inverse_root(hessian, epsilon(u))
+
+    def toward(products: Array, fraction: float) -> tuple[_Iterate, _Iterate]:
+        """Newton's step for `slacks * multipliers = products`, and where as much of it leads."""
+        wanted = products / multipliers
+        pull = excess(pieces) + excess(wanted)
+        gradient = program.gradient(u, multipliers * (1 + pull / slacks))
+        direction = program.without_shifts(-inverse.solve(gradient.ravel()).reshape(u.shape))
+        pull += excess(program.change(direction))
+        changes = wanted - slacks - pull, multipliers * (pull / slacks)
+        step = _Iterate(direction, *(jnp.where(program.live, change, 0) for change in changes))
+        return step, _moved(program, here, step, fraction)
+
+    step, predicted = toward(jnp.zeros_like(slacks), 1.0)
+    barrier = program.mean(slacks * multipliers)
+    centring = (program.mean(predicted.slacks * predicted.multipliers) / barrier).clip(0, 1) ** 3
+    target = centring * barrier / slacks[..., 0].size
+    return toward(target - step.slacks * step.multipliers, _TO_BOUNDARY)[1]
+
+
+def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) -> _Iterate:
+    """Take the step, but at most `fraction` of the way to a zero slack or multiplier."""
+    primal = fraction / jnp.maximum(fraction, jnp.max(-step.slacks / here.slacks))
+    dual = fraction / jnp.maximum(fraction, jnp.max(-step.multipliers / here.multipliers))
+    # A penalty ties the multipliers to the coefficients, so both must move alike.
+    both = jnp.minimum(primal, dual)
+    primal, dual = select(program.problem.ridge.any(), (both, both), (primal, dual))
+    return _Iterate(
+        here.u + primal * step.u,
+        here.slacks + primal * step.slacks,
+        _normalised(here.multipliers + dual * step.multipliers),
+    )
+
+
+def _relative_gap(
+    program: Program, here: _Iterate, scores: Array, pieces: Array, cap: Array
+) -> tuple[Array, Array]:
+    """The objective, and the gap as a sum of positive terms, in which nothing cancels.
+
+    The gap is measured against losses cut off at `cap`, or one huge outlier would hide it, and in
+    an exact fit against the rounding of the scores.
+    """
+    losses, penalty = _largest(pieces), program.penalty(here.u)
+    value = program.mean(losses) + penalty
+    gap = program.mean(here.multipliers * (losses - pieces))
+    # What the multipliers lack of being feasible costs at most this, over a typical move in score.
+    reach = program.mean(jnp.minimum(_spread(pieces), cap)) / pieces.shape[1]
+    gap += reach * jnp.linalg.norm(program.gradient(here.u, here.multipliers))
+    rounding = 4 * epsilon(gap) * program.mean(jnp.abs(scores).T)
+    size = program.mean(jnp.minimum(losses, cap)) + penalty
+    size = jnp.maximum(size, rounding / _gap_tolerance(gap))
+    return value, safe_divide(jnp.minimum(gap, value), size)
+
+
+def _typical_spread(program: Program) -> Array:
+    """The median distance from a kink at scores of zero, among the rows that are not on one."""
+    problem = program.problem
+    zero = jnp.zeros((len(problem.y), problem.rows.n_outputs), problem.shares.dtype)
+    spread = _spread(program.pieces(zero))[0].max(axis=0)
+    return typical_row(spread[:, None], jnp.where(spread > 0, problem.shares, 0))[0]
+
+
+def _excess(weights: Array, values: Array) -> Array:
+    """`values` less their weighted mean, accurate even where one weight is almost 1."""
+    return sum(w[None] * (values - v[None]) for w, v in zip(weights, values, strict=True))
+
+
+# Folding over the few pieces fuses with its neighbours, where a reduction would not.
+def _largest(pieces: Array) -> Array:
+    return functools.reduce(jnp.maximum, pieces)[None]
+
+
+def _spread(pieces: Array) -> Array:
+    return _largest(pieces) + _largest(-pieces)
+
+
+def _normalised(weights: Array) -> Array:
+    return weights / functools.reduce(jnp.add, weights)[None]
+
+
+def _gap_tolerance(like: Array) -> float:
+    return 1e-8 if like.dtype == jnp.float64 else 1e-4
+
+
+def _require_program(problem: LinearProblem) -> None:
+    if not isinstance(problem.rows.loss, PiecewiseLinear):
+        raise TypeError(
+            "InteriorPoint serves Absolute, Quantile, Hinge and MulticlassHinge, not "
+            f"{type(problem.rows.loss).__name__}; use Auto."
+        )
+    if problem.n_parameters > _MAX_PARAMETERS:
+        raise ValueError(
+            f"InteriorPoint would factorise a matrix of side {problem.n_parameters:,}, and its "
+            f"limit is {_MAX_PARAMETERS:,}; use a smooth loss, such as SquaredHinge or Huber, or "
+            "GradientDescent."
+        )

@@ -1,0 +1,1 @@
+"""A smooth loss on linear scores, plus an L1 penalty."""

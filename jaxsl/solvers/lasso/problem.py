@@ -1,0 +1,80 @@
+"""A linear problem with an L1 penalty, and its Hessian on the support."""
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.precision import epsilon, inner
+from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.basis import column_scales
+from jaxsl.linalg.cholesky import equilibrate
+from jaxsl.linalg.conjugate import conjugate_gradients
+from jaxsl.linalg.design import Design
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN
+from jaxsl.solvers.linear.problem import LinearProblem
+
+
+class LassoProblem(Pytree):
+    """Minimise the `smooth` problem's objective plus `sum(l1 * |x|)`, with an `l1` for each column."""
+
+    smooth: LinearProblem
+    l1: Array
+
+    def objective(self, x: Array) -> Array:
+        return self.smooth.objective(x) + l1_norm(self.l1, x)
+
+    def violations(self, x: Array, gradient: Array) -> Array:
+        """How far each coefficient is from its optimality condition, given the smooth gradient."""
+        l1 = self.l1[:, None]
+        at_zero = jnp.maximum(jnp.abs(gradient) - l1, 0)
+        return jnp.where(x == 0, at_zero, jnp.abs(gradient + l1 * jnp.sign(x)))
+
+    def without_shifts(self, x: Array) -> Array:
+        """The equivalent coefficients of least penalty, for a loss that ignores a shared shift.
+
+        Under L1 alone, those have a median of zero. The lower median leaves an exact zero.
+        """
+        ignores = self.smooth.rows.ignores_shifts(x.dtype)
+        if ignores is None:
+            return x
+        median = jnp.sort(x, axis=1)[:, (x.shape[1] - 1) // 2]
+        shift = jnp.where(self.l1 == 0, x.mean(axis=1), median * (self.smooth.ridge == 0))
+        return x - jnp.where(ignores, shift, 0)[:, None]
+
+    def solve_hessian(self, x: Array, vector: Array) -> Array:
+        """Solve on the support: a small change in the problem leaves the zeros at zero."""
+        smooth, unpenalised = self.smooth, self.l1[:, None] == 0
+        scale = column_scales(*lax.stop_gradient((smooth.design, smooth.shares, smooth.ridge)))
+        free = jnp.where(unpenalised | (x != 0), scale[:, None], 0)
+        solve = _solve_dense if smooth.n_parameters <= MAX_DENSE_HESSIAN else _solve_matrix_free
+        solution = solve(smooth, smooth.curvature(x), scale, free, vector)
+        return jnp.where(unpenalised, smooth.rows.without_shifts(solution), solution)
+
+
+def l1_norm(l1: Array, x: Array) -> Array:
+    """`sum(l1 * |x|)` for (columns, K) coefficients, with a slope of zero at zero."""
+    return inner(l1[:, None] * jnp.sign(x), x)
+
+
+def _solve_dense(
+    smooth: LinearProblem, curvature: Array, scale: Array, free: Array, vector: Array
+) -> Array:
+    def visit(block: Design, is_new: Array, rows: Array) -> Array:
+        return block.scaled(scale).block_gram(is_new[:, None, None] * rows)
+
+    hessian = smooth.design.total(visit, jnp.ones_like(smooth.shares), curvature)
+    hessian += jnp.diag((smooth.ridge[:, None] * free * free).ravel())
+    to_unit = equilibrate(lax.stop_gradient(hessian))[1] * jnp.sign(free).ravel()
+    unit = hessian * to_unit[:, None] * to_unit[None]
+    inverse = jnp.linalg.pinv(unit, rtol=8 * epsilon(unit), hermitian=True)
+    to_unit *= free.ravel()
+    return (to_unit * (inverse @ (to_unit * vector.ravel()))).reshape(vector.shape)
+
+
+def _solve_matrix_free(
+    smooth: LinearProblem, curvature: Array, scale: Array, free: Array, vector: Array
+) -> Array:
+    def product(v: Array) -> Array:
+        rows = jnp.einsum("nkl,nl->nk", curvature, smooth.design.matvec(free * v))
+        return free * (smooth.design.rmatvec(rows) + smooth.ridge[:, None] * free * v)
+
+    return free * conjugate_gradients(product, free * vector, jnp.ones_like(vector))

@@ -1,0 +1,111 @@
+"""A linear problem with a piecewise-linear loss, as a linear or quadratic program.
+
+Minimise `sum(shares * t) + |root @ u|^2 / 2`, where each term's `t` is at least each of its
+pieces. Arrays over pieces are (pieces, terms, rows), so that arithmetic runs along the rows.
+"""
+
+import functools
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.dataset import replace_rows
+from jaxsl.core.model import Task
+from jaxsl.core.precision import inner
+from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.basis import Basis
+from jaxsl.linalg.design import Design
+from jaxsl.solvers.linear.problem import LinearProblem, with_offset
+
+
+class Program(Pytree):
+    """`problem` in the coordinates `u` of a basis.
+
+    Attributes:
+        design: the problem's design in that basis.
+        root: the square root of the ridge penalty.
+    """
+
+    problem: LinearProblem
+    design: Design
+    root: Array
+
+    @classmethod
+    def of(cls, problem: LinearProblem, basis: Basis) -> Self:
+        tame = functools.partial(replace_rows, problem.shares == 0, shares=problem.shares)
+        y, offset = jax.tree.map(tame, (problem.y, problem.offset))
+        root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
+        return cls(problem.replace(y=y, offset=offset), basis.express(problem.design), root)
+
+    @property
+    def live(self) -> Array:
+        return self.problem.shares[None, None] > 0
+
+    def mean(self, array: Array) -> Array:
+        """The weighted mean over rows, summed over any other axes."""
+        return inner(self.problem.shares, array.reshape(-1, array.shape[-1]).sum(axis=0))
+
+    def penalty(self, u: Array) -> Array:
+        return jnp.sum((self.root @ u) ** 2) / 2
+
+    def scores(self, u: Array) -> Array:
+        """Before any offset, and zero on deleted rows: (rows, K)."""
+        design, basis = self.design.replace(basis=None), self.design.basis
+        x = u if basis is None else basis @ u
+        scores = design.per_row(lambda block: block.matvec(x))
+        return jnp.where(self.problem.shares[:, None] > 0, scores, 0)
+
+    def pieces(self, scores: Array) -> Array:
+        scores = with_offset(scores, self.problem.offset)
+        return jax.vmap(self._row_pieces, out_axes=-1)(scores, self.problem.y)
+
+    def slopes(self) -> Array:
+        """The derivative of every piece in each of its row's K scores, with K first."""
+        zero = jnp.zeros(self.problem.rows.n_outputs, self.root.dtype)
+        slopes = jax.vmap(jax.jacfwd(self._row_pieces), (None, 0), -1)(zero, self.problem.y)
+        return jnp.moveaxis(slopes, 2, 0)
+
+    def change(self, direction: Array) -> Array:
+        """What a step does to the pieces."""
+        return (self.slopes() * self.scores(direction).T[:, None, None]).sum(axis=0)
+
+    def gradient(self, u: Array, multipliers: Array) -> Array:
+        """The gradient of the Lagrangian, in which each term is a mixture of its pieces."""
+        rows = jax.vmap(lambda slopes: sum(slopes * multipliers).sum(axis=0), out_axes=1)
+        gradient = self.design.replace(basis=None).total(
+            lambda block, shares, rows: block.rmatvec(shares[:, None] * rows),
+            self.problem.shares,
+            rows(self.slopes()),
+        )
+        gradient = gradient if self.design.basis is None else self.design.basis.T @ gradient
+        return gradient + self.root.T @ (self.root @ u)
+
+    def hessian(self, factors: Array) -> Array:
+        """The Hessian, where each row's curvature in its scores is the square of its `factors`."""
+        n_outputs = len(factors)
+        if n_outputs == 1:
+            curvature = sum(factors[0] ** 2).reshape(-1, 1, 1)
+        else:
+            curvature = jnp.einsum("kptn,lptn->nkl", factors, factors)
+        if self._ignores_shifts:
+            curvature += jnp.trace(curvature, axis1=1, axis2=2)[:, None, None] / n_outputs**2
+
+        def visit(block: Design, shares: Array, curvature: Any) -> Array:
+            return block.block_gram(shares[:, None, None] * curvature)
+
+        hessian = self.design.total(visit, self.problem.shares, curvature)
+        return hessian + jnp.kron(self.root.T @ self.root, jnp.eye(n_outputs, dtype=hessian.dtype))
+
+    def without_shifts(self, u: Array) -> Array:
+        return u - u.mean(axis=1, keepdims=True) if self._ignores_shifts else u
+
+    @property
+    def _ignores_shifts(self) -> bool:
+        return self.problem.rows.loss.task is Task.MULTICLASS
+
+    def _row_pieces(self, score: Array, y: Array) -> Array:
+        rows: Any = self.problem.rows
+        pieces = rows.loss.pieces(score.reshape(rows.score_shape), y)
+        return pieces.reshape(len(pieces), -1)
