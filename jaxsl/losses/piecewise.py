@@ -11,7 +11,7 @@ from jaxsl.losses.base import Loss
 
 
 class PiecewiseLinear(Loss):
-    """The largest of a few affine functions of the score, or a sum of such terms; never negative."""
+    """The largest of a few affine functions of the score, or a sum of such; never negative."""
 
     smooth: ClassVar[bool] = False
 

@@ -24,6 +24,7 @@ from jaxsl.models.loss_based import LossBased
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.lasso.path import along_paths
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.linear.feasible import feasible_start
 from jaxsl.solvers.linear.problem import Centring, LinearProblem
@@ -140,7 +141,7 @@ class Linear(LossBased):
         return self.mean_loss(scores, data) + penalty
 
     def problem(self, data: Dataset) -> LinearProblem:
-        """The objective, less any L1 penalty, on centred columns: for the solvers and for inference."""
+        """The objective, less any L1 penalty, on centred columns, for solvers and inference."""
         X, shape = data.X, self.score_shape(data)
         if not X.shape[1] + self.fit_intercept:
             raise ValueError(
@@ -218,6 +219,7 @@ def _solve(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple
     return solver.solve_linear(problem, feasible_start(problem, start))
 
 
+@along_paths
 def _solve_lasso(solver: Auto, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
     return solver.solve_lasso(problem, feasible_start(problem.smooth, start))
 

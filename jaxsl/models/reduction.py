@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.precision import safe_divide
-from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.pytree import FINITE, Pytree, static
 from jaxsl.core.status import Info, Status
 from jaxsl.models import codes
 from jaxsl.models.members import Bases, as_scores, map_members, require_base, stacked
@@ -170,6 +170,11 @@ def _member_data(base: Model, data: Dataset, sides: Array, sees_all: np.bool_) -
         weight = jnp.ones(len(side), dtype) if data.weight is None else data.weight
         data = data.replace(weight=jnp.where(side == 0, 0, weight))
     if base.task is Task.REGRESSION:
+        if base.support is not FINITE:
+            raise TypeError(
+                "A regression as base is fitted to -1 and +1, but this one's y must be "
+                f"{base.support.description}; use a classifier."
+            )
         return data.replace(y=side.astype(dtype), n_classes=None)
     return data.replace(y=(side > 0).astype(jnp.int32), n_classes=2)
 

@@ -90,6 +90,10 @@ def proximal_newton(
     return iterate(advance, run.replace(memory=memory), max_iter).replace(memory=None)
 
 
+def has_one_hessian(smooth: LinearProblem) -> bool:
+    return type(smooth.rows.loss) is Squared and _working_size(smooth) == smooth.shape[0]
+
+
 def _stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], Array]:
     """A function that gives the minimiser of the quadratic model at a point."""
     smooth = problem.smooth
@@ -97,8 +101,10 @@ def _stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], 
     size = _working_size(smooth)
     # A power of two rescales without rounding, so that coefficients that stay put do so exactly.
     scale = jnp.where(scale > 0, jnp.ldexp(jnp.ones_like(scale), jnp.frexp(scale)[1]), 1)
+    n_live = jnp.sum(smooth.shares > 0, dtype=jnp.int32)
+    capacity = n_outputs * (n_live + jnp.sum(smooth.ridge > 0, dtype=jnp.int32))
     constant = None
-    if type(smooth.rows.loss) is Squared and size == n_columns:
+    if has_one_hessian(smooth):
         # Computed apart from the iterates, one Gram matrix serves a whole path of penalties.
         gram = smooth.design.total(lambda block, w, _: block.scaled(scale).gram(w), smooth.shares)
         constant = jnp.kron(gram, jnp.eye(n_outputs, dtype=gram.dtype))
@@ -113,7 +119,7 @@ def _stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], 
             for part in (smooth.ridge * scale * scale, problem.l1 * scale)
         )
         flat = (units * gradient[columns]).ravel(), l1, (x[columns] / units).ravel()
-        target = minimise_quadratic(Quadratic(hessian + jnp.diag(ridge), *flat), active)
+        target = minimise_quadratic(Quadratic(hessian + jnp.diag(ridge), *flat, capacity), active)
         return x.at[columns].set(units * target.reshape(size, n_outputs))
 
     return target_of

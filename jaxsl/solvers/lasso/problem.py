@@ -14,7 +14,7 @@ from jaxsl.solvers.linear.problem import LinearProblem
 
 
 class LassoProblem(Pytree):
-    """Minimise the `smooth` problem's objective plus `sum(l1 * |x|)`, with an `l1` for each column."""
+    """Minimise the `smooth` objective plus `sum(l1 * |x|)`, with an `l1` for each column."""
 
     smooth: LinearProblem
     l1: Array

@@ -16,15 +16,20 @@ from jaxsl.linalg.cholesky import solve_definite
 _MAX_ROUNDS = 200
 _SWEEPS = 4
 _N_LENGTHS = 8
+_LEAST_ADMITTED = 8
 
 
 class Quadratic(NamedTuple):
-    """`gradient @ d + d @ hessian @ d / 2 + l1 @ |x|`, where `d = x - centre`."""
+    """`gradient @ d + d @ hessian @ d / 2 + l1 @ |x|`, where `d = x - centre`.
+
+    `capacity` is the most coefficients that the minimiser can need.
+    """
 
     hessian: Array
     gradient: Array
     l1: Array
     centre: Array
+    capacity: Array
 
     def slope(self, x: Array) -> Array:
         return self.gradient + (x - self.centre) @ self.hessian
@@ -59,17 +64,29 @@ def _wants_more(model: Quadratic, x: Array) -> Array:
 
 def _sweeps(model: Quadratic, x: Array) -> Array:
     """Minimise in each coordinate in turn, a few times over."""
-    reciprocal = safe_divide(1, jnp.diagonal(model.hessian))
+    reciprocal = jnp.where(_admitted(model, x), safe_divide(1, jnp.diagonal(model.hessian)), 0)
 
     def update(count: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         (x, slope), j = state, count % len(reciprocal)
         free, threshold = x[j] - slope[j] * reciprocal[j], model.l1[j] * reciprocal[j]
         new = jnp.where(jnp.abs(free) <= threshold, 0, free - jnp.sign(free) * threshold)
-        # A column of zeros has no curvature, and only its penalty to go by.
+        # A column with no curvature has only its penalty to go by.
         new = jnp.where(reciprocal[j] > 0, new, 0)
         return x.at[j].set(new), slope + (new - x[j]) * model.hessian[j]
 
     return lax.fori_loop(0, _SWEEPS * len(x), update, (x, model.slope(x)))[0]
+
+
+def _admitted(model: Quadratic, x: Array) -> Array:
+    """Which coefficients may move. A support past its capacity can only shed one at a time."""
+    free = (x != 0) | (model.l1 == 0)
+    room = jnp.maximum((model.capacity - free.sum(dtype=jnp.int32)) // 2, _LEAST_ADMITTED)
+
+    def most_wanted() -> Array:
+        wish = jnp.where(free, -jnp.inf, jnp.abs(model.slope(x)) - model.l1)
+        return free | (jnp.sum(wish[None] > wish[:, None], axis=1, dtype=jnp.int32) < room)
+
+    return only_if(room < len(x), most_wanted, jnp.ones_like(free))
 
 
 def _newton_on_support(model: Quadratic, x: Array) -> tuple[Array, Array]:

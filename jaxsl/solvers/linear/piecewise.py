@@ -9,15 +9,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
+from jaxsl.core.batching import any_entry
 from jaxsl.core.dataset import replace_rows
 from jaxsl.core.model import Task
-from jaxsl.core.precision import inner
+from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.design import Design
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
+
+_HARMLESS_ERROR = 1e-10
 
 
 class Program(Pytree):
@@ -31,13 +34,15 @@ class Program(Pytree):
     problem: LinearProblem
     design: Design
     root: Array
+    column_sizes: Array
 
     @classmethod
     def of(cls, problem: LinearProblem, basis: Basis) -> Self:
         tame = functools.partial(replace_rows, problem.shares == 0, shares=problem.shares)
         y, offset = jax.tree.map(tame, (problem.y, problem.offset))
         root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
-        return cls(problem.replace(y=y, offset=offset), basis.express(problem.design), root)
+        sizes = jnp.abs(basis.inverse).max(axis=0)
+        return cls(problem.replace(y=y, offset=offset), basis.express(problem.design), root, sizes)
 
     @property
     def live(self) -> Array:
@@ -92,14 +97,34 @@ class Program(Pytree):
         if self._ignores_shifts:
             curvature += jnp.trace(curvature, axis1=1, axis2=2)[:, None, None] / n_outputs**2
 
-        def visit(block: Design, shares: Array, curvature: Any) -> Array:
-            return block.block_gram(shares[:, None, None] * curvature)
-
-        hessian = self.design.total(visit, self.problem.shares, curvature)
-        return hessian + jnp.kron(self.root.T @ self.root, jnp.eye(n_outputs, dtype=hessian.dtype))
+        penalty = jnp.kron(self.root.T @ self.root, jnp.eye(n_outputs, dtype=factors.dtype))
+        return self._gram(curvature) + penalty
 
     def without_shifts(self, u: Array) -> Array:
         return u - u.mean(axis=1, keepdims=True) if self._ignores_shifts else u
+
+    def _gram(self, curvature: Array) -> Array:
+        def gram(design: Design, scale: Array | None = None) -> Array:
+            def visit(block: Design, shares: Array, curvature: Array) -> Array:
+                block = block if scale is None else block.scaled(scale)
+                return block.block_gram(shares[:, None, None] * curvature)
+
+            return design.total(visit, self.problem.shares, curvature)
+
+        matrix = self.design.basis
+        if matrix is None:
+            return gram(self.design)
+
+        def rotated_afterwards() -> Array:
+            identity = jnp.eye(curvature.shape[1], dtype=matrix.dtype)
+            rotation = jnp.kron(self.column_sizes[:, None] * matrix, identity)
+            scale = safe_divide(1, self.column_sizes)
+            return rotation.T @ gram(self.design.replace(basis=None), scale) @ rotation
+
+        # Rotating every row doubles the cost, and saves digits only on collinear columns.
+        inflation = jnp.max(jnp.abs(self.column_sizes[:, None] * matrix)) ** 2
+        loses_digits = inflation > max(2, _HARMLESS_ERROR / epsilon(matrix))
+        return lax.cond(any_entry(loses_digits), lambda: gram(self.design), rotated_afterwards)
 
     @property
     def _ignores_shifts(self) -> bool:
