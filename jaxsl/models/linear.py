@@ -119,7 +119,8 @@ class Linear(LossBased):
         first = int(self.fit_intercept)
         l1 = _for_each_feature("l1", self.l1, problem.shape[0] - first, problem.design.dtype)
         lasso = LassoProblem(problem, jnp.pad(l1, (first, 0)))
-        return solve_differentiably(in_chunks(_solve_lasso, most), solver, lasso, start)
+        x, info = solve_differentiably(in_chunks(_solve_lasso, most), solver, lasso, start)
+        return lasso.levelled(x), info
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
         _require_params(params, X.shape[1])
@@ -209,7 +210,7 @@ class ProbitRegression(Linear):
 class SoftmaxRegression(Linear):
     """K classes, with probabilities `softmax(scores)`.
 
-    Parameters sum to zero over the classes, except those under an L1 penalty.
+    Without `l1`, parameters sum to zero over the classes.
     """
 
     loss: Loss = field(default=Softmax(), init=False, repr=False)

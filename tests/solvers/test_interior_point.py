@@ -144,6 +144,7 @@ def test_worst_rival_on_vowel_matches_liblinear(dtype):
     X, y = table[:, 1:], table[:, 0].astype(int)
     model = sl.Linear(MulticlassHinge(worst_rival=True), l2=10 / len(y), fit_intercept=False)
     peer = LinearSVC(C=0.1, multi_class="crammer_singer", fit_intercept=False, tol=1e-9)
+    peer.set_params(max_iter=10**6, random_state=0)
     assert_close(sl.fit(model, X, y).params.coef, peer.fit(X, y).coef_.T, 3e-3, 1e-5)
 
 
@@ -173,7 +174,7 @@ def test_gradient_descent_comes_near():
     model = sl.Linear(Absolute(), solver=GradientDescent(step_size=0.01, max_iter=3000))
     with pytest.warns(sl.ConvergenceWarning):
         result = sl.fit(model, X, y)
-    assert result.info.objective == pytest.approx(2 * quantile_fit(X, y).info.objective, rel=0.01)
+    assert 1 <= result.info.objective / (2 * quantile_fit(X, y).info.objective) < 1.01
 
 
 @pytest.mark.parametrize(

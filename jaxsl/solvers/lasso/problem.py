@@ -40,6 +40,17 @@ class LassoProblem(Pytree):
         shift = jnp.where(self.l1 == 0, x.mean(axis=1), median * (self.smooth.ridge == 0))
         return x - jnp.where(ignores, shift, 0)[:, None]
 
+    def levelled(self, x: Array) -> Array:
+        """Spend a shift that the loss ignores on making the mean scores sum to zero.
+
+        Left as solved, the shift would depend on the row that the design was centred on.
+        """
+        design, ignores = self.smooth.design, self.smooth.rows.ignores_shifts(x.dtype)
+        if ignores is None or not design.intercept:
+            return x
+        mean = design.total(lambda block, w, _: block.rmatvec(w[:, None]), self.smooth.shares)
+        return x.at[0].add(-jnp.where(ignores, inner(mean, x) / x.shape[1], 0))
+
     def solve_hessian(self, x: Array, vector: Array) -> Array:
         """Solve on the support: a small change in the problem leaves the zeros at zero."""
         smooth, unpenalised = self.smooth, self.l1[:, None] == 0
