@@ -69,5 +69,5 @@ def leads(score: Array, y: Array) -> Array:
     return jnp.where(index == y, score, 0).sum() - rivals
 
 
-def _or_zero(shortfall: Array) -> Array:
+def _or_zero(shortfall: ArrayLike) -> Array:
     return jnp.stack([jnp.zeros_like(shortfall), shortfall])

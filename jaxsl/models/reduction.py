@@ -95,9 +95,9 @@ class Reduction(Model):
         starts = None if init is None else self._members_of(init, data)
         solved = self._map(lambda base, *arguments: base.fit(*arguments), data, starts, key)
         if not isinstance(solved, Solution):
-            params, infos, states = zip(*solved, strict=True)
+            learned, infos, states = zip(*solved, strict=True)
             common = [info.replace(history=None, rank=None, members=None) for info in infos]
-            solved = Solution(params, stacked(common), states)
+            solved = Solution(learned, stacked(common), states)
         params = self._params(solved.params, data)
         one_sided = ~_two_sided(params.code, params.present)
         status = first_status((one_sided, Status.SEPARATED), otherwise=solved.info.status)

@@ -17,7 +17,7 @@ from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.solvers.base import Iterative
-from jaxsl.solvers.linear.piecewise import Program
+from jaxsl.solvers.linear.piecewise import Program, over_pieces
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status, iterate
 
@@ -68,7 +68,7 @@ class InteriorPoint(Iterative):
             scores = program.scores(new.u)
             pieces, barrier = program.pieces(scores), program.mean(new.slacks * new.multipliers)
             value, gap = _relative_gap(program, new, scores, pieces, cap)
-            # Far from the minimum, the gap can fall more slowly than the objective.
+            # Far from the minimum, the objective can fall faster than the gap and so raise it.
             gains = (gap < run.optimality) | ((gap > 0.1) & (barrier < last.barrier))
             idle = jnp.where(gains, 0, last.idle + 1)
             status = first_status(
@@ -167,12 +167,11 @@ def _typical_spread(program: Program) -> Array:
 
 def _excess(weights: Array, values: Array) -> Array:
     """`values` less their weighted mean, accurate even where one weight is almost 1."""
-    return sum(w[None] * (values - v[None]) for w, v in zip(weights, values, strict=True))
+    return over_pieces(w[None] * (values - v[None]) for w, v in zip(weights, values, strict=True))
 
 
-# Folding over the few pieces fuses with its neighbours, where a reduction would not.
 def _largest(pieces: Array) -> Array:
-    return functools.reduce(jnp.maximum, pieces)[None]
+    return over_pieces(pieces, jnp.maximum)[None]
 
 
 def _spread(pieces: Array) -> Array:
@@ -180,7 +179,7 @@ def _spread(pieces: Array) -> Array:
 
 
 def _normalised(weights: Array) -> Array:
-    return weights / functools.reduce(jnp.add, weights)[None]
+    return weights / over_pieces(weights)[None]
 
 
 def _gap_tolerance(like: Array) -> float:

@@ -5,6 +5,7 @@ pieces. Arrays over pieces are (pieces, terms, rows), so that arithmetic runs al
 """
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import jax
@@ -78,7 +79,7 @@ class Program(Pytree):
 
     def gradient(self, u: Array, multipliers: Array) -> Array:
         """The gradient of the Lagrangian, in which each term is a mixture of its pieces."""
-        rows = jax.vmap(lambda slopes: sum(slopes * multipliers).sum(axis=0), out_axes=1)
+        rows = jax.vmap(lambda slopes: over_pieces(slopes * multipliers).sum(axis=0), out_axes=1)
         gradient = self.design.replace(basis=None).total(
             lambda block, shares, rows: block.rmatvec(shares[:, None] * rows),
             self.problem.shares,
@@ -91,7 +92,7 @@ class Program(Pytree):
         """The Hessian, where each row's curvature in its scores is the square of its `factors`."""
         n_outputs = len(factors)
         if n_outputs == 1:
-            curvature = sum(factors[0] ** 2).reshape(-1, 1, 1)
+            curvature = over_pieces(factors[0] ** 2).reshape(-1, 1, 1)
         else:
             curvature = jnp.einsum("kptn,lptn->nkl", factors, factors)
         if self._ignores_shifts:
@@ -134,3 +135,8 @@ class Program(Pytree):
         rows: Any = self.problem.rows
         pieces = rows.loss.pieces(score.reshape(rows.score_shape), y)
         return pieces.reshape(len(pieces), -1)
+
+
+def over_pieces(parts: Iterable[Array], combine: Callable[..., Array] = jnp.add) -> Array:
+    """Fold the first axis away. Unlike a reduction, this fuses with its neighbours."""
+    return functools.reduce(combine, parts)
