@@ -145,7 +145,16 @@ def test_worst_rival_on_vowel_matches_liblinear(dtype):
     model = sl.Linear(MulticlassHinge(worst_rival=True), l2=10 / len(y), fit_intercept=False)
     peer = LinearSVC(C=0.1, multi_class="crammer_singer", fit_intercept=False, tol=1e-9)
     peer.set_params(max_iter=10**6, random_state=0)
-    assert_close(sl.fit(model, X, y).params.coef, peer.fit(X, y).coef_.T, 3e-3, 1e-5)
+
+    def objective(coef):
+        scores, is_true = X @ coef, y[:, None] == np.arange(1, 12)
+        return np.mean((scores + ~is_true).max(axis=1) - scores[is_true]) + model.l2 / 2 * np.sum(
+            coef**2
+        )
+
+    ours = objective(np.asarray(sl.fit(model, X, y).params.coef, float))
+    # Liblinear stops short of the minimum, so it bounds the objective from above.
+    assert -1e-5 < ours / objective(peer.fit(X, y).coef_.T) - 1 < by_precision(1e-5, 0)
 
 
 def test_a9a_reaches_the_hinge_optimum(dtype):

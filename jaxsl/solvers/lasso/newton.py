@@ -128,7 +128,7 @@ def _stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], 
 def _working_size(smooth: LinearProblem) -> int:
     """How many columns a step may move. A lasso never needs more of them than there are rows."""
     n_columns, n_outputs = smooth.shape
-    enough = max(_LEAST_WORKING_COLUMNS, 2 * smooth.design.n_rows)
+    enough = max(_LEAST_WORKING_COLUMNS, 5 * smooth.design.n_rows // 4)
     return max(1, min(n_columns, enough, MAX_DENSE_HESSIAN // n_outputs))
 
 

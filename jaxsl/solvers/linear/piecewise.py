@@ -18,10 +18,11 @@ from jaxsl.core.model import Task
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import Basis
-from jaxsl.linalg.design import Design
+from jaxsl.linalg.design import ByColumn, Design
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 
 _HARMLESS_ERROR = 1e-10
+_MAX_WRITTEN_OUT = 2**22
 
 
 class Program(Pytree):
@@ -30,6 +31,7 @@ class Program(Pytree):
     Attributes:
         design: the problem's design in that basis.
         root: the square root of the ridge penalty.
+        column_sizes: roughly the norms of the problem's own columns.
     """
 
     problem: LinearProblem
@@ -43,7 +45,11 @@ class Program(Pytree):
         y, offset = jax.tree.map(tame, (problem.y, problem.offset))
         root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
         sizes = jnp.abs(basis.inverse).max(axis=0)
-        return cls(problem.replace(y=y, offset=offset), basis.express(problem.design), root, sizes)
+        design = basis.express(problem.design)
+        if not design.is_one_block and design.values.size <= _MAX_WRITTEN_OUT:
+            # Each step reads it seven times. Left unrotated, one copy serves a whole batch.
+            design = ByColumn(problem.design.dense().T, basis=basis.matrix)
+        return cls(problem.replace(y=y, offset=offset), design, root, sizes)
 
     @property
     def live(self) -> Array:
@@ -125,7 +131,8 @@ class Program(Pytree):
         # Rotating every row doubles the cost, and saves digits only on collinear columns.
         inflation = jnp.max(jnp.abs(self.column_sizes[:, None] * matrix)) ** 2
         loses_digits = inflation > max(2, _HARMLESS_ERROR / epsilon(matrix))
-        return lax.cond(any_entry(loses_digits), lambda: gram(self.design), rotated_afterwards)
+        rotated = self.problem.design.replace(basis=matrix)
+        return lax.cond(any_entry(loses_digits), lambda: gram(rotated), rotated_afterwards)
 
     @property
     def _ignores_shifts(self) -> bool:
