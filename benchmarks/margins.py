@@ -1,0 +1,84 @@
+"""Absolute error and the hinge, with the objective within 1e-6 of its minimum, relatively."""
+
+import os
+from pathlib import Path
+
+import jax
+import numpy as np
+import statsmodels.api as sm
+from sklearn.datasets import load_svmlight_file
+from sklearn.svm import LinearSVC
+
+import jaxsl as sl
+from benchmarks._harness import ours, peer
+from benchmarks._synthetic import correlated_columns
+
+TOLERANCE = 1e-6
+DATA = Path(os.environ.get("JAXSL_DATA", Path(__file__).parents[2] / "shared" / "data"))
+A9A = DATA / "a9a" / "train.svm"
+
+
+def in_both_precisions(model, X, y, objective):
+    """Our timings, and the error of any `(intercept, coef)` against our float64 minimum."""
+
+    quick = model.replace(solver=sl.solvers.InteriorPoint(tol=TOLERANCE))
+
+    def run(model, X):
+        params = sl.fit(model, X, y).params
+        return params.intercept, params.coef
+
+    with jax.enable_x64(True):
+        least = objective(*map(np.asarray, run(model, X)))
+
+        def error(answer):
+            return objective(*(np.asarray(part, float) for part in answer)) / least - 1
+
+        double = ours(f"jaxsl, float64, {TOLERANCE}", lambda: run(quick, X), error, TOLERANCE)
+    rounded = X.astype(np.float32)
+    return [double, ours("jaxsl, float32", lambda: run(model, rounded), error, TOLERANCE)], error
+
+
+def absolute_error():
+    """Least absolute deviations, 100,000 x 20, with noise from Student's t on 2 degrees."""
+    rng = np.random.default_rng(0)
+    X = correlated_columns(rng, 100_000, 20).astype(float)
+    y = X @ rng.standard_normal(20) + rng.standard_t(2, len(X))
+    timings, error = in_both_precisions(
+        sl.Linear(sl.losses.Absolute()), X, y, lambda b, w: np.abs(y - X @ w - b).mean()
+    )
+    yield from timings
+    design = sm.add_constant(X)
+
+    def quantreg(tol):
+        params = sm.QuantReg(y, design).fit(p_tol=tol).params
+        return params[0], params[1:]
+
+    yield peer("statsmodels QuantReg", quantreg, error, TOLERANCE, (1e-3, 1e-4, 1e-5, 1e-6))
+    default = peer("QuantReg", quantreg, error, TOLERANCE, (1e-6,))
+    yield f"QuantReg at its default, 1e-06: {default.seconds:.2f} s, error {default.error:.1e}"
+
+
+def hinge():
+    """A support vector machine on a9a, 32,561 x 123, with C = 1 and no intercept."""
+    if not A9A.exists():
+        yield f"skipped: there is no {A9A}; set JAXSL_DATA to the folder of real data"
+        return
+    sparse, y = load_svmlight_file(A9A, n_features=123)
+    sparse.indices, sparse.indptr = sparse.indices.astype(np.int32), sparse.indptr.astype(np.int32)
+    X = sparse.toarray()
+    model = sl.Linear(sl.losses.Hinge(), l2=1 / len(X), fit_intercept=False)
+    timings, error = in_both_precisions(
+        model, X, y, lambda _, w: np.maximum(0, 1 - y * (X @ w)).sum() + w @ w / 2
+    )
+    yield from timings
+
+    def svc(tol):
+        model = LinearSVC(
+            loss="hinge", fit_intercept=False, tol=tol, max_iter=10**6, random_state=0
+        )
+        return 0.0, model.fit(sparse, y).coef_[0]
+
+    yield peer("LinearSVC, X sparse", svc, error, TOLERANCE, (1e-1, 1e-2, 1e-3, 1e-4, 1e-5))
+
+
+CASES = [absolute_error, hinge]
