@@ -1,6 +1,6 @@
 """Classical supervised learning as pure, compiled, differentiable JAX functions."""
 
-from jaxsl import features, inference, losses, solvers
+from jaxsl import features, inference, losses, metrics, selection, solvers
 from jaxsl.api.fitting import fit, minimize
 from jaxsl.api.functional import apply, init_params, objective
 from jaxsl.api.outcome import check
@@ -46,11 +46,13 @@ __all__ = [
     "inference",
     "init_params",
     "losses",
+    "metrics",
     "minimize",
     "objective",
     "predict",
     "predict_index",
     "predict_proba",
+    "selection",
     "solvers",
     "transform",
 ]

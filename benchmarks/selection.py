@@ -1,0 +1,124 @@
+"""Cross-validation, the bootstrap and searches, with the same scores as the peer."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import statsmodels.api as sm
+from sklearn.linear_model import LogisticRegressionCV
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.neighbors import KNeighborsClassifier
+
+import jaxsl as sl
+from benchmarks._harness import largest_difference, ours, peak_memory, peer, timed
+from benchmarks._synthetic import logistic_data
+from tests import tables
+from tests.support import data_path
+
+
+def cross_validation():
+    """20 penalties x 5 folds, logistic, 65,536 x 64: held-out log losses within 1e-5."""
+    X, y = logistic_data(65_536, 64)
+    n_train = 65_536 * 4 / 5
+    penalties = np.geomspace(1, 1e-5, 20)
+
+    def peer_scores(X, solver, tol):
+        model = LogisticRegressionCV(
+            Cs=1 / (penalties * n_train),
+            cv=KFold(5),
+            solver=solver,
+            tol=tol,
+            max_iter=1000,
+            refit=False,
+            l1_ratios=(0,),
+            scoring="neg_log_loss",
+            use_legacy_attributes=False,
+        )
+        return -model.fit(X, y).scores_.reshape(5, 20).T
+
+    @jax.jit
+    def our_scores(X, y, splits):
+        def scores(l2):
+            model = sl.LogisticRegression(l2=l2)
+            return sl.selection.cross_validate(
+                model, X, y, splits, metric=sl.metrics.log_loss
+            ).scores
+
+        return jax.vmap(scores)(penalties)
+
+    error = largest_difference(peer_scores(X.astype(float), "newton-cholesky", 1e-10))
+    data = jnp.asarray(X), jnp.asarray(y), sl.selection.kfold(len(X), 5)
+    yield ours("jaxsl, cross_validate under vmap", lambda: our_scores(*data), error, 1e-5)
+    # logistic.sweep shows that this is its fastest solver here.
+    yield peer(
+        "LogisticRegressionCV newton-cholesky",
+        lambda tol: peer_scores(X, "newton-cholesky", tol),
+        error,
+        1e-5,
+        (1e-3, 1e-4, 1e-5),
+    )
+
+
+def bootstrap():
+    """1,000 bootstrap fits of saheart, coefficients within 1e-3."""
+    X, y, _ = tables.saheart()
+    X, y, key = X.to_numpy(), y.to_numpy(), jax.random.key(0)
+    counts = sl.selection.bootstrap(len(X), 1000, key=key).train
+    resamples = [np.repeat(np.arange(len(X)), row) for row in np.asarray(counts, int)]
+    design = sm.add_constant(X)
+
+    def peer_coef(tol):
+        return [sm.Logit(y[r], design[r]).fit(disp=False, tol=tol).params[1:] for r in resamples]
+
+    def our_coef():
+        return sl.selection.bootstrap_interval(sl.LogisticRegression(), X, y, key=key).draws.coef
+
+    error = largest_difference(np.array(peer_coef(1e-12)))
+    yield ours("jaxsl, bootstrap_interval", our_coef, error, 1e-3)
+    yield peer("statsmodels Logit loop", peer_coef, error, 1e-3, (1e-1, 1e-2, 1e-4))
+
+
+def every_k():
+    """k = 1..25 x 5 folds on 10,000 MNIST digits. Votes are by inverse distance, so none is tied."""
+    with np.load(data_path("mnist/mnist.npz")) as mnist:
+        X, y = (
+            mnist["x_train"][:10_000].reshape(10_000, -1).astype(np.float32),
+            mnist["y_train"][:10_000],
+        )
+    ks, splits = list(range(1, 26)), sl.selection.kfold(len(X), 5)
+    votes = {"weights": "distance"}
+    latest = {}
+
+    def peer_scores(_):
+        search = GridSearchCV(
+            KNeighborsClassifier(**votes), {"n_neighbors": ks}, cv=KFold(5), refit=False
+        )
+        latest["scores"] = search.fit(X, y).cv_results_["mean_test_score"]
+        return latest["scores"]
+
+    def our_scores():
+        options = {"grid": {"k": ks}, "metric": sl.metrics.accuracy, "refit": False}
+        return sl.selection.grid_search(sl.KNNClassifier(1, **votes), X, y, splits, **options).mean
+
+    yield peer("GridSearchCV", peer_scores, lambda _: 0, 0)
+    yield ours("jaxsl, grid_search", our_scores, largest_difference(latest["scores"]), 2e-4)
+
+
+def memory():
+    """1,000 fits on 1,000,000 x 50 (200 penalties x 5 folds), within the default budget."""
+    X, y = map(jnp.asarray, logistic_data(1_000_000, 50))
+    options = {
+        "grid": {"l2": np.geomspace(1, 1e-6, 200)},
+        "metric": sl.metrics.log_loss,
+        "refit": False,
+    }
+    splits = sl.selection.kfold(len(X), 5)
+    peak, (seconds, search) = peak_memory(
+        lambda: timed(
+            lambda: sl.selection.grid_search(sl.LogisticRegression(), X, y, splits, **options)
+        )
+    )
+    converged = np.sum(search.status == sl.Status.CONVERGED)
+    yield f"{converged} fits converged in {seconds:.0f} s and {peak / 1e6:.0f} MB beyond the data, compilation included"
+
+
+CASES = [cross_validation, bootstrap, every_k, memory]

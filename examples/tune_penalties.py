@@ -1,0 +1,29 @@
+"""A hundred penalties tuned by gradient, beside the best single one."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+from _figures import save
+
+import jaxsl as sl
+
+rng = np.random.default_rng(0)
+X, truth = rng.normal(size=(5300, 100)), np.r_[np.linspace(3, 0.5, 8), np.zeros(92)]
+y = X @ truth + 3 * rng.normal(size=len(X))
+train, fresh = slice(300), slice(300, None)
+rows, error = (X[train], y[train], sl.selection.kfold(300, 5)), sl.metrics.mean_squared_error
+
+grid = {"l2": np.geomspace(0.01, 10, 20)}
+single = sl.selection.grid_search(sl.LinearRegression(), *rows, grid=grid, metric=error)
+start = single.model.replace(l2=np.full(100, single.model.l2))
+tuned = sl.selection.tune(start, *rows, over="l2", metric=error)
+
+figure, (penalties, slopes) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
+for name, result in [("best single", single.fit), ("tuned", tuned.fit)]:
+    label = f"{name}: error {error(y[fresh], sl.predict(result, X[fresh])):.1f} on fresh rows"
+    penalties.semilogy(np.broadcast_to(result.model.l2, 100), ".")
+    slopes.plot(result.params.coef, ".", label=label)
+slopes.plot(truth, "k_", label="truth: error 9.0")
+penalties.set(xlabel="feature", ylabel="l2")
+slopes.set(xlabel="feature", ylabel="coefficient")
+slopes.legend()
+save(figure, "tune_penalties")

@@ -1,0 +1,103 @@
+"""The door for a metric's arguments."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.model import Task
+from jaxsl.core.pytree import FINITE, Pytree, static
+from jaxsl.inputs.arrays import AnyArray, as_array, as_numbers, is_traced, rounded, working_dtype
+from jaxsl.inputs.labels import encode_labels, plain_labels
+from jaxsl.inputs.training import read_weight, within
+
+
+class Scored(Pytree):
+    """Responses beside their predictions. Labels are positions in the classes, or -1 for none."""
+
+    y: Array
+    prediction: Array
+    weight: Array
+    n_classes: int = static(default=0)
+
+    def average(self, rows: Array) -> Array:
+        weight = self.weight / self.weight.max()
+        weighted = jnp.expand_dims(weight, range(1, rows.ndim)) * rows.astype(weight.dtype)
+        # A deleted row stands in for a live one, whose value may be infinite.
+        live = jnp.expand_dims(weight > 0, range(1, rows.ndim))
+        return jnp.where(live, weighted, 0).sum(axis=0) / weight.sum()
+
+
+def admit_scored(
+    needs: str, y: Any, prediction: Any, sample_weight: Any, classes: Any, counts_classes: bool
+) -> Scored:
+    """`counts_classes` is False for a metric that only compares labels, and so needs no list."""
+    y = (as_numbers if needs == "mean" else as_array)("y", y)
+    prediction = (as_array if needs == "labels" else as_numbers)("prediction", prediction)
+    is_table = needs in ("probabilities", "scores") and prediction.ndim == 2
+    if (
+        not y.size
+        or y.ndim == 0
+        or y.shape != (prediction.shape[:1] if is_table else prediction.shape)
+    ):
+        raise ValueError(
+            f"y has shape {y.shape}, and prediction {prediction.shape}: they must have an entry "
+            "for each of the same rows. To score a batch of predictions, use jax.vmap."
+        )
+    dtype = working_dtype(prediction if needs != "labels" else np.zeros(0))
+    weight = read_weight(sample_weight, len(y), dtype)
+    ones = np.ones(len(y), dtype)
+    if needs == "mean":
+        required = (
+            ones < 0 if is_traced(weight) else (ones if weight is None else np.asarray(weight)) > 0
+        )
+        within(FINITE, "y", y, dtype, required)
+        parts: tuple[Any, Any, int] = rounded(y, dtype), rounded(prediction, dtype), 0
+    elif needs == "labels":
+        parts = _encode_both(y, prediction, weight, classes, counts_classes)
+    else:
+        parts = _encode_columns(y, rounded(prediction, dtype), weight, classes)
+    return Scored(*parts[:2], ones if weight is None else weight, parts[2])  # type: ignore[arg-type]
+
+
+def _encode_both(
+    y: AnyArray, prediction: AnyArray, weight: Any, classes: Any, counts_classes: bool
+) -> tuple[Any, Any, int]:
+    if classes is None and is_traced((y, prediction)):
+        if not counts_classes:
+            return jnp.zeros(len(y), jnp.int32), jnp.int32(jnp.not_equal(y, prediction)), 2
+        raise ValueError("The labels are traced, so their number is unknown; pass classes=.")
+    if classes is None:
+        parts = [
+            plain_labels(*named)
+            for named in (("y", np.asarray(y)), ("prediction", np.asarray(prediction)))
+        ]
+        if len({labels.dtype.kind in "biuf" for labels, _ in parts}) > 1:
+            raise TypeError("Of y and prediction, one holds text and the other numbers.")
+        classes = np.unique(np.concatenate([labels[~missing] for labels, missing in parts]))
+        if len(classes) == 1 and counts_classes:
+            raise ValueError(
+                f"Only the label {classes[0].item()!r} occurs; pass classes= to list them all."
+            )
+        if len(classes) == 1:
+            return *2 * [np.zeros(len(y), np.int32)], 1  # type: ignore[return-value]
+    (index, labels), (guess, _) = (
+        encode_labels(a, classes, Task.MULTICLASS, weight) for a in (y, prediction)
+    )
+    return index, guess, labels.count
+
+
+def _encode_columns(
+    y: AnyArray, table: AnyArray, weight: Any, classes: Any
+) -> tuple[Any, Any, int]:
+    n_classes = table.shape[1] if table.ndim == 2 else 2
+    index, labels = encode_labels(
+        y, classes, Task.BINARY if n_classes == 2 and is_traced(y) else Task.MULTICLASS, weight
+    )
+    if labels.count != n_classes:
+        raise ValueError(
+            f"prediction is for {n_classes} classes, but the labels are of {labels.count}; pass "
+            "classes= to say which column is which."
+        )
+    return index, table, n_classes

@@ -1,0 +1,109 @@
+"""What a metric is: a formula that knows what it needs and which way is better."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
+from jaxsl.inputs.scoring import Scored, admit_scored
+
+_NEEDS = ("labels", "probabilities", "scores", "mean")
+
+
+class Metric(Pytree):
+    """Call it as `f(y, prediction, *, sample_weight=None, classes=None, **options)`.
+
+    Attributes:
+        needs: what `prediction` is: "labels", "probabilities", "scores" or a regression's "mean".
+        greater_is_better: None for a result, such as a table, that cannot rank models.
+    """
+
+    formula: Callable[..., Array] = static()
+    needs: str = static()
+    greater_is_better: bool | None = static()
+    options: tuple[tuple[str, Any], ...] = static(default=())
+    # The user's own function takes the public arguments, and a built-in formula takes a Scored.
+    is_own: bool = static(default=False)
+    loss: Any = None
+
+    def __call__(
+        self,
+        y: Any,
+        prediction: Any,
+        *,
+        sample_weight: Any = None,
+        classes: Any = None,
+        **options: Any,
+    ) -> Array:
+        if self.is_own:
+            return self.formula(
+                y, prediction, sample_weight=sample_weight, **dict(self.options) | options
+            )
+        counts_classes = self.formula.__name__ not in ("accuracy", "error_rate")
+        scored = admit_scored(self.needs, y, prediction, sample_weight, classes, counts_classes)
+        return _evaluate(self.using(**options), scored)
+
+    def using(self, **options: Any) -> "Metric":
+        """The same metric with options filled in, such as `f1.using(average="macro")`."""
+        loss = self.loss if self.is_own else options.pop("loss", self.loss)
+        return self.replace(
+            options=tuple(sorted((dict(self.options) | options).items())), loss=loss
+        )
+
+    def evaluate(self, scored: Scored) -> Array:
+        """On encoded rows. It is NaN if a row that counts has no usable y or prediction."""
+        live = scored.weight > 0
+        usable = _is_usable(scored.y) & _is_usable(scored.prediction)
+        sound = jnp.all((usable | ~live) & NON_NEGATIVE.contains(scored.weight)) & live.any()
+        harmless = functools.partial(_replace_unless, usable & live, jnp.argmax(scored.weight))
+        scored = scored.replace(y=harmless(scored.y), prediction=harmless(scored.prediction))
+        extra = {} if self.loss is None else {"loss": self.loss}
+        return poison_unless(sound, self.formula(scored, **dict(self.options), **extra))
+
+    def __repr__(self) -> str:
+        return f"Metric({getattr(self.formula, '__name__', self.formula)})"
+
+
+def metric(function: Callable[..., Array], *, needs: str, greater_is_better: bool) -> Metric:
+    """Wrap a traceable `function(y, prediction, *, sample_weight)` for use in `jaxsl.selection`.
+
+    There it gets every row, with a weight of zero on those that are not held out. Labels that JAX
+    cannot hold, such as text, come as positions in the sorted classes.
+
+    Args:
+        needs: "labels", "probabilities", "scores" or a regression's "mean".
+    """
+    if needs not in _NEEDS:
+        raise ValueError(f"needs must be one of {_NEEDS}, not {needs!r}.")
+    return Metric(function, needs, greater_is_better, is_own=True)
+
+
+def built_in(
+    needs: str, *, greater_is_better: bool | None
+) -> Callable[[Callable[..., Array]], Metric]:
+    def wrap(formula: Callable[..., Array]) -> Metric:
+        wrapped = Metric(formula, needs, greater_is_better)
+        vars(wrapped)["__doc__"] = formula.__doc__
+        return wrapped
+
+    return wrap
+
+
+@jax.jit
+@full_precision
+def _evaluate(metric: Metric, scored: Scored) -> Array:
+    return metric.evaluate(scored)
+
+
+def _is_usable(rows: Array) -> Array:
+    usable = rows >= 0 if rows.dtype.kind == "i" else ~jnp.isnan(rows)
+    return usable.reshape(len(rows), -1).all(axis=1)
+
+
+def _replace_unless(keep: Array, stand_in: Array, rows: Array) -> Array:
+    return jnp.where(jnp.expand_dims(keep, range(1, rows.ndim)), rows, rows[stand_in][None])

@@ -1,0 +1,75 @@
+"""Mapping over a batch of fits in chunks that stay within a memory budget."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
+from tqdm import tqdm
+
+from jaxsl.inputs.arrays import is_traced
+
+T = TypeVar("T")
+
+DEFAULT_MEMORY = 2**30
+# A fit holds about this many arrays the size of its largest at once.
+_LIVE_ARRAYS = 12
+# A batch size that is unlikely to be any other dimension, and too small to be chunked inside.
+_PROBE = 7
+_SECONDS_BEFORE_PROGRESS = 5
+
+
+def map_within(memory: float, function: Callable[..., T], shared: Any, batch: Any) -> T:
+    """`function(shared, entry)` for each entry of `batch`, with about `memory` bytes of scratch."""
+    if not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
+    total = len(jax.tree.leaves(batch)[0])
+    mapped = jax.vmap(function, (None, 0))
+    most = max(1, int(memory // (_LIVE_ARRAYS * _largest_array(function, shared, batch))))
+    if total <= most:
+        return mapped(shared, batch)
+    n_chunks = math.ceil(total / most)
+    # The last chunk repeats the last entry, so that one program serves them all.
+    chunks = (
+        np.arange(n_chunks * math.ceil(total / n_chunks)).clip(max=total - 1).reshape(n_chunks, -1)
+    )
+    if is_traced((shared, batch)):
+        stacked = jax.lax.map(
+            lambda rows: mapped(shared, _take(jax.tree.map(jnp.asarray, batch), rows)), chunks
+        )
+        return jax.tree.map(
+            lambda part: part.reshape(chunks.size, *part.shape[2:])[:total], stacked
+        )
+    results = []
+    with tqdm(total=total, unit="fit", delay=_SECONDS_BEFORE_PROGRESS, leave=False) as progress:
+        for rows in chunks:
+            results.append(jax.block_until_ready(mapped(shared, _take(batch, rows))))
+            progress.update(len(set(rows)))
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
+
+
+def _take(batch: Any, rows: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[rows], batch)
+
+
+def _largest_array(function: Callable[..., Any], shared: Any, batch: Any) -> int:
+    """The bytes that each entry adds to the largest array of the mapped program."""
+    probe = jax.tree.map(
+        lambda leaf: jax.ShapeDtypeStruct((_PROBE, *leaf.shape[1:]), jax.typeof(leaf[:0]).dtype), batch
+    )
+    program = jax.make_jaxpr(lambda batch: jax.vmap(function, (None, 0))(shared, batch))(probe)
+    return max(_batched_sizes(program.jaxpr, set()), default=_PROBE) // _PROBE + 1
+
+
+def _batched_sizes(jaxpr: Jaxpr, seen: set[int]) -> Iterator[int]:
+    for equation in jaxpr.eqns:
+        for array in (variable.aval for variable in equation.outvars):
+            if isinstance(array, jax.core.ShapedArray) and _PROBE in array.shape:
+                yield array.size * array.dtype.itemsize
+        for inner in jaxprs_in_params(equation.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from _batched_sizes(inner, seen)

@@ -1,0 +1,161 @@
+"""Uses of the derivative through a fit."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.tree_util import Partial
+
+from jaxsl.api.fitting import fit
+from jaxsl.api.outcome import warn_unless_converged
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model
+from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.pytree import Pytree
+from jaxsl.core.status import Info
+from jaxsl.inputs.arrays import is_traced
+from jaxsl.inputs.hyperparameters import checked
+from jaxsl.losses.base import mean_loss
+from jaxsl.metrics.base import Metric
+from jaxsl.metrics.probabilities import roc_auc
+from jaxsl.models.loss_based import LossBased
+from jaxsl.selection.settings import setting, with_settings
+from jaxsl.selection.splits import Splits, read_splits
+from jaxsl.selection.study import Study, innermost, require_metric
+from jaxsl.solvers.base import Solver, require_solver
+from jaxsl.solvers.gradient import LBFGS
+from jaxsl.solvers.trees import minimize_tree
+
+# A penalty that is best at zero or infinity stops within e^12 of its start, where fits still work.
+_LOG_RANGE = 12
+
+
+class Tuned(Pytree):
+    """The tuned model, its fit to all the rows, its mean held-out score and the search's report."""
+
+    model: Model
+    fit: Fit
+    score: Array
+    info: Info
+
+
+def tune(
+    model: Model,
+    X: Any,
+    y: Any,
+    splits: Splits,
+    *,
+    over: str | Sequence[str],
+    metric: Metric | None = None,
+    solver: Solver | None = None,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Array | None = None,
+) -> Tuned:
+    """Improve the mean held-out score by gradient steps on the logarithms of hyperparameters.
+
+    Args:
+        over: paths of positive numbers or arrays, such as "l2". They start from the model's.
+        metric: a smooth one. By default it is the model's own loss, without the penalty.
+        solver: by default `LBFGS(max_iter=100, tol=1e-2)`.
+    """
+    require_solver(solver)
+    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
+    paths = (over,) if isinstance(over, str) else tuple(over)
+    _require_tunable(model, paths, metric)
+    dtype = study.data.X.dtype
+    solver = checked(solver or LBFGS(max_iter=100, tol=1e-2), dtype)
+    tuned, score, info = _tune(
+        study, read_splits(splits, study.n_rows, dtype), model, metric, solver, paths
+    )
+    warn_unless_converged(info)
+    rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
+    return Tuned(tuned, fit(tuned, X, y, **rows), score, info)
+
+
+def influence(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    on: Callable[[Fit], Any],
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Array | None = None,
+) -> Any:
+    """The change in `on(fit)` if each training row were deleted, to first order, on a last axis.
+
+    `on` is any differentiable function of the fit, such as a prediction or a held-out loss.
+    """
+    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
+    return _influence(study, model, Partial(on))
+
+
+def _require_tunable(model: Model, paths: tuple[str, ...], metric: Metric | None) -> None:
+    for path in paths:
+        start = setting(model, path)
+        if not isinstance(start, np.ndarray | Array) or not (is_traced(start) or np.all(start > 0)):
+            raise ValueError(
+                f"{path} must be a traceable number with a positive start, not {start!r}."
+            )
+    if metric is not None:
+        require_metric(metric)
+        if metric.needs == "labels" or metric.formula is roc_auc.formula:
+            raise TypeError(
+                f"{metric} is flat between its jumps; use a smooth one, or grid_search."
+            )
+    elif not isinstance(innermost(model), LossBased):
+        raise TypeError(f"{type(model).__name__} has no loss to hold out; pass metric=.")
+    elif any("loss" in path.split(".") for path in paths):
+        raise ValueError("A loss cannot judge its own hyperparameters; pass metric=.")
+
+
+@functools.partial(jax.jit, static_argnames="paths")
+@full_precision
+def _tune(
+    study: Study,
+    splits: Splits,
+    model: Model,
+    metric: Metric | None,
+    solver: Solver,
+    paths: tuple[str, ...],
+) -> tuple[Model, Array, Info]:
+    sign = -1 if metric is not None and metric.greater_is_better else 1
+
+    def moved(steps: dict[str, Array]) -> Model:
+        factors = {path: jnp.exp(_LOG_RANGE * jnp.tanh(steps[path] / _LOG_RANGE)) for path in paths}
+        return with_settings(model, {path: setting(model, path) * factors[path] for path in paths})
+
+    def held_out(model: Model, split: Splits) -> Array:
+        result = study.fit(model, split.train)
+        scores, inner = study.scores(result), innermost(model)
+        if metric is not None:
+            value = study.measure(metric, model, scores, split.test)
+        else:
+            assert isinstance(inner, LossBased)
+            value = mean_loss(
+                inner.loss, scores, inner.target(study.data), study.weighted(split.test).shares
+            )
+        return poison_unless(result.info.converged, value)
+
+    def objective(steps: dict[str, Array]) -> Array:
+        return sign * jax.vmap(held_out, (None, 0))(moved(steps), splits).mean()
+
+    start = {path: jnp.zeros_like(setting(model, path)) for path in paths}
+    steps, info = minimize_tree(objective, start, solver, study.data.valid)
+    return moved(steps), sign * info.objective, info
+
+
+@jax.jit
+@full_precision
+def _influence(study: Study, model: Model, on: Partial) -> Any:
+    def after_deleting(fraction: Array) -> Any:
+        return on(study.fit(model, 1 - fraction))
+
+    return jax.jacrev(after_deleting)(jnp.zeros(study.n_rows, study.data.X.dtype))

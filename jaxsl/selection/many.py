@@ -1,0 +1,198 @@
+"""Batches of fits: of any arguments, along a path, and of bootstrap resamples."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsl.api.fitting import fit
+from jaxsl.core.batching import select
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model, Task
+from jaxsl.core.precision import poison_unless
+from jaxsl.core.pytree import Pytree, require_count
+from jaxsl.core.status import Info
+from jaxsl.inputs.arrays import as_array, is_traced
+from jaxsl.inputs.hyperparameters import checked
+from jaxsl.inputs.labels import encode_labels
+from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
+from jaxsl.selection.settings import Stack, read_grid, with_settings
+from jaxsl.selection.splits import resample_counts
+from jaxsl.selection.study import Study, warn_of_failures
+
+
+def fit_many(
+    model: Any,
+    X: Any,
+    y: Any,
+    *,
+    in_axes: Mapping[str, int | None] | tuple[int | None, ...],
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    init: Any = None,
+    key: Array | None = None,
+    memory: float = DEFAULT_MEMORY,
+) -> Fit:
+    """`jax.vmap(fit)`, in chunks of about `memory` bytes of scratch, with a progress bar.
+
+    Args:
+        in_axes: the batch axis of each argument that has one, by name, as in
+            `{"sample_weight": 0}`; or a tuple for (model, X, y). A batch of models is a list, or
+            one model whose hyperparameters are arrays; its plain numbers are shared.
+    """
+    arguments = {"model": model, "X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
+    arguments |= {"init": init.params if isinstance(init, Fit) else init, "key": key}
+    axes = dict(zip(arguments, in_axes, strict=False)) if isinstance(in_axes, tuple) else in_axes
+    if not isinstance(axes, Mapping) or not (
+        axes := {n: a for n, a in axes.items() if a is not None}
+    ):
+        raise ValueError(
+            f'in_axes must give some argument a batch axis, as {{"y": 0}} does, not {in_axes!r}.'
+        )
+    if absent := [name for name in axes if arguments.get(name) is None]:
+        raise ValueError(f"in_axes names {absent[0]!r}, which is not one of the arguments passed.")
+
+    stack = _stack_models(model, axes.pop("model")) if "model" in axes else Stack(model, {})
+    batch = {name: _batch_first(name, arguments[name], axis) for name, axis in axes.items()}
+    sizes = {len(leaf) for leaf in jax.tree.leaves((batch, stack.varying))}
+    sizes |= {len(model)} if isinstance(model, list | tuple) else set()
+    if len(sizes) != 1 or 0 in sizes:
+        raise ValueError(
+            f"The batched arguments must have one number of entries, not {sorted(sizes)}."
+        )
+    labels = None
+    if "y" in batch and stack.first.task is not Task.REGRESSION and not is_traced((y, classes)):
+        # Traced labels must be numbers, so encode them all here. A missing one fails its entry.
+        flat = batch["y"].ravel()
+        index, labels = encode_labels(flat, classes, stack.first.task, None, strict=False)
+        batch["y"], classes = index.reshape(batch["y"].shape), np.arange(labels.count)
+
+    def fit_one(_: Any, entry: tuple[Array, dict[str, Any]]) -> Fit:
+        result = fit(**arguments | entry[1] | {"model": stack.entry(entry[0])}, classes=classes)
+        return result if labels is None else result.replace(_labels=labels)
+
+    traced = [leaf for leaf in jax.tree.leaves(arguments) if is_traced(leaf)]
+    results = map_within(memory, fit_one, traced, (np.arange(sizes.pop()), batch))
+    warn_of_failures(results.info)
+    return results
+
+
+def path(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    grid: Mapping[str, Any],
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Array | None = None,
+) -> Fit:
+    """A batch of fits along `grid`, such as `{"l1": penalties}`, each started from the one before.
+
+    Several names move together. Penalties are best given from the largest down.
+    """
+    lists = read_grid(grid)
+    if len({len(values) for values in lists.values()}) > 1:
+        raise ValueError(
+            "The names of a path move together, so each needs the same number of values."
+        )
+    steps = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    models = [with_settings(model, settings) for settings in steps]
+    _, study = Study.admit(models[0], X, y, sample_weight, offset, classes, key)
+    results = _follow(study, Stack.of(checked(models, study.data.X.dtype)), np.arange(len(models)))
+    warn_of_failures(results.info)
+    return results
+
+
+class BootstrapInterval(Pytree):
+    """A statistic of the full fit, its percentile interval, and its value on each resample.
+
+    A resample whose fit failed is NaN in `draws`, is left out of the interval, and shows in `info`.
+    """
+
+    estimate: Any
+    lower: Any
+    upper: Any
+    draws: Any
+    info: Info
+
+
+def _params(result: Fit) -> Any:
+    return result.params
+
+
+def bootstrap_interval(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    key: Array,
+    statistic: Callable[[Fit], Any] = _params,
+    n_resamples: int = 1000,
+    level: float = 0.95,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    memory: float = DEFAULT_MEMORY,
+) -> BootstrapInterval:
+    """Resample rows, with their weights, for a traceable `statistic(fit)`: by default `params`."""
+    require_count("n_resamples", n_resamples, least=2)
+    if not 0 < level < 1:
+        raise ValueError(f"level must be between 0 and 1, not {level}.")
+    keys = jax.random.split(key, n_resamples + 1)
+    model, study = Study.admit(model, X, y, sample_weight, offset, classes, keys[0])
+    whole = _fit_whole(study, model)
+    shared = study, model, whole.params, jax.tree_util.Partial(statistic)
+    draws, info = map_within(memory, _resample, shared, keys[1:])
+    warn_of_failures(info)
+    lower, upper = _percentiles(draws, level)
+    return BootstrapInterval(statistic(whole), lower, upper, draws, info)
+
+
+def _stack_models(model: Any, axis: int) -> Stack:
+    if isinstance(model, list | tuple):
+        return Stack.of(checked(list(model), np.dtype(jnp.result_type(float))))
+    leaves = enumerate(jax.tree.leaves(model))
+    return Stack(model, {i: jnp.moveaxis(leaf, axis, 0) for i, leaf in leaves if np.ndim(leaf)})
+
+
+def _batch_first(name: str, value: Any, axis: int) -> Any:
+    def move(array: Any) -> Any:
+        return (jnp if isinstance(array, Array) else np).moveaxis(array, axis, 0)
+
+    return jax.tree.map(move, value) if name == "init" else move(as_array(name, value))
+
+
+@jax.jit
+def _follow(study: Study, models: Stack, steps: Array) -> Fit:
+    def step(start: Any, index: Array) -> tuple[Any, Fit]:
+        result = study.fit(models.entry(index), init=start)
+        return select(result.info.converged, result.params, start), result
+
+    return lax.scan(step, models.first.init_params(study.data, study.key), steps)[1]
+
+
+_fit_whole = jax.jit(Study.fit)
+
+
+@jax.jit
+def _resample(shared: Any, key: Array) -> tuple[Any, Info]:
+    study, model, start, statistic = shared
+    counts = resample_counts(key, study.n_rows).astype(study.data.X.dtype)
+    result = study.fit(model, counts, init=start)
+    values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
+    return poison_unless(result.info.converged, values), result.info
+
+
+@jax.jit
+def _percentiles(draws: Any, level: Array) -> tuple[Any, Any]:
+    def at(fraction: Array) -> Any:
+        return jax.tree.map(functools.partial(jnp.nanquantile, q=fraction, axis=0), draws)
+
+    return at((1 - level) / 2), at((1 + level) / 2)

@@ -1,0 +1,190 @@
+"""Choosing hyperparameters from a grid."""
+
+import collections
+import itertools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsl.api.fitting import fit
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model, Task
+from jaxsl.core.status import ConvergenceWarning, FitError, Status
+from jaxsl.inputs.arrays import is_traced
+from jaxsl.inputs.hyperparameters import checked
+from jaxsl.metrics.base import Metric
+from jaxsl.selection.budget import DEFAULT_MEMORY
+from jaxsl.selection.neighbours import differ_in_k_alone, validate_every_k
+from jaxsl.selection.settings import read_grid, structure_of, with_settings
+from jaxsl.selection.splits import Splits, read_splits
+from jaxsl.selection.study import Study, require_metric
+from jaxsl.selection.validation import validate_models
+
+Settings = dict[str, Any]
+
+# Which way each hyperparameter makes a model more flexible.
+_FLEXIBILITY = dict.fromkeys(("l1", "l2", "k", "bandwidth", "span", "shrinkage"), -1)
+_FLEXIBILITY |= dict.fromkeys(("degree", "n_components"), 1)
+
+
+class Search(NamedTuple):
+    """The outcome of `grid_search`, on the host.
+
+    Attributes:
+        candidates: every combination of the grid, the last name varying fastest.
+        scores, status: (candidates, splits).
+        best: the chosen candidate's position.
+        model: the chosen candidate.
+        fit: that model fitted to all the rows; None with `refit=False`.
+    """
+
+    candidates: list[Settings]
+    scores: np.ndarray
+    status: np.ndarray
+    best: int
+    model: Model
+    fit: Fit | None
+
+    @property
+    def mean(self) -> np.ndarray:
+        """Each candidate's mean score, or NaN if any split failed or had no finite score."""
+        return _eligible(self.scores, self.status).mean(axis=1)
+
+    @property
+    def standard_error(self) -> np.ndarray:
+        return _standard_error(_eligible(self.scores, self.status))
+
+
+def grid_search(
+    model: Model,
+    X: Any,
+    y: Any,
+    splits: Splits,
+    *,
+    grid: Mapping[str, Any],
+    metric: Metric,
+    rule: str = "best",
+    complexity: Callable[[Settings], Any] | None = None,
+    refit: bool = True,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Array | None = None,
+    memory: float = DEFAULT_MEMORY,
+) -> Search:
+    """Cross-validate every combination in `grid`, choose one, and fit it to all the rows.
+
+    Candidates that differ in numbers alone run as one program. One that fails on any split is
+    reported and never chosen. The choice is made on the host, so this cannot be traced.
+
+    Args:
+        grid: values for each path, such as `{"l2": [0.1, 1], "loss.delta": [1, 2]}`.
+        rule: "best", or "one_se" for the simplest within one standard error of the best.
+        complexity: sorts candidates' settings, simplest first. By default larger penalties, `k`,
+            bandwidths, spans and shrinkage are simpler, and so are lower degrees.
+    """
+    require_metric(metric)
+    if metric.greater_is_better is None:
+        raise TypeError(f"{metric} cannot rank models; use one that gives a number.")
+    if rule not in ("best", "one_se"):
+        raise ValueError(f'rule must be "best" or "one_se", not {rule!r}.')
+    lists = read_grid(grid)
+    candidates = [
+        dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
+    ]
+    ranks = (
+        [(complexity or _complexity)(settings) for settings in candidates]
+        if rule == "one_se"
+        else None
+    )
+    models = [with_settings(model, settings) for settings in candidates]
+    _, study = Study.admit(models[0], X, y, sample_weight, offset, classes, key)
+    splits = read_splits(splits, study.n_rows, study.data.X.dtype)
+    if is_traced((study, splits, models)):
+        raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
+
+    scores, status = _validate(study, splits, metric, models, memory)
+    gains = _eligible(scores, status) * (1 if metric.greater_is_better else -1)
+    _report_failures(candidates, scores, status, np.isnan(gains).any(axis=1))
+    best = int(np.nanargmax(gains.mean(axis=1)))
+    if ranks is not None:
+        near = gains.mean(axis=1) >= gains[best].mean() - np.nan_to_num(
+            _standard_error(gains)[best]
+        )
+        best = min(np.flatnonzero(near).tolist(), key=lambda i: (ranks[i], -gains[i].mean()))
+    rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
+    return Search(
+        candidates,
+        scores,
+        status,
+        best,
+        models[best],
+        fit(models[best], X, y, **rows) if refit else None,
+    )
+
+
+def _validate(
+    study: Study, splits: Splits, metric: Metric, models: list[Model], memory: float
+) -> tuple[np.ndarray, np.ndarray]:
+    models = [checked(model, study.data.X.dtype) for model in models]
+    if len({model.task is Task.REGRESSION for model in models}) > 1:
+        raise ValueError("The grid mixes regressions and classifiers.")
+    if differ_in_k_alone(models):
+        return validate_every_k(study, splits, metric, models)
+    groups = collections.defaultdict(list)
+    for index, model in enumerate(models):
+        groups[structure_of(model)].append(index)
+    scores, status = np.empty((len(models), len(splits))), np.empty((len(models), len(splits)), int)
+    for members in groups.values():
+        result = validate_models(study, splits, metric, [models[i] for i in members], memory)
+        if result.scores.ndim != 2:
+            raise TypeError(f"{metric} must give one number to rank models by.")
+        scores[members], status[members] = jax.device_get((result.scores, result.info.status))
+    return scores, status
+
+
+def _eligible(scores: np.ndarray, status: np.ndarray) -> np.ndarray:
+    return np.where((status == Status.CONVERGED) & np.isfinite(scores), scores, np.nan)
+
+
+def _standard_error(scores: np.ndarray) -> np.ndarray:
+    n_splits = scores.shape[1]
+    return (
+        scores.std(axis=1) / np.sqrt(n_splits - 1) if n_splits > 1 else np.full(len(scores), np.nan)
+    )
+
+
+def _complexity(settings: Settings) -> tuple[float, ...]:
+    signs = {path: _FLEXIBILITY.get(path.rpartition(".")[2]) for path in settings}
+    if not any(signs.values()):
+        raise ValueError(
+            f"Which values of {list(settings)} are simpler is not known; pass complexity=."
+        )
+    return tuple(
+        sign * float(np.sum(0 if settings[path] is None else settings[path]))
+        for path, sign in signs.items()
+        if sign
+    )
+
+
+def _report_failures(
+    candidates: list[Settings], scores: np.ndarray, status: np.ndarray, failed: np.ndarray
+) -> None:
+    if not failed.any():
+        return
+    first = int(failed.argmax())
+    split = int(np.isnan(_eligible(scores, status)[first]).argmax())
+    code = Status(status[first, split])
+    cause = f"ended as {code.name}" if code else f"scored {scores[first, split]}"
+    message = (
+        f"{failed.sum()} of {len(failed)} candidates failed on some split, and cannot be chosen. "
+        f"The first, {candidates[first]}, {cause} on split {split}. If a class is missing from a "
+        "fold, use stratified_kfold."
+    )
+    if failed.all():
+        raise FitError(message)
+    warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,0 +1,83 @@
+"""Naming the hyperparameters of a model by paths, such as "l2" or "transforms.0.bandwidth"."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsl.core.pytree import Pytree
+from jaxsl.inputs.arrays import is_traced
+
+T = TypeVar("T")
+
+
+def setting(node: Any, path: str) -> Any:
+    for name in path.split("."):
+        node = _child(node, name, path)
+    return node
+
+
+def with_settings(node: T, settings: Mapping[str, Any]) -> T:
+    for path, value in settings.items():
+        node = _replaced(node, path.split("."), value, path)
+    return node
+
+
+def read_grid(grid: Any) -> dict[str, list[Any]]:
+    if not isinstance(grid, Mapping) or not grid:
+        raise TypeError(f'grid must map names to values, such as {{"l2": [0.1, 1]}}, not {grid!r}.')
+    lists = {}
+    for name, values in grid.items():
+        if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
+            raise ValueError(f"grid[{name!r}] must list one or more values, not {values!r}.")
+        is_host_array = hasattr(values, "tolist") and not is_traced(values)
+        lists[name] = values.tolist() if is_host_array else list(values)
+    return lists
+
+
+class Stack(NamedTuple):
+    """Pytrees of one structure. Only leaves that differ are stacked, so the rest stay shared."""
+
+    first: Any
+    varying: dict[int, Any]
+
+    @classmethod
+    def of(cls, trees: Sequence[Any]) -> "Stack":
+        if len({structure_of(tree) for tree in trees}) > 1:
+            raise ValueError(
+                "These models differ in structure (a flag, size or type) and not in numbers alone, "
+                "so they cannot share a program; use grid_search, or a loop."
+            )
+        columns = enumerate(zip(*map(jax.tree.leaves, trees), strict=True))
+        stacked = {i: (jnp if is_traced(leaves) else np).stack(leaves) for i, leaves in columns}
+        return cls(
+            trees[0], {i: a for i, a in stacked.items() if is_traced(a) or (a != a[:1]).any()}
+        )
+
+    def entry(self, index: Any) -> Any:
+        leaves, structure = jax.tree.flatten(self.first)
+        chosen = {place: jnp.asarray(values)[index] for place, values in self.varying.items()}
+        return jax.tree.unflatten(structure, [chosen.get(*item) for item in enumerate(leaves)])
+
+
+def structure_of(tree: Any) -> Any:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(np.shape(leaf) for leaf in leaves)
+
+
+def _child(node: Any, name: str, path: str) -> Any:
+    if isinstance(node, Sequence) and name.isdigit() and int(name) < len(node):
+        return node[int(name)]
+    if not isinstance(node, Pytree) or not hasattr(node, name):
+        raise ValueError(f"The model has no hyperparameter {path!r}: {node!r} has no {name!r}.")
+    return getattr(node, name)
+
+
+def _replaced(node: Any, names: list[str], value: Any, path: str) -> Any:
+    child = _child(node, names[0], path)
+    value = _replaced(child, names[1:], value, path) if names[1:] else value
+    if isinstance(node, Pytree):
+        return node.replace(**{names[0]: value})
+    return tuple(value if index == int(names[0]) else item for index, item in enumerate(node))

@@ -1,0 +1,126 @@
+"""One data set, admitted once, on which many models are fitted and scored."""
+
+import contextlib
+import warnings
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.api.fitting import fit_admitted
+from jaxsl.api.outcome import check
+from jaxsl.core.dataset import Dataset, add_offset
+from jaxsl.core.fit import Fit
+from jaxsl.core.labels import Labels
+from jaxsl.core.model import Model
+from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
+from jaxsl.inputs.arrays import is_traced
+from jaxsl.inputs.scoring import Scored
+from jaxsl.inputs.training import Admitted, admit, audit
+from jaxsl.metrics.base import Metric
+from jaxsl.metrics.regression import deviance
+from jaxsl.models.pipeline import Pipeline
+
+
+class Study(Pytree):
+    data: Dataset
+    labels: Labels | None
+    key: Array | None
+    names: tuple[str, ...] | None = static()
+
+    @classmethod
+    def admit(
+        cls, model: Model, X: Any, y: Any, sample_weight: Any, offset: Any, classes: Any, key: Any
+    ) -> tuple[Model, Self]:
+        model, data, labels, names = admit(model, X, y, sample_weight, offset, classes)
+        # On the device once, and not again for every chunk.
+        return model, cls(jax.tree.map(jnp.asarray, data), labels, key, names)
+
+    @property
+    def n_rows(self) -> int:
+        return len(self.data.y)
+
+    def weighted(self, weight: Array | None) -> Dataset:
+        """The rows with `weight` on top of the user's own weights."""
+        if weight is None:
+            return self.data
+        return self.data.replace(
+            weight=weight if self.data.weight is None else weight * self.data.weight
+        )
+
+    def fit(self, model: Model, weight: Array | None = None, init: Any = None) -> Fit:
+        data = self.weighted(weight)
+        # The door has read X already, and a split can only delete rows.
+        valid = data.valid & audit(model, data, jnp.ones(self.n_rows, bool), allow_one_class=False)
+        return fit_admitted(
+            Admitted(model, data.replace(valid=valid), self.labels, self.names), init, self.key
+        )
+
+    def scores(self, result: Fit) -> Array:
+        """The fit's scores on every row."""
+        scores = result.model.apply_fitted(result.params, result._state, self.data.tamed())
+        return add_offset(scores, self.data.offset)
+
+    def measure(
+        self, metric: Metric, model: Model, scores: Array, weight: Array | None = None
+    ) -> Array:
+        data = self.weighted(weight)
+        weight = jnp.ones(self.n_rows, scores.dtype) if data.weight is None else data.weight
+        y, prediction = data.y, _prediction(metric, model, scores, data.n_classes)
+        if not metric.is_own:
+            if metric.formula is deviance.formula and metric.loss is None:
+                metric = metric.using(loss=getattr(innermost(model), "loss", None))
+            return metric.evaluate(Scored(y, prediction, weight, data.n_classes or 0))
+        if self.labels is not None and self.labels.numbers is not None:
+            y = self.labels.numbers[y]
+            prediction = self.labels.numbers[prediction] if metric.needs == "labels" else prediction
+        value = jnp.asarray(metric(y, prediction, sample_weight=weight), scores.dtype)
+        undecided = jnp.isnan(scores).reshape(self.n_rows, -1).any(axis=1)
+        return jnp.where(jnp.any(undecided & (weight > 0)), jnp.nan, value)
+
+
+def innermost(model: Model) -> Model:
+    return innermost(model.model) if isinstance(model, Pipeline) else model
+
+
+def warn_of_failures(info: Info) -> None:
+    """Warn the caller of a verb, naming the entries of a batch that failed, if that is known."""
+    if not is_traced(info.status):
+        try:
+            check(info)
+        except FitError as error:
+            separated = np.isin(info.status, (Status.CONVERGED, Status.SEPARATED)).all()
+            warnings.warn(
+                str(error), SeparationWarning if separated else ConvergenceWarning, stacklevel=3
+            )
+
+
+def require_metric(metric: Any) -> None:
+    if not isinstance(metric, Metric):
+        raise TypeError(
+            "metric must be one of jaxsl.metrics, or metrics.metric(f, needs=, "
+            f"greater_is_better=), not {metric!r}."
+        )
+
+
+def _prediction(metric: Metric, model: Model, scores: Array, n_classes: int | None) -> Array:
+    needs = metric.needs
+    if needs != "scores" and (needs == "mean") != (n_classes is None):
+        kind = "a regression" if n_classes is None else "a classifier"
+        raise TypeError(f"{metric} needs {needs}, and this {type(model).__name__} is {kind}.")
+    if needs == "labels":
+        return model.positions(scores)
+    if needs == "scores" and not metric.is_own and scores.ndim == 2:
+        # Of K scores only the differences may mean anything, and probabilities allow for that.
+        with contextlib.suppress(TypeError):
+            return model.probabilities(scores)
+    return (
+        scores
+        if needs == "scores"
+        else model.mean(scores)
+        if needs == "mean"
+        else model.probabilities(scores)
+    )

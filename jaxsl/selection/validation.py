@@ -1,0 +1,80 @@
+"""Cross-validation."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsl.core.model import Model
+from jaxsl.core.precision import full_precision
+from jaxsl.core.pytree import Pytree
+from jaxsl.core.status import Info
+from jaxsl.metrics.base import Metric
+from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
+from jaxsl.selection.settings import Stack
+from jaxsl.selection.splits import Splits, read_splits
+from jaxsl.selection.study import Study, require_metric, warn_of_failures
+
+
+class CrossValidation(Pytree):
+    """The metric on each split's test rows, never negated, and how each split's fit ended."""
+
+    scores: Array
+    info: Info
+
+
+def cross_validate(
+    model: Model,
+    X: Any,
+    y: Any,
+    splits: Splits,
+    *,
+    metric: Metric,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Array | None = None,
+    memory: float = DEFAULT_MEMORY,
+) -> CrossValidation:
+    """Fit on each split's training weights and score on its test weights, over one shared X.
+
+    `sample_weight` multiplies both. The fits run in chunks of about `memory` bytes of scratch.
+
+    >>> import jaxsl as sl
+    >>> X, y, splits = [[0], [1], [2], [3]], [0, 1, 2, 4], sl.selection.kfold(4, 2)
+    >>> error = sl.metrics.mean_absolute_error
+    >>> cross_validate(sl.LinearRegression(), X, y, splits, metric=error).scores.round(4).tolist()
+    [1.5, 0.5]
+    """
+    require_metric(metric)
+    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
+    splits = read_splits(splits, study.n_rows, study.data.X.dtype)
+    batch = np.arange(len(splits), dtype=np.int32)
+    result = map_within(memory, _validate_split, (study, splits, metric, model), batch)
+    warn_of_failures(result.info)
+    return result
+
+
+def validate_models(
+    study: Study, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
+) -> CrossValidation:
+    """For models of one structure: (models, splits)."""
+    pairs = tuple(np.indices((len(models), len(splits)), np.int32).reshape(2, -1))
+    flat = map_within(memory, _validate_pair, (study, splits, metric, Stack.of(models)), pairs)
+    return jax.tree.map(lambda a: a.reshape(len(models), len(splits), *a.shape[1:]), flat)
+
+
+@jax.jit
+@full_precision
+def _validate_split(shared: tuple[Study, Splits, Metric, Model], split: Array) -> CrossValidation:
+    study, splits, metric, model = shared
+    result = study.fit(model, splits.train[split])
+    score = study.measure(metric, model, study.scores(result), splits.test[split])
+    return CrossValidation(score, result.info)
+
+
+@jax.jit
+def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> CrossValidation:
+    return _validate_split((*shared[:3], shared[3].entry(pair[0])), pair[1])
