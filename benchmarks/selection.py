@@ -78,7 +78,7 @@ def bootstrap():
 
 
 def every_k():
-    """k = 1..25 x 5 folds on 10,000 MNIST digits. Votes are by inverse distance, so none is tied."""
+    """k = 1..25 x 5 folds on 10,000 MNIST digits, votes by inverse distance."""
     with np.load(data_path("mnist/mnist.npz")) as mnist:
         X, y = (
             mnist["x_train"][:10_000].reshape(10_000, -1).astype(np.float32),
@@ -118,7 +118,7 @@ def memory():
         )
     )
     converged = np.sum(search.status == sl.Status.CONVERGED)
-    yield f"{converged} fits converged in {seconds:.0f} s and {peak / 1e6:.0f} MB beyond the data, compilation included"
+    yield f"{converged} converged in {seconds:.0f} s and {peak / 1e6:.0f} MB, compiling included"
 
 
 CASES = [cross_validation, bootstrap, every_k, memory]

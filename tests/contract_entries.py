@@ -11,9 +11,9 @@ import jaxsl as sl
 class Entry(NamedTuple):
     """`model(h)` builds the model from a number in (0, 1), which must change its scores.
 
-    `response` is "real", "positive", "count", "binary" or "multiclass". A model with no traceable
-    number has `tunable=False`. Where a weight is not a repeat count, `repeats=False` tests zero
-    weights alone.
+    `response` is "real", "positive", "count", "binary", "multiclass" or "separable" (three
+    classes). A model with no traceable number has `tunable=False`. Where a weight is not a repeat
+    count, `repeats=False` tests zero weights alone.
     """
 
     model: Callable
@@ -48,10 +48,31 @@ ENTRIES = {
         ),
         "real",
     ),
+    "quantile": Entry(lambda h: sl.Linear(sl.losses.Quantile(0.21 + h)), "real"),
+    "lasso": Entry(lambda h: sl.LinearRegression(l1=h), "real"),
+    "perceptron": Entry(lambda h: sl.Perceptron(step_size=h), "separable"),
+    "one vs rest": Entry(lambda h: sl.OneVsRest(sl.Perceptron(step_size=h)), "separable"),
+    "one vs one": Entry(lambda h: sl.OneVsOne(sl.LinearRegression(l2=h)), "multiclass"),
+    "output code": Entry(
+        lambda h: sl.OutputCode(sl.Perceptron(step_size=h), decoding="loss"), "separable"
+    ),
     "differentiable": Entry(
         lambda h: sl.Differentiable(
             bent_line, {"level": 0.0, "slopes": jnp.zeros(3)}, sl.losses.Logistic(), l2=h
         ),
         "binary",
     ),
+    "lda": Entry(lambda h: sl.LDA(shrinkage=h), "multiclass"),
+    "qda": Entry(lambda h: sl.QDA(shrinkage=h), "multiclass"),
+    "k-nn classifier": Entry(
+        lambda h: sl.KNNClassifier(5, weights="kernel", bandwidth=5 * h),
+        "multiclass",
+        repeats=False,
+    ),
+    "k-nn regressor": Entry(
+        lambda h: sl.KNNRegressor(5, distance=sl.distances.Minkowski(1 + h), weights="distance"),
+        "real",
+        repeats=False,
+    ),
+    "local": Entry(lambda h: sl.LocalRegression(span=0.5 + h), "real"),
 }

@@ -28,12 +28,15 @@ class Trial:
             "count": rng.poisson(np.exp(signal / 2)).astype(dtype),
             "binary": (signal > 0).astype(np.int32),
             "multiclass": np.digitize(signal, [-0.6, 0.6]).astype(np.int32),
+            "separable": np.arange(N_ROWS, dtype=np.int32) % 3,
         }[entry.response]
+        if entry.response == "separable":
+            self.X += 8 * np.eye(entry.n_features, dtype=dtype)[self.y]
         self.ones = np.ones(N_ROWS, dtype)
         self.counts = rng.multinomial(N_ROWS, np.full(N_ROWS, 1 / N_ROWS)).astype(dtype)
 
     def run(self, h, X, y, weight):
-        classes = np.arange(3) if self.entry.response == "multiclass" else None
+        classes = np.arange(3) if self.entry.response in ("multiclass", "separable") else None
         model, key = self.entry.model(h), jax.random.key(0)
         result = sl.fit(model, X, y, sample_weight=weight, classes=classes, key=key)
         return sl.decision_function(result, self.queries), result.info.status

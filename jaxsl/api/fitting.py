@@ -9,13 +9,14 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxsl.api.outcome import void_unless, warn_unless_converged
+from jaxsl.api.outcome import raise_if_invalid, void_unless, warn_unless_converged
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.precision import full_precision
 from jaxsl.core.status import Info
 from jaxsl.inputs.arrays import as_numbers, working_dtype
+from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import Admitted, admit
@@ -55,13 +56,14 @@ def fit(
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", params, admitted.data.X.dtype)
     result = fit_admitted(admitted, init, key)
+    raise_if_invalid(result.model, result._state, result.info, result._labels)
     warn_unless_converged(result.info)
     return result
 
 
 def fit_admitted(admitted: Admitted, init: Any, key: Array | None) -> Fit:
     model, data, labels, names = admitted
-    model, (params, state), info = _fit(model, data, init, key)
+    model, (params, state), info = _fit(model, fittable(model, data), init, key)
     used_weights, used_offset = data.weight is not None, data.offset is not None
     return Fit(model, params, info, names, labels, state, data.X.origin, used_weights, used_offset)
 

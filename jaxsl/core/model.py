@@ -4,6 +4,7 @@ import enum
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
@@ -45,6 +46,13 @@ class Model(Pytree):
             hint = "; use X[:, None] for one column, or X[None] for one row" * (X.ndim == 1)
             raise ValueError(f"X must be (rows, columns), but its shape is {X.shape}{hint}.")
         return X
+
+    def check_rows(self, X: Any, required: np.ndarray) -> None:
+        """On the host: refuse any `required` row of a concrete X that the model cannot use."""
+
+    def explain_invalid(self, state: Any, classes: list[Any] | None) -> str | None:
+        """On the host: why `fit` itself found the data invalid, from the `state` that it left."""
+        return None
 
     def init_params(self, data: Dataset, key: Array | None) -> Any:
         raise NotImplementedError

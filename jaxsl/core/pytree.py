@@ -27,9 +27,16 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"static": True})
 
 
-def number(domain: Domain, *, default: Any = dataclasses.MISSING, max_ndim: int = 0) -> Any:
-    """Declare a traceable hyperparameter, which `fit` holds to `domain`."""
-    return dataclasses.field(default=default, metadata={"domain": domain, "max_ndim": max_ndim})
+def number(
+    domain: Domain,
+    *,
+    default: Any = dataclasses.MISSING,
+    max_ndim: int = 0,
+    to_fit: Domain | None = None,
+) -> Any:
+    """Declare a traceable hyperparameter, held to `domain` by every verb and `to_fit` by `fit`."""
+    metadata = {"domain": domain, "max_ndim": max_ndim, "to_fit": to_fit}
+    return dataclasses.field(default=default, metadata=metadata)
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static, number))

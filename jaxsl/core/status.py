@@ -37,6 +37,7 @@ class Info(Pytree):
         history: the iterates, if the solver was given `history=True`.
         rank: for a linear model, how many of its columns (the intercept among them) the data
             and the penalty determine.
+        members: for a wrapper, the reports of its two-class members, along the last axis.
     """
 
     status: Array
@@ -45,6 +46,7 @@ class Info(Pytree):
     optimality: Array
     history: History | None = None
     rank: Array | None = None
+    members: "Info | None" = None
 
     @property
     def converged(self) -> Array:

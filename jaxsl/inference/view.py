@@ -78,9 +78,7 @@ def innermost(model: Model) -> Linear | PolynomialRegression:
         raise TypeError(
             f"Inference serves linear models, not {type(model).__name__}; use a bootstrap."
         )
-    if isinstance(model, Linear) and (
-        not model.loss.smooth or getattr(model, "l1", None) is not None
-    ):
+    if isinstance(model, Linear) and (not model.loss.smooth or model.l1 is not None):
         raise TypeError(
             "Inference needs curvature, which a kinked loss or l1 hides; use a bootstrap."
         )

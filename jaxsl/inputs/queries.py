@@ -28,6 +28,8 @@ def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray |
     if X.shape[1:] != expected:
         given, fitted = (" x ".join(map(str, shape)) or "1" for shape in (X.shape[1:], expected))
         raise ValueError(f"X has {given} columns, but the model was fitted on {fitted}.")
+    if not is_traced(X):
+        result.model.check_rows(X, np.ones(len(X), bool))
     if offset is None and result._used_offset:
         raise ValueError(
             "This model was fitted with an offset, so it needs offset= here too; pass offset=0 "

@@ -64,6 +64,7 @@ def admit(
             finite = np.asarray(finite_rows(columns.values))
         if (bad := required & ~finite).any():
             refuse_row(X, columns, int(bad.argmax()), names)
+        model.check_rows(X, required)
 
     labels, remainder = None, None
     if model.task is Task.REGRESSION:

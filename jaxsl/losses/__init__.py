@@ -3,20 +3,27 @@
 from jaxsl.losses.base import Binary, Loss, Multiclass
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.families import Binomial, Gamma, NegativeBinomial, Poisson, Tweedie
+from jaxsl.losses.hinge import Hinge, MulticlassHinge, SquaredHinge
+from jaxsl.losses.piecewise import Absolute, Quantile
 from jaxsl.losses.regression import Huber, Squared
 
 __all__ = [
+    "Absolute",
     "Binary",
     "Binomial",
     "Gamma",
+    "Hinge",
     "Huber",
     "Logistic",
     "Loss",
     "Multiclass",
+    "MulticlassHinge",
     "NegativeBinomial",
     "Poisson",
     "Probit",
+    "Quantile",
     "Softmax",
     "Squared",
+    "SquaredHinge",
     "Tweedie",
 ]

@@ -14,7 +14,9 @@ from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import NON_NEGATIVE, number, static
 from jaxsl.losses.base import Loss, unusable_rows
 from jaxsl.models.loss_based import LossBased
+from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
+from jaxsl.solvers.suitability import guard_kinks, require_served
 from jaxsl.solvers.trees import minimize_tree
 
 
@@ -75,9 +77,9 @@ class Differentiable(LossBased):
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         start = self.init_params(data, key) if init is None else init
         start = jax.tree.map(lambda leaf: jnp.asarray(leaf, data.X.dtype), start)
-        return Solution(
-            *minimize_tree(lambda p: self.objective(p, data), start, self.solver, data.valid)
-        )
+        require_served(self.loss, self.solver or Auto(), is_linear=False)
+        found = minimize_tree(lambda p: self.objective(p, data), start, self.solver, data.valid)
+        return Solution(*guard_kinks(self.loss, found))
 
     def apply(self, params: Any, X: Columns) -> Array:
         scores = jnp.asarray(self.function(params, X.dense()), X.dtype)

@@ -32,7 +32,7 @@ class FirthRegression(Linear):
         is_logit = isinstance(self.loss, Binomial) and self.loss.link == "logit"
         if not (is_logit or isinstance(self.loss, Logistic)):
             raise TypeError(f"FirthRegression takes Logistic() or Binomial(), not {self.loss}.")
-        if getattr(self, "l1", None) is not None:
+        if self.l1 is not None:
             raise TypeError("FirthRegression takes no l1; use l2, or LogisticRegression(l1=).")
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:

@@ -15,6 +15,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Info
+from jaxsl.linalg.affine import scores_from
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.losses.base import FunctionLoss, Loss
@@ -124,12 +125,12 @@ class Linear(LossBased):
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
         _require_params(params, X.shape[1])
-        return _affine(X.values, params.coef, params.intercept + X.origin @ params.coef)
+        return X.values @ params.coef + (params.intercept + X.origin @ params.coef)[None]
 
     def apply_fitted(self, params: LinearParams, state: Anchor | None, X: Columns) -> Array:
         if state is None:
             return self.apply(params, X)
-        return _affine(X.relative_to(state.row), params.coef, state.above_level) + state.level[None]
+        return scores_from(state.row, X, params.coef) + state.above_level[None] + state.level[None]
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self.checked(params, data)
@@ -232,10 +233,6 @@ def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp
             "means one penalty for each feature; to try several penalties, use jax.vmap."
         )
     return jnp.full(n_features, penalty, dtype)
-
-
-def _affine(values: Array, coef: Array, level: Array) -> Array:
-    return values @ coef + level[None]
 
 
 def _require_params(params: Any, n_features: int, shape: tuple[int, ...] | None = None) -> None:

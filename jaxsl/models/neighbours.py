@@ -94,10 +94,15 @@ class KNN(Direct):
         places = jnp.argsort(itself, axis=1)[:, :k]
         return jax.tree.map(lambda array: jnp.take_along_axis(array, places, axis=1), found)
 
-    def shares(self, params: KNNParams, found: Neighbors) -> Array:
-        """Each neighbour's part in the prediction: (n, k), summing to one."""
-        weight = params.rows.weight[found.index]
-        votes = jax.vmap(self._closeness)(found.distance)
+    def scores_from(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
+        """Predict from the first k of the neighbours found, so that one search serves every k."""
+        raise NotImplementedError
+
+    def shares(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
+        """Each neighbour's part in the prediction, summing to one over the first k."""
+        counts = jnp.arange(found.index.shape[1], dtype=jnp.int32)[None] < k
+        weight = jnp.where(counts, params.rows.weight[found.index], 0)
+        votes = jnp.where(counts, jax.vmap(self._closeness)(found.distance), 0)
         is_sound = (jnp.isfinite(found.distance) & (votes >= 0)).all(axis=1, keepdims=True)
         # Where no neighbour has any closeness, none has more than another.
         votes = jnp.where((votes == 0).all(axis=1, keepdims=True), 1, votes) * weight
@@ -176,12 +181,13 @@ class KNNClassifier(KNN):
 
     def apply(self, params: KNNParams, X: Columns) -> Array:
         self.require_params(params, KNNParams)
+        found = self._search(params, X, self.k, params.rows.y.astype(jnp.int32))
+        return self.scores_from(params, found, self.k)
+
+    def scores_from(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
         assert params.n_classes is not None
-        labels = params.rows.y.astype(jnp.int32)
-        found = self._search(params, X, self.k, labels)
-        return jax.vmap(_vote, (0, 0, None))(
-            labels[found.index], self.shares(params, found), params.n_classes
-        )
+        labels, shares = params.rows.y[found.index].astype(jnp.int32), self.shares(params, found, k)
+        return jax.vmap(_vote, (0, 0, None))(labels, shares, params.n_classes)
 
     def probabilities(self, scores: Array) -> Array:
         return scores
@@ -201,8 +207,11 @@ class KNNRegressor(KNN):
         return Task.REGRESSION
 
     def apply(self, params: KNNParams, X: Columns) -> Array:
-        found = self._search(params, X, self.k)
-        return jnp.einsum("nk,nk...->n...", self.shares(params, found), params.rows.y[found.index])
+        return self.scores_from(params, self._search(params, X, self.k), self.k)
+
+    def scores_from(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
+        shares = self.shares(params, found, k)
+        return jnp.einsum("nk,nk...->n...", shares, params.rows.y[found.index])
 
 
 def _vote(labels: Array, shares: Array, n_classes: int) -> Array:

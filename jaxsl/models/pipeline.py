@@ -80,6 +80,9 @@ class Pipeline(Model):
         features = self.features(params.transforms, data)
         return poison_unless(features.valid, self.model.objective(params.model, features))
 
+    def explain_invalid(self, state: Any, classes: list[Any] | None) -> str | None:
+        return self.model.explain_invalid(state, classes)
+
     def mean(self, scores: Array) -> Array:
         return self.model.mean(scores)
 

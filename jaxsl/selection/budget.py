@@ -58,7 +58,8 @@ def _take(batch: Any, rows: Any) -> Any:
 def _largest_array(function: Callable[..., Any], shared: Any, batch: Any) -> int:
     """The bytes that each entry adds to the largest array of the mapped program."""
     probe = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((_PROBE, *leaf.shape[1:]), jax.typeof(leaf[:0]).dtype), batch
+        lambda leaf: jax.ShapeDtypeStruct((_PROBE, *leaf.shape[1:]), jax.typeof(leaf[:0]).dtype),
+        batch,
     )
     program = jax.make_jaxpr(lambda batch: jax.vmap(function, (None, 0))(shared, batch))(probe)
     return max(_batched_sizes(program.jaxpr, set()), default=_PROBE) // _PROBE + 1

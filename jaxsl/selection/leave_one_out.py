@@ -18,7 +18,7 @@ from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
-from jaxsl.selection.neighbours import left_out_scores, searches_exactly
+from jaxsl.selection.neighbours import can_skip_itself, left_out_scores
 from jaxsl.selection.study import Study, require_metric
 
 
@@ -63,9 +63,9 @@ def leave_one_out(
     """
     require_metric(metric)
     model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
-    is_searched, exact = searches_exactly(model) and not refit, True
+    is_searched, exact = can_skip_itself(model) and not refit, True
     if every_k and not is_searched:
-        raise TypeError("every_k is for k-NN with an exact search, and without refit.")
+        raise TypeError("every_k is for k-NN with a fixed distance, no shortlist and no refit.")
     if is_searched:
         scores, status = left_out_scores(study, model, every_k)
     elif _has_newton_step(model) and not refit:
@@ -79,7 +79,7 @@ def leave_one_out(
 
 def _has_newton_step(model: Model) -> bool:
     if isinstance(model, Linear) and not isinstance(model, FirthRegression):
-        return model.loss.smooth and getattr(model, "l1", None) is None
+        return model.loss.smooth and model.l1 is None
     return isinstance(model, PolynomialRegression)
 
 

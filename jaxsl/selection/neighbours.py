@@ -2,17 +2,16 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.dataset import add_offset
 from jaxsl.core.model import Model
 from jaxsl.core.precision import full_precision
-from jaxsl.core.status import Status
+from jaxsl.distances.base import Distance
 from jaxsl.metrics.base import Metric
 from jaxsl.models.neighbours import KNN
 from jaxsl.selection.settings import Stack, structure_of
@@ -20,16 +19,27 @@ from jaxsl.selection.splits import Splits
 from jaxsl.selection.study import Study
 
 
-def searches_exactly(model: Model) -> bool:
-    """Whether the neighbours for a smaller k are the first of those for a larger one."""
-    return isinstance(model, KNN) and not (model.shortlist or model.distance.shortlist)
-
-
-def differ_in_k_alone(models: Sequence[Model]) -> bool:
-    if not all(map(searches_exactly, models)):
+def has_nested_neighbours(model: Model) -> TypeGuard[KNN]:
+    """Whether the votes for a smaller k are the first of those for a larger one."""
+    if not isinstance(model, KNN) or callable(model.weights):
         return False
-    rest = [model.replace(k=1) for model in models]
-    return len(set(map(structure_of, rest))) == 1 and not Stack.of(rest).varying
+    return not (model.shortlist or model.distance.shortlist)
+
+
+def can_skip_itself(model: Model) -> TypeGuard[KNN]:
+    """Whether skipping a row in a search equals leaving it out: a distance may have learned it."""
+    return has_nested_neighbours(model) and type(model.distance).prepared is Distance.prepared
+
+
+def one_search_serves(study: Study, splits: Splits, models: Sequence[Model]) -> bool:
+    nested = list(filter(has_nested_neighbours, models))
+    if len(nested) < len(models):
+        return False
+    rest = [model.replace(k=1) for model in nested]
+    live = slice(None) if study.data.weight is None else np.asarray(study.data.weight) > 0
+    fewest = np.count_nonzero(np.asarray(splits.train)[:, live], axis=1).min()
+    is_alike = len(set(map(structure_of, rest))) == 1 and not Stack.of(rest).varying
+    return is_alike and max(model.k for model in nested) <= fewest
 
 
 def validate_every_k(
@@ -56,20 +66,13 @@ def validate_every_k(
 def _validate_split(
     study: Study, metric: Metric, model: KNN, ks: Array, train: Array, test: Array, rows: Array
 ) -> tuple[Array, Array]:
-    result, held_out = (
-        study.fit(model.replace(k=1), train),
-        study.replace(data=study.data.take(rows)),
-    )
-    n_live = jnp.sum(study.weighted(train).weight > 0)  # type: ignore[operator]
-    found = model.neighbors(result.params, held_out.data.tamed(), model.k, allow_fewer=True)
+    result, held_out = study.fit(model, train), study.replace(data=study.data.take(rows))
+    found = model.neighbors(result.params, held_out.data.tamed(), model.k)
 
     def score(k: Array) -> Array:
-        scores = add_offset(model.scores_from(result.params, found, k), held_out.data.offset)
-        return held_out.measure(metric, model, scores, test)
+        return held_out.measure(metric, model, model.scores_from(result.params, found, k), test)
 
-    enough = ks <= n_live
-    status = jnp.where(enough, result.info.status, jnp.int32(Status.INVALID_INPUT))
-    return jnp.where(enough, lax.map(score, ks), jnp.nan), status
+    return lax.map(score, ks), jnp.full(len(ks), result.info.status)
 
 
 @functools.partial(jax.jit, static_argnames="every_k")
@@ -79,7 +82,5 @@ def left_out_scores(study: Study, model: KNN, every_k: bool) -> tuple[Array, Arr
     result = study.fit(model)
     found = model.neighbors(result.params, None, model.k)
     ks = jnp.arange(1 if every_k else model.k, model.k + 1, dtype=jnp.int32)
-    scores = lax.map(
-        lambda k: add_offset(model.scores_from(result.params, found, k), study.data.offset), ks
-    )
+    scores = lax.map(lambda k: model.scores_from(result.params, found, k), ks)
     return scores if every_k else scores[0], result.info.status

@@ -18,7 +18,7 @@ from jaxsl.inputs.arrays import is_traced
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
 from jaxsl.selection.budget import DEFAULT_MEMORY
-from jaxsl.selection.neighbours import differ_in_k_alone, validate_every_k
+from jaxsl.selection.neighbours import one_search_serves, validate_every_k
 from jaxsl.selection.settings import read_grid, structure_of, with_settings
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.study import Study, require_metric
@@ -133,7 +133,7 @@ def _validate(
     models = [checked(model, study.data.X.dtype) for model in models]
     if len({model.task is Task.REGRESSION for model in models}) > 1:
         raise ValueError("The grid mixes regressions and classifiers.")
-    if differ_in_k_alone(models):
+    if one_search_serves(study, splits, models):
         return validate_every_k(study, splits, metric, models)
     groups = collections.defaultdict(list)
     for index, model in enumerate(models):

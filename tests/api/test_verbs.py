@@ -113,3 +113,10 @@ def test_importing_changes_no_setting_and_loads_no_extra():
         "assert not {'pandas', 'sklearn', 'matplotlib'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_a_batch_predicts_without_a_copy_of_x_for_each_entry(grid):
+    queries = jax.ShapeDtypeStruct((1000, 2), np.float32)
+    program = str(jax.make_jaxpr(sl.decision_function)(grid, queries))
+    assert "f32[2,3,1000]" in program
+    assert "3,1000,2]" not in program

@@ -19,6 +19,7 @@ from jaxsl.solvers.point import Point
 # With more parameters than this, the classes get a block each and are not coupled.
 _MAX_COUPLED = 1024
 _SHIFT_ROUNDINGS = 100
+_MAX_GRAM_PRODUCTS = 2**32
 
 
 class Metric(NamedTuple):
@@ -111,7 +112,8 @@ def _factors(
     if n_outputs > 1 and problem.n_parameters <= _MAX_COUPLED:
         factor = _factor(_coupled_gram(problem, x, weight), moment.ravel(), ridge.ravel())
         return jax.tree.map(lambda leaf: leaf[None], factor)
-    count = max(sample_size(problem) // n_outputs, 8 * n_columns)
+    affordable = _MAX_GRAM_PRODUCTS // n_columns**2
+    count = max(min(sample_size(problem) // n_outputs, affordable), 8 * n_columns)
 
     def one_output(columns: tuple[Array, Array, Array]) -> InverseRoot:
         return _factor(_sample_gram(problem, columns[0], count), *columns[1:])
