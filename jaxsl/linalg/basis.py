@@ -76,6 +76,7 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     Where that is singular, the basis spans the solutions whose coefficients, the intercept
     apart, have the least norm.
     """
+    design = design.for_gram()
     gram, scale = _gram_in_range(design.cached(), weight, ridge)
     unit, rescale = equilibrate(gram)
     to_unit = scale * jnp.where(rescale > 0, rescale, 1)

@@ -11,9 +11,10 @@ from jax import Array, lax
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
 
-# A CPU block stays in cache between the two products of a gradient. An accelerator wants few
-# launches, so there the block only bounds the scratch memory.
+# A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
+# share a larger one between cores. On an accelerator the block only bounds the scratch memory.
 _CPU_BLOCK_ELEMENTS = 2**15
+_CPU_GRAM_BLOCK_ELEMENTS = 2**19
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**20
 _ACCELERATOR_BLOCK_ELEMENTS = 2**27
@@ -32,6 +33,7 @@ class Design(Pytree):
     centre: Array | None = None
     basis: Array | None = None
     intercept: bool = static(default=False)
+    cpu_block_elements: int = static(default=_CPU_BLOCK_ELEMENTS)
 
     @property
     def n_rows(self) -> int:
@@ -106,6 +108,10 @@ class Design(Pytree):
     def scaled(self, scale: Array) -> "Design":
         """Written out, with each column multiplied by its `scale`."""
         return Design(_capped(self.dense() * scale[None]))
+
+    def for_gram(self) -> Self:
+        """The same matrix, read in the blocks that suit a Gram matrix."""
+        return self.replace(cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS)
 
     def take(self, rows: Array) -> "Design":
         return self.replace(values=self.values[rows])
@@ -185,7 +191,7 @@ class Design(Pytree):
             return max(1, _ACCELERATOR_BLOCK_ELEMENTS // width)
         if self.n_rows * width <= _CPU_WHOLE_ELEMENTS:
             return self.n_rows
-        return max(_CPU_BLOCK_ROWS, width, _CPU_BLOCK_ELEMENTS // width)
+        return max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
 
 
 class ByColumn(Design):

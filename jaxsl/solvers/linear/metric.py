@@ -130,7 +130,7 @@ def _sample_gram(problem: LinearProblem, weight: Array, count: int) -> Array:
     design, weight = problem.design, _shared(problem, weight)
     if design.n_rows > count:
         design, weight = design.take(spread_rows(weight, count)), jnp.ones(count, weight.dtype)
-    return design.total(lambda block, w, _: block.gram(w), weight)
+    return design.for_gram().total(lambda block, w, _: block.gram(w), weight)
 
 
 def _coupled_gram(problem: LinearProblem, x: Array, weight: Array) -> Array:
