@@ -9,7 +9,7 @@ demo: $(VENV)/.has-core
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist loadfile $(TESTS)
+	$(BIN)/python -m pytest -q -n auto --dist worksteal $(TESTS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

@@ -1,12 +1,10 @@
 """The MNIST digits of LeCun, Cortes and Burges, from the folder that JAXSL_DATA names."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 
-_DATA = Path(os.environ.get("JAXSL_DATA", Path(__file__).parents[2] / "shared" / "data"))
-PATH = _DATA / "mnist" / "mnist.npz"
+from tests.support import DATA
+
+PATH = DATA / "mnist" / "mnist.npz"
 MISSING = f"skipped: there is no {PATH}; set JAXSL_DATA to the folder of real data"
 
 

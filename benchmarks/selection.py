@@ -10,9 +10,9 @@ from sklearn.neighbors import KNeighborsClassifier
 
 import jaxsl as sl
 from benchmarks._harness import largest_difference, ours, peak_memory, peer, timed
+from benchmarks._mnist import load_mnist
 from benchmarks._synthetic import logistic_data
 from tests import tables
-from tests.support import data_path
 
 
 def cross_validation():
@@ -79,11 +79,7 @@ def bootstrap():
 
 def every_k():
     """k = 1..25 x 5 folds on 10,000 MNIST digits, votes by inverse distance."""
-    with np.load(data_path("mnist/mnist.npz")) as mnist:
-        X, y = (
-            mnist["x_train"][:10_000].reshape(10_000, -1).astype(np.float32),
-            mnist["y_train"][:10_000],
-        )
+    X, y = (array[:10_000] for array in load_mnist(flat=True)[0])
     ks, splits = list(range(1, 26)), sl.selection.kfold(len(X), 5)
     votes = {"weights": "distance"}
     latest = {}

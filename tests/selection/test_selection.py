@@ -234,6 +234,19 @@ def test_tuning_finds_the_best_penalty_for_each_feature(dtype):
     assert tuned.score < min(error(np.full(3, l2)) for l2 in np.geomspace(0.01, 10, 7))
 
 
+def test_tuning_a_bandwidth_beats_a_grid_of_them():
+    model, splits = (
+        sl.Pipeline([sl.features.RBF(20.0)], RIDGE.replace(l2=1e-3)),
+        selection.kfold(60, 3),
+    )
+    path = "transforms.0.bandwidth"
+    tuned = selection.tune(model, X[:, :1], Y, splits, over=path)
+    grid = {path: np.geomspace(0.3, 30, 12)}
+    search = selection.grid_search(model, X[:, :1], Y, splits, grid=grid, metric=MSE, refit=False)
+    # The model's own loss is half the squared error.
+    assert 0.98 < 2 * tuned.score / search.mean.min() < 1.001
+
+
 def test_mistakes_are_named():
     splits = selection.kfold(60, 5)
     with pytest.raises(TypeError, match="needs labels, and this LinearRegression is a regression"):

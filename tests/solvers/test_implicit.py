@@ -49,3 +49,13 @@ def test_a_fit_that_did_not_converge_has_no_believable_derivative():
         ).params.coef[0]
 
     assert np.isnan(jax.jit(jax.grad(slope))(jnp.ones(2))).all()
+
+
+def test_forward_derivatives_in_y_and_a_loss_parameter_whatever_the_solver(dtype):
+    # The last row is in the straight part, so the level is (0 + 1 + 2 + delta) / 3.
+    def level(delta, y):
+        model = sl.Linear(sl.losses.Huber(delta=delta), solver=sl.solvers.GradientDescent())
+        return sl.fit(model, np.zeros((4, 1)), y).params.intercept
+
+    slopes = jax.jit(jax.jacfwd(level, (0, 1)))(2.0, jnp.array([0.0, 1, 2, 50]))
+    assert_close(np.hstack(slopes), [1 / 3, 1 / 3, 1 / 3, 1 / 3, 0], 1e-5, 1e-12)
