@@ -87,6 +87,10 @@ class Reduction(Model):
             X = base.arrange(X)
         return X
 
+    def check_rows(self, X: Any, required: np.ndarray) -> None:
+        for base in self.bases:
+            base.check_rows(X, required)
+
     def init_params(self, data: Dataset, key: Array | None) -> ReductionParams:
         members = self._map(lambda base, rows, _, key: base.init_params(rows, key), data, None, key)
         return self._params(members, data)
