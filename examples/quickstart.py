@@ -14,7 +14,7 @@ X_train, y_train, X_test, y_test = X[:200], y[:200], X[200:], y[200:]
 result = sl.fit(sl.LogisticRegression(l2=0.01), X_train, y_train)
 print(f"{sl.Status(result.info.status.item()).name} in {result.info.n_iter} steps")
 print("labels:  ", sl.predict(result, X_test[:4]))
-print("P(spam): ", np.round(sl.predict_proba(result, X_test[:4])[:, 1], 3))
+print("P(spam): ", *(f"{p:.3f}" for p in sl.predict_proba(result, X_test[:4])[:, 1]))
 
 penalties = jnp.geomspace(1e-3, 10, 9)
 path = jax.vmap(lambda l2: sl.fit(sl.LogisticRegression(l2=l2), X_train, y_train))(penalties)
