@@ -18,7 +18,7 @@ from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.lasso.quadratic import Quadratic, minimise_quadratic
 from jaxsl.solvers.line_search import Backtracking, Line, Trial
-from jaxsl.solvers.linear.newton import _damped_curvature as damped_curvature
+from jaxsl.solvers.linear.newton import damped_curvature as damped_curvature
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import Sizes
 from jaxsl.solvers.linear.separation import can_separate, recedes, separates

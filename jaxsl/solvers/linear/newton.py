@@ -114,7 +114,7 @@ def _newton_step(
         y, offset = rows
         scores = with_offset(block.matvec(coordinates), offset)
         terms = problem.rows.terms(scores, y, shares)
-        terms = terms._replace(curvature=_damped_curvature(terms, damping))
+        terms = terms._replace(curvature=damped_curvature(terms, damping))
         hessian = block.block_gram(problem.rows.pin_shifts(terms.curvature))
         sizes = Sizes.of(terms, scores, shares)
         return (terms.value.sum(), block.rmatvec(terms.slope), hessian, sizes), scores
@@ -132,7 +132,7 @@ def _newton_step(
     return _Step(direction, scores, change, value, -inner(gradient, direction), sizes)
 
 
-def _damped_curvature(terms: Terms, damping: Array) -> Array:
+def damped_curvature(terms: Terms, damping: Array) -> Array:
     """Move each row's curvature up toward that of the parabola that touches zero.
 
     A row where the loss is straight, as in Huber's tails, or concave has none of its own. At full
