@@ -1,8 +1,5 @@
 """Absolute error and the hinge, with the objective within 1e-6 of its minimum, relatively."""
 
-import os
-from pathlib import Path
-
 import jax
 import numpy as np
 import statsmodels.api as sm
@@ -12,9 +9,9 @@ from sklearn.svm import LinearSVC
 import jaxsl as sl
 from benchmarks._harness import ours, peer
 from benchmarks._synthetic import correlated_columns
+from tests.support import DATA
 
 TOLERANCE = 1e-6
-DATA = Path(os.environ.get("JAXSL_DATA", Path(__file__).parents[2] / "shared" / "data"))
 A9A = DATA / "a9a" / "train.svm"
 
 

@@ -8,7 +8,7 @@ from sklearn.multiclass import OneVsRestClassifier
 
 import jaxsl as sl
 from benchmarks._harness import ours, peer
-from benchmarks.margins import DATA
+from tests.support import DATA
 
 TOLERANCE = 1e-4
 L2 = 1e-4
