@@ -57,6 +57,11 @@ class Dataset(Pytree):
         return relative / relative.sum()
 
     @property
+    def row_weights(self) -> Array:
+        """The user's weights, or ones."""
+        return jnp.ones(len(self.y), self.X.dtype) if self.weight is None else self.weight
+
+    @property
     def total_weight(self) -> Array:
         return jnp.asarray(len(self.y) if self.weight is None else self.weight.sum(), self.X.dtype)
 

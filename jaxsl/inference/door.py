@@ -12,7 +12,7 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status
-from jaxsl.inference.view import innermost
+from jaxsl.inference.view import served_model
 from jaxsl.inputs.arrays import as_array, is_traced
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
@@ -59,7 +59,7 @@ def admit_training_rows(
     dispersion: Any = None,
     **choices: Any,
 ) -> tuple[Dataset, Method]:
-    innermost(result.model)
+    served_model(result.model)
     if result._used_weights and sample_weight is None:
         raise ValueError(
             "This model was fitted with weights, so it needs the same sample_weight= here."

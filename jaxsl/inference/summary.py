@@ -16,7 +16,7 @@ from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
 from jaxsl.inference.information import Information
 from jaxsl.inference.sandwich import Sandwich, sandwich_of
 from jaxsl.inference.table import Summary
-from jaxsl.inference.view import View, innermost, view_of
+from jaxsl.inference.view import View, served_model, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.losses.regression import Squared
 from jaxsl.models.pipeline import Pipeline
@@ -178,6 +178,6 @@ def _names(result: Fit, count: int) -> tuple[str, ...]:
         for step in model.transforms:
             names = names and step.names(names)
         model = model.model
-    if names and isinstance(innermost(model), PolynomialRegression):
+    if names and isinstance(served_model(model), PolynomialRegression):
         names = tuple(names[0] + f"^{power}" * (power > 1) for power in range(1, count + 1))
     return names or tuple(f"feature{j}" for j in range(count))

@@ -19,7 +19,7 @@ from jaxsl.losses.base import Loss
 from jaxsl.losses.regression import Squared
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
-from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.pipeline import Pipeline, innermost
 from jaxsl.models.polynomial import PolynomialRegression, exact_response
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
@@ -70,10 +70,9 @@ class View(Pytree):
         return jax.vmap(one, -1, -1)(self.x, self.coef, problem.y, problem.offset, self.response)
 
 
-def innermost(model: Model) -> Linear | PolynomialRegression:
+def served_model(model: Model) -> Linear | PolynomialRegression:
     """The model whose coefficients are reported, if inference can serve it."""
-    if isinstance(model, Pipeline):
-        return innermost(model.model)
+    model = innermost(model)
     if not isinstance(model, Linear | PolynomialRegression):
         raise TypeError(
             f"Inference serves linear models, not {type(model).__name__}; use a bootstrap."
@@ -90,7 +89,7 @@ def view_of(result: Fit, data: Dataset) -> View:
     while isinstance(model, Pipeline):
         data = model.features(params.transforms, data)
         model, params = model.model, params.model
-    model = innermost(model)
+    model = served_model(model)
     if isinstance(model, Linear):
         view = _linear_view(model, params, result._state, data)
     else:
@@ -129,7 +128,9 @@ def _linear_view(model: Linear, params: Any, anchor: Any, data: Dataset) -> View
             0 if problem.offset is None else problem.offset
         )
     ok = jnp.int32(Status.CONVERGED)
-    return View(problem, x, coef, to_user, _weight(data), response, centre, ok, model.fit_intercept)
+    return View(
+        problem, x, coef, to_user, data.row_weights, response, centre, ok, model.fit_intercept
+    )
 
 
 def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
@@ -149,11 +150,7 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
     to_user = form.basis.to_powers(Doubled.of(jnp.eye(len(zeros), dtype=zeros.dtype)), form.origin)
     response = (y - y[jnp.argmax(data.shares), None]).high
     ok = jnp.int32(Status.CONVERGED)
-    return View(problem, zeros, coef, to_user, _weight(data), response, None, ok, True)
-
-
-def _weight(data: Dataset) -> Array:
-    return jnp.ones(len(data.y), data.X.dtype) if data.weight is None else data.weight
+    return View(problem, zeros, coef, to_user, data.row_weights, response, None, ok, True)
 
 
 def _has_objective(view: View, result: Fit) -> Array:

@@ -153,7 +153,7 @@ def audit(model: Model, data: Dataset, finite: Array | None, allow_one_class: bo
     response = model.support.contains(data.y) if data.n_classes is None else data.y >= 0
     for holds in (response, None if data.offset is None else jnp.isfinite(data.offset)):
         sound &= True if holds is None else holds.reshape(len(sound), -1).all(axis=1)
-    weight = jnp.ones(len(sound), data.X.dtype) if data.weight is None else data.weight
+    weight = data.row_weights
     live = weight > 0
     valid = jnp.all((sound | ~live) & NON_NEGATIVE.contains(weight)) & live.any() & in_domain(model)
     if data.n_classes is None or allow_one_class:

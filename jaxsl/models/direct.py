@@ -35,10 +35,6 @@ class Direct(Model):
             )
 
 
-def row_weights(data: Dataset) -> Array:
-    return jnp.ones(len(data.y), data.X.dtype) if data.weight is None else data.weight
-
-
 def solved(data: Dataset, params: Any, state: Any, sound: Array) -> Solution:
     """The solution, or NaN and `INVALID_INPUT` unless it is `sound`."""
     status = jnp.where(sound, Status.CONVERGED.value, Status.INVALID_INPUT.value).astype(jnp.int32)

@@ -16,7 +16,7 @@ from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree, number, static
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener
-from jaxsl.models.direct import Direct, row_weights
+from jaxsl.models.direct import Direct
 
 
 class Gaussians(Pytree):
@@ -144,7 +144,7 @@ class GaussianDiscriminant(Direct):
     def classes_of(self, data: Dataset) -> tuple[Classes, Array]:
         """The rows in their classes, with weights of at most one, and the weight of one row."""
         assert data.n_classes is not None
-        weight = row_weights(data)
+        weight = data.row_weights
         unit = 1 / lax.stop_gradient(weight.max())
         return Classes.of(data.X.values, data.y, weight * unit, data.n_classes), unit
 

@@ -7,7 +7,6 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.pytree import Pytree
-from jaxsl.models.direct import row_weights
 
 
 class Memory(Pytree):
@@ -20,7 +19,7 @@ class Memory(Pytree):
     @classmethod
     def of(cls, data: Dataset) -> Self:
         y = jnp.where(jnp.isfinite(data.y), data.y, 0)
-        return cls(data.tamed(), y, row_weights(data))
+        return cls(data.tamed(), y, data.row_weights)
 
     def relative(self, queries: Columns) -> Array:
         """Queries measured from the same origin as `X.values`."""

@@ -139,7 +139,7 @@ class Perceptron(Model):
 def _rows(data: Dataset, x: Array) -> _Rows:
     n_rows = len(data.y)
     zero = jnp.zeros((n_rows, *x.shape[1:]) if x.shape[1] > 1 else n_rows, x.dtype)
-    weight = jnp.ones(n_rows, x.dtype) if data.weight is None else data.weight
+    weight = data.row_weights
     return _Rows(data.y, weight, add_offset(zero, data.offset).reshape(n_rows, -1))
 
 

@@ -113,3 +113,7 @@ class Pipeline(Model):
             learned.append(step.learn(X, data.shares, step_key))
             data = data.replace(X=step.apply(learned[-1], X))
         return tuple(learned), model_key
+
+
+def innermost(model: Model) -> Model:
+    return innermost(model.model) if isinstance(model, Pipeline) else model

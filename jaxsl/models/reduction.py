@@ -171,7 +171,7 @@ def agreement(scores: Array, code: Array) -> Array:
 def _member_data(base: Model, data: Dataset, sides: Array, sees_all: np.bool_) -> Dataset:
     side, dtype = sides[data.y], data.X.dtype
     if not sees_all:
-        weight = jnp.ones(len(side), dtype) if data.weight is None else data.weight
+        weight = data.row_weights
         data = data.replace(weight=jnp.where(side == 0, 0, weight))
     if base.task is Task.REGRESSION:
         if base.support is not FINITE:

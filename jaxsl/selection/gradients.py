@@ -23,9 +23,10 @@ from jaxsl.losses.base import mean_loss
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.probabilities import roc_auc
 from jaxsl.models.loss_based import LossBased
+from jaxsl.models.pipeline import innermost
 from jaxsl.selection.settings import setting, with_settings
 from jaxsl.selection.splits import Splits, read_splits
-from jaxsl.selection.study import Study, innermost, require_metric
+from jaxsl.selection.study import Study, require_metric
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.gradient import LBFGS
 from jaxsl.solvers.trees import minimize_tree

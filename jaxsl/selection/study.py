@@ -22,7 +22,7 @@ from jaxsl.inputs.scoring import Scored
 from jaxsl.inputs.training import Admitted, admit, audit
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
-from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.pipeline import innermost
 
 
 class Study(Pytree):
@@ -68,7 +68,7 @@ class Study(Pytree):
         self, metric: Metric, model: Model, scores: Array, weight: Array | None = None
     ) -> Array:
         data = self.weighted(weight)
-        weight = jnp.ones(self.n_rows, scores.dtype) if data.weight is None else data.weight
+        weight = data.row_weights
         y, prediction = data.y, _prediction(metric, model, scores, data.n_classes)
         if not metric.is_own:
             if metric.formula is deviance.formula and metric.loss is None:
@@ -80,10 +80,6 @@ class Study(Pytree):
         value = jnp.asarray(metric(y, prediction, sample_weight=weight), scores.dtype)
         undecided = jnp.isnan(scores).reshape(self.n_rows, -1).any(axis=1)
         return jnp.where(jnp.any(undecided & (weight > 0)), jnp.nan, value)
-
-
-def innermost(model: Model) -> Model:
-    return innermost(model.model) if isinstance(model, Pipeline) else model
 
 
 def warn_of_failures(info: Info) -> None:
@@ -117,10 +113,6 @@ def _prediction(metric: Metric, model: Model, scores: Array, n_classes: int | No
         # Of K scores only the differences may mean anything, and probabilities allow for that.
         with contextlib.suppress(TypeError):
             return model.probabilities(scores)
-    return (
-        scores
-        if needs == "scores"
-        else model.mean(scores)
-        if needs == "mean"
-        else model.probabilities(scores)
-    )
+    if needs == "scores":
+        return scores
+    return model.mean(scores) if needs == "mean" else model.probabilities(scores)
