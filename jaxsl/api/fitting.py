@@ -10,11 +10,11 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxsl.api.outcome import raise_if_invalid, void_unless, warn_unless_converged
+from jaxsl.core.compiling import compiled, compiled_with, is_eager
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.precision import full_precision
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, Status
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
@@ -63,16 +63,23 @@ def fit(
 
 def fit_admitted(admitted: Admitted, init: Any, key: Array | None) -> Fit:
     model, data, labels, names = admitted
-    model, (params, state), info = _fit(model, fittable(model, data), init, key)
+    data = fittable(model, data)
+    # Outside a transform the status can be read, so remedies are compiled only if they are needed.
+    hasty = is_eager() and model.hasty(data) is not None
+    held, (params, state), info = _fit(model, data, init, key, hasty)
+    if hasty and int(info.status) != Status.CONVERGED:
+        held, (params, state), info = _fit(model, data, init, key, False)
     used_weights, used_offset = data.weight is not None, data.offset is not None
-    return Fit(model, params, info, names, labels, state, data.X.origin, used_weights, used_offset)
+    return Fit(held, params, info, names, labels, state, data.X.origin, used_weights, used_offset)
 
 
-@jax.jit
-@full_precision
-def _fit(model: Model, data: Dataset, init: Any, key: Array | None) -> tuple[Model, Any, Info]:
+@compiled_with("hasty")
+def _fit(
+    model: Model, data: Dataset, init: Any, key: Array | None, hasty: bool
+) -> tuple[Model, Any, Info]:
+    method = (hasty and model.hasty(data)) or model
     # Data that the user's own jit closes over would be constant-folded, for seconds.
-    solution = model.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
+    solution = method.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
     return model, *void_unless(data.valid, (solution.params, solution.state), solution.info)
 
 
@@ -102,8 +109,7 @@ def minimize(
     return params, info
 
 
-@jax.jit
-@full_precision
+@compiled
 def _minimize(fun: Partial, init: Any, args: Any, solver: Solver | None) -> tuple[Any, Info]:
     finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(init)]
     valid = jnp.stack([in_domain(solver), *finite]).all()

@@ -1,17 +1,15 @@
 """Predicting from a Fit. Over a batch of fits, every result has the batch axes first."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.fit import Fit
-from jaxsl.core.precision import full_precision
 from jaxsl.inputs.arrays import is_traced
 from jaxsl.inputs.queries import admit_queries, require_fit
 
@@ -58,8 +56,7 @@ def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
     return _read(_probabilities, result, *admit_queries(result, X, offset))
 
 
-@functools.partial(jax.jit, static_argnames="reading")
-@full_precision
+@compiled_with("reading")
 def _read(reading: Reading, result: Fit, X: Columns, offset: Array | None) -> Array:
     def read_one(result: Fit) -> Array:
         scores = result.model.apply_fitted(result.params, result._state, X)
@@ -84,7 +81,7 @@ def _index(result: Fit, scores: Array) -> Array:
     return result.model.positions(scores)
 
 
-@jax.jit
+@compiled
 def _look_up(classes: Array, index: Array) -> Array:
     labels = jnp.take_along_axis(classes, index.clip(0), axis=-1)
     return jnp.where(index < 0, jnp.nan, labels) if classes.dtype.kind == "f" else labels

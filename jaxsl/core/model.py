@@ -54,6 +54,10 @@ class Model(Pytree):
         """On the host: why `fit` itself found the data invalid, from the `state` that it left."""
         return None
 
+    def hasty(self, data: Dataset) -> "Model | None":
+        """A model that compiles sooner, and gives the same fit to `data` whenever it converges."""
+        return None
+
     def init_params(self, data: Dataset, key: Array | None) -> Any:
         raise NotImplementedError
 

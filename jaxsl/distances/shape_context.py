@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
-from optax.assignment import hungarian_algorithm
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.domains import UNIT_INTERVAL
@@ -208,6 +207,8 @@ def _partners(cost: Array, outlier_cost: ArrayLike) -> Array:
     n, m = cost.shape
     n_dummies = max(n - m, 0) + int(_OUTLIER_SHARE * min(n, m))
     cost = jnp.hstack([cost, jnp.full((n, n_dummies), outlier_cost, cost.dtype)])
+    from optax.assignment import hungarian_algorithm  # Slow to import.
+
     # NaN compares false with everything, which could keep the search for a path going for ever.
     with jax.numpy_dtype_promotion("standard"):
         rows, columns = hungarian_algorithm(lax.stop_gradient(jnp.nan_to_num(cost, posinf=0)))

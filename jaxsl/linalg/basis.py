@@ -76,8 +76,16 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     Where that is singular, the basis spans the solutions whose coefficients, the intercept
     apart, have the least norm.
     """
-    design = design.for_gram()
-    gram, scale = _gram_in_range(design.cached(), weight, ridge)
+    scaled, unit, collinear = scaled_basis(design, weight, ridge)
+    to_unit = jnp.diagonal(scaled.matrix)
+    return only_if(
+        collinear, lambda: _orthonormal(design.for_gram(), weight, ridge, unit, to_unit), scaled
+    )
+
+
+def scaled_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, Array, Array]:
+    """A basis that only scales the columns, the Gram matrix in it, and whether it falls short."""
+    gram, scale = _gram_in_range(design.for_gram().cached(), weight, ridge)
     unit, rescale = equilibrate(gram)
     to_unit = scale * jnp.where(rescale > 0, rescale, 1)
     factor = inverse_root(unit, epsilon(unit) / 4)
@@ -88,8 +96,7 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
         kept=jnp.ones(design.n_columns, bool),
         rotated=jnp.array(False),
     )
-    collinear = factor.inflation > _BENIGN_INFLATION
-    return only_if(collinear, lambda: _orthonormal(design, weight, ridge, unit, to_unit), scaled)
+    return scaled, unit, factor.inflation > _BENIGN_INFLATION
 
 
 def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, Array]:

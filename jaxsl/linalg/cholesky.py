@@ -8,6 +8,9 @@ from jaxsl.core.batching import repeat_while
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
 
+# Up to this size a loop is as quick as LAPACK, which takes a fifth of a second to load.
+_MAX_ELIMINATED = 16
+
 
 class InverseRoot(Pytree):
     """A matrix whose `root.T @ root` is the inverse.
@@ -33,16 +36,48 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
 def inverse_root(matrix: Array, shift: float) -> InverseRoot:
     """Invert `matrix + shift * diag(matrix)`, raising the shift until that is definite."""
     lower, scale = _factorise(matrix, shift)
-    identity = jnp.eye(len(matrix), dtype=matrix.dtype)
-    root = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
-    inflation = jnp.where(scale > 0, jnp.sum(root**2, axis=0), jnp.inf).max()
-    return InverseRoot(root * scale[None], inflation)
+    return _rescaled(_inverted(lower), scale)
+
+
+def bare_inverse_root(matrix: Array) -> InverseRoot:
+    """Invert `matrix` as it is. Unless it is definite, the inflation is infinite."""
+    unit, scale = equilibrate(matrix)
+    if len(matrix) <= _MAX_ELIMINATED:
+        return _rescaled(_eliminated(unit), scale)
+    return _rescaled(_inverted(lax.linalg.cholesky(unit, symmetrize_input=False)), scale)
 
 
 def solve_definite(matrix: Array, vector: Array) -> Array:
     """Solve with the nearest shift of `matrix` that is definite; a zero column gets zero."""
     lower, scale = _factorise(matrix, epsilon(matrix))
     return scale * cho_solve((lower, True), scale * vector)
+
+
+def _rescaled(root: Array, scale: Array) -> InverseRoot:
+    inflation = jnp.sum(root**2, axis=0)
+    inflation = jnp.where((scale > 0) & (inflation >= 0), inflation, jnp.inf).max()
+    return InverseRoot(root * scale[None], inflation)
+
+
+def _inverted(lower: Array) -> Array:
+    identity = jnp.eye(len(lower), dtype=lower.dtype)
+    return lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+
+
+def _eliminated(matrix: Array) -> Array:
+    """The inverse of the Cholesky factor, by elimination on `[matrix, identity]`."""
+    size = len(matrix)
+    rows = jnp.arange(size, dtype=jnp.int32)[:, None]
+
+    def eliminate(k: Array, both: Array) -> Array:
+        column = lax.dynamic_slice_in_dim(both, k, 1, axis=1, allow_negative_indices=False)
+        row = lax.dynamic_slice_in_dim(both, k, 1, allow_negative_indices=False)
+        pivot = lax.dynamic_slice_in_dim(row, k, 1, axis=1, allow_negative_indices=False)
+        return both - jnp.where(rows > k, column / pivot, 0) * row
+
+    start = jnp.hstack([matrix, jnp.eye(size, dtype=matrix.dtype)])
+    both = lax.fori_loop(jnp.int32(0), jnp.int32(size - 1), eliminate, start)
+    return both[:, size:] / jnp.sqrt(jnp.diagonal(both))[:, None]
 
 
 def _factorise(matrix: Array, shift: float) -> tuple[Array, Array]:

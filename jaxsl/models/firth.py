@@ -35,6 +35,9 @@ class FirthRegression(Linear):
         if self.l1 is not None:
             raise TypeError("FirthRegression takes no l1; use l2, or LogisticRegression(l1=).")
 
+    def hasty(self, data: Dataset) -> None:
+        return None
+
     def problem(self, data: Dataset) -> LinearProblem:
         # The prior's derivatives take high powers of every row, deleted ones too.
         return super().problem(data.replace(X=data.tamed()))

@@ -1,5 +1,6 @@
 """Any loss on a linear score."""
 
+import math
 from dataclasses import KW_ONLY, field
 from typing import Any
 
@@ -22,8 +23,9 @@ from jaxsl.losses.base import FunctionLoss, Loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.regression import Squared
 from jaxsl.models.loss_based import LossBased
-from jaxsl.solvers.auto import Auto
+from jaxsl.solvers.auto import Auto, Hasty
 from jaxsl.solvers.base import Solver
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.lasso.path import along_paths
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
@@ -76,6 +78,11 @@ class Linear(LossBased):
     l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1)
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
+
+    def hasty(self, data: Dataset) -> "Linear | None":
+        size = (data.X.shape[1] + self.fit_intercept) * math.prod(self.score_shape(data))
+        has_remedies = self.solver is None and self.l1 is None and size <= MAX_DENSE_HESSIAN
+        return self.replace(solver=Hasty()) if has_remedies and self.loss.smooth else None
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         shape, dtype = self.score_shape(data), data.X.dtype

@@ -57,6 +57,10 @@ class Pipeline(Model):
     def support(self) -> Domain:
         return self.model.support
 
+    def hasty(self, data: Dataset) -> Model | None:
+        model = self.model.hasty(data)
+        return None if model is None else self.replace(model=model)
+
     def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
         learned, key = self._learn(data, key)
         return PipelineParams(learned, self.model.init_params(self.features(learned, data), key))

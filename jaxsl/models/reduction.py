@@ -91,6 +91,10 @@ class Reduction(Model):
         for base in self.bases:
             base.check_rows(X, required)
 
+    def hasty(self, data: Dataset) -> Model | None:
+        base = None if isinstance(self.base, tuple) else self.base.hasty(data)
+        return None if base is None else self.replace(base=base)
+
     def init_params(self, data: Dataset, key: Array | None) -> ReductionParams:
         members = self._map(lambda base, rows, _, key: base.init_params(rows, key), data, None, key)
         return self._params(members, data)

@@ -1,5 +1,7 @@
 """The default solver, which picks a method from the shape of the problem."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -12,15 +14,17 @@ from jaxsl.solvers.gradient import LBFGS
 from jaxsl.solvers.interior_point import InteriorPoint
 from jaxsl.solvers.lasso.newton import proximal_newton
 from jaxsl.solvers.lasso.problem import LassoProblem
-from jaxsl.solvers.least_squares import LeastSquares
+from jaxsl.solvers.least_squares import LeastSquares, hasty_least_squares
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.newton import exact_newton
+from jaxsl.solvers.linear.plain import plain_newton
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.sampled import sampled_descent
 from jaxsl.solvers.linear.separation import with_separation
 from jaxsl.solvers.loop import RUNNING, Run, first_status
 from jaxsl.solvers.newton import Newton
 
+Ranked = tuple[Run, Array]
 _MAX_NEWTON_PARAMETERS = 64
 
 
@@ -47,24 +51,37 @@ class Auto(Iterative):
         x = problem.informed_start(start)
         tol = self.tolerance(epsilon(x) ** 0.5)
 
-        def finish(run: Run) -> tuple[Run, Array]:
+        def sampled(wary: bool) -> Run:
+            cold = start is None
+            return sampled_descent(problem, x, self.begin, tol, self.max_iter, cold=cold, wary=wary)
+
+        def careful(run: Run) -> Ranked:
             return exact_newton(problem, run, Backtracking(), tol, self.max_iter)
 
-        if _is_small(problem):
-            run, rank = finish(self.begin(x, problem.value(x)))
-            return run.x, run.report(rank)
+        def afresh() -> Ranked:
+            return careful(self.begin(x, problem.value(x)))
 
-        can_hand_over = problem.n_parameters <= MAX_DENSE_HESSIAN
-        run = sampled_descent(
-            problem, x, self.begin, tol, self.max_iter, cold=start is None, wary=can_hand_over
-        )
-        if not can_hand_over:
+        if problem.n_parameters > MAX_DENSE_HESSIAN:
+            run = sampled(wary=False)
             return run.x, with_separation(problem, run).report()
-        gave_up = run.status == Status.STALLED.value
-        resumed = run.replace(status=first_status((gave_up, RUNNING), otherwise=run.status))
-        full_rank = jnp.int32(problem.design.n_columns)
-        run, rank = only_if(gave_up, lambda: finish(resumed), (run, full_rank))
+        if not _is_small(problem):
+            quick = sampled(wary=True)
+            gave_up = quick.status == Status.STALLED.value
+            resumed = quick.replace(status=first_status((gave_up, RUNNING), otherwise=quick.status))
+            run, rank = self.rescue(problem, quick, gave_up, lambda: careful(resumed))
+        elif self.history:
+            run, rank = afresh()
+        else:
+            quick = plain_newton(problem, x, tol, self.max_iter)
+            gave_up = (quick.status != Status.CONVERGED.value) & problem.valid
+            run, rank = self.rescue(problem, quick, gave_up, afresh)
         return run.x, run.report(rank)
+
+    def rescue(
+        self, problem: LinearProblem, run: Run, gave_up: Array, remedy: Callable[[], Ranked]
+    ) -> Ranked:
+        """`remedy()` where the quick method gave up. It converges only at full rank."""
+        return only_if(gave_up, remedy, (run, jnp.int32(problem.design.n_columns)))
 
     def solve_lasso(self, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
         x = problem.smooth.informed_start(start)
@@ -73,9 +90,26 @@ class Auto(Iterative):
         return run.x, run.report()
 
 
+class Hasty(Auto):
+    """`Auto` without its remedies, which are most of what it compiles and are seldom needed.
+
+    Where this converges, `Auto` gives the same answer.
+    """
+
+    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        if LeastSquares.serves(problem):
+            return hasty_least_squares(problem)
+        return super().solve_linear(problem, start)
+
+    def rescue(
+        self, problem: LinearProblem, run: Run, gave_up: Array, remedy: Callable[[], Ranked]
+    ) -> Ranked:
+        return run, jnp.int32(problem.design.n_columns)
+
+
 def _is_small(problem: LinearProblem) -> bool:
     """Whether Hessians on all the rows cost about as little as a sample's would."""
     rows, columns, size = problem.design.n_rows, problem.design.n_columns, problem.n_parameters
-    tall = rows >= max(2**14, 200 * columns)
+    tall = rows >= max(2**14, 200 * columns) and rows * size**2 > 2**26
     costly = rows * size**2 > 2**27 and rows >= 32 * columns
-    return not (tall or costly or size > MAX_DENSE_HESSIAN)
+    return not (tall or costly)

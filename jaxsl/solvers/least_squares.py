@@ -1,5 +1,6 @@
 """The direct solver for squared error."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 from jaxsl.core.batching import any_entry, repeat_while
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info, Status
-from jaxsl.linalg.basis import RANK_ROUNDINGS, find_basis
+from jaxsl.linalg.basis import RANK_ROUNDINGS, Basis, find_basis, scaled_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.losses.regression import Squared
@@ -54,16 +55,36 @@ class _Refinement(NamedTuple):
     going: Array
 
 
+def hasty_least_squares(problem: LinearProblem) -> tuple[Array, Info]:
+    """What `LeastSquares` gives, but STALLED where the columns need whitening."""
+    if _is_wide(problem.design):
+        return _solve_wide(problem)
+    basis, _, collinear = scaled_basis(problem.design, problem.shares, problem.ridge)
+    x, info = _refined(problem, basis, lambda x: problem.point(x.high)[1:3])
+    return x, info.replace(status=first_status((collinear, Status.STALLED), otherwise=info.status))
+
+
 def _solve(problem: LinearProblem) -> tuple[Array, Info]:
     basis = find_basis(problem.design, problem.shares, problem.ridge)
+
+    def evaluate(x: Doubled) -> tuple[Array, Array]:
+        return lax.cond(
+            any_entry(basis.rotated),
+            lambda: _doubled_evaluation(problem, x),
+            lambda: problem.point(x.high)[1:3],
+        )
+
+    return _refined(problem, basis, evaluate)
+
+
+def _refined(
+    problem: LinearProblem, basis: Basis, evaluate: Callable[[Doubled], tuple[Array, Array]]
+) -> tuple[Array, Info]:
+    """Take Newton's steps, with the value and the gradient that `evaluate` gives."""
     units = jnp.abs(basis.inverse).max(axis=0)[:, None]
 
     def refine(last: _Refinement) -> _Refinement:
-        value, gradient = lax.cond(
-            any_entry(basis.rotated),
-            lambda: _doubled_evaluation(problem, last.x),
-            lambda: problem.point(last.x.high)[1:3],
-        )
+        value, gradient = evaluate(last.x)
         step = -basis.whitener @ (basis.whitener.T @ gradient)
         # Doubled, or its rounding would leak into the weak directions at every step.
         x = last.x + Doubled.of(step)

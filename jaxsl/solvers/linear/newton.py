@@ -60,9 +60,7 @@ def exact_newton(
         coordinates = last.coordinates + jnp.where(trial.step > 0, trial.step * step.direction, 0)
         x = basis.matrix @ coordinates
 
-        unit = step.sizes.score_unit
-        relative = safe_divide(jnp.abs(step.change), unit + 0.01 * jnp.abs(step.scores))
-        optimality = jnp.where(problem.shares[:, None] > 0, relative, 0).max()
+        optimality = step.sizes.largest_change(step.scores, step.change, problem.shares)
         is_long = optimality > _LONG_STEP
         rounding = eps * line.magnitude + (4 * eps * step.sizes.score) ** 2 * step.sizes.curvature
         at_floor = (step.decrement <= rounding) & (step.decrement >= 0.8 * last.decrement)
@@ -79,7 +77,8 @@ def exact_newton(
             has_settled = step.decrement <= eps**0.5 * first_value
 
             def proof() -> Array:
-                endless = recedes(problem, direction, eps**0.25 * _LONG_STEP * unit)
+                negligible = eps**0.25 * _LONG_STEP * step.sizes.score_unit
+                endless = recedes(problem, direction, negligible)
                 return separates(problem, x) | (has_settled & endless)
 
             separated = only_if(active & is_long & is_flat, proof, separated)

@@ -52,6 +52,11 @@ class Sizes(NamedTuple):
         """
         return safe_divide(self.slope, self.curvature) + 0.01 * self.score
 
+    def largest_change(self, scores: Array, change: Array, shares: Array) -> Array:
+        """The most that `change` moves a live row's score, relative to a change that matters."""
+        relative = safe_divide(jnp.abs(change), self.score_unit + 0.01 * jnp.abs(scores))
+        return jnp.where(shares[:, None] > 0, relative, 0).max()
+
 
 class RowLoss(Pytree):
     """A loss on (n, K) scores, where K is 1 for a `loss` that takes a scalar."""
