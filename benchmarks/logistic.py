@@ -1,19 +1,19 @@
 """Logistic regression in float32, with every coefficient within 1e-3 of a float64 reference."""
 
-import glum
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
+from scipy.special import logsumexp
+from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 
 import jaxsl as sl
 from benchmarks._harness import largest_difference, ours, peer
+from benchmarks._mnist import load_mnist
+from benchmarks._peers import LOGISTIC_SOLVERS, TOLERANCE, TOLS, glum_coef, logistic_cv
 from benchmarks._synthetic import logistic_data
-
-TOLERANCE = 1e-3
-PEER_TOLS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
-SOLVERS = ("newton-cholesky", "lbfgs", "newton-cg")
+from tests import tables
+from tests.support import expected
 
 
 def sklearn_coef(X, y, solver="newton-cholesky", tol=1e-10):
@@ -33,20 +33,15 @@ def large():
     timing = ours("jaxsl, X a JAX array", lambda: our_coef(*on_device), error, TOLERANCE)
     yield timing
     yield ours("jaxsl, X in NumPy", lambda: our_coef(X, y), error, TOLERANCE)
-    for solver in SOLVERS:
+    for solver in LOGISTIC_SOLVERS:
         yield peer(
             f"scikit-learn {solver}",
             lambda tol, solver=solver: sklearn_coef(X, y, solver, tol),
             error,
             TOLERANCE,
-            PEER_TOLS[1:],
+            TOLS[1:],
         )
-
-    def glum_coef(tol):
-        model = glum.GeneralizedLinearRegressor(family="binomial", alpha=0, gradient_tol=tol)
-        return model.fit(X, y).coef_
-
-    yield peer("glum", glum_coef, error, TOLERANCE, PEER_TOLS)
+    yield peer("glum", lambda tol: glum_coef("binomial", X, y, tol), error, TOLERANCE, TOLS)
     scratch = jax.jit(our_coef).lower(*on_device).compile().memory_analysis().temp_size_in_bytes
     yield f"scratch memory of the compiled fit: {scratch / X.nbytes:.2f} of X"
     product, vector = jax.jit(jnp.matmul), jnp.ones(128)
@@ -79,13 +74,13 @@ def many_small():
 
     batched, data = jax.jit(jax.vmap(our_coef)), (jnp.asarray(X), jnp.asarray(y))
     yield ours("jaxsl, vmap", lambda: batched(*data), error, TOLERANCE)
-    for solver in SOLVERS:
+    for solver in LOGISTIC_SOLVERS:
         yield peer(
             f"scikit-learn {solver} loop",
             lambda tol, solver=solver: [sklearn_coef(*pair, solver, tol) for pair in pairs],
             error,
             TOLERANCE,
-            PEER_TOLS[1:],
+            TOLS[1:],
             scale=20,
         )
 
@@ -98,18 +93,8 @@ def sweep():
     Cs = 1 / (np.geomspace(1, 1e-5, 20) * len(folds[0][0]))
 
     def cross_validated(X, solver, tol):
-        model = LogisticRegressionCV(
-            Cs=Cs,
-            cv=folds,
-            solver=solver,
-            tol=tol,
-            max_iter=1000,
-            refit=False,
-            l1_ratios=(0,),
-            scoring="accuracy",
-            use_legacy_attributes=False,
-        )
-        return model.fit(X, y).coefs_paths_.reshape(5, 20, -1)[..., :-1]
+        model = logistic_cv(X, y, Cs, folds, solver, tol, "accuracy")
+        return model.coefs_paths_.reshape(5, 20, -1)[..., :-1]
 
     @jax.jit
     def swept(X, y, weights):
@@ -122,14 +107,57 @@ def sweep():
     error = largest_difference(cross_validated(X.astype(float), "newton-cholesky", 1e-10))
     data = jnp.asarray(X), jnp.asarray(y), weights
     yield ours("jaxsl, vmap", lambda: swept(*data), error, TOLERANCE)
-    for solver in SOLVERS:
+    for solver in LOGISTIC_SOLVERS:
         yield peer(
             f"LogisticRegressionCV {solver}",
             lambda tol, solver=solver: cross_validated(X, solver, tol),
             error,
             TOLERANCE,
-            PEER_TOLS[2:],
+            TOLS[2:],
         )
 
 
-CASES = [large, growth, many_small, sweep]
+def adult():
+    """The census table, 30,162 x 34, from NumPy, against R's coefficients."""
+    reference = expected("adult")["R"]["logit"]
+    X, y = tables.adult("train", reference["terms"])
+    X, y = np.ascontiguousarray(X), (y == y.max()).to_numpy(np.int32)
+    error, single = largest_difference(reference["coef"][1:]), X.astype(np.float32)
+    yield ours("jaxsl", lambda: our_coef(single, y), error, TOLERANCE)
+    yield peer("glum", lambda tol: glum_coef("binomial", single, y, tol), error, TOLERANCE, TOLS)
+    # In float32 it finds the Hessian ill-conditioned, and falls back on a method that fails.
+    yield peer(
+        "scikit-learn newton-cholesky, float64",
+        lambda tol: sklearn_coef(X, y, tol=tol),
+        error,
+        TOLERANCE,
+        TOLS,
+    )
+
+
+def softmax():
+    """MNIST, 60,000 x 784, l2 = 1e-4. The error is the excess over the peer's objective."""
+    (X, y), _ = load_mnist(flat=True)
+    X, l2, reached = X / 255, 1e-4, []
+
+    def objective(coef, intercept):
+        coef = np.asarray(coef, float)
+        scores = X @ coef + np.asarray(intercept)
+        losses = logsumexp(scores, axis=1) - scores[np.arange(len(y)), y]
+        return losses.mean() + l2 / 2 * np.sum(coef**2)
+
+    def record(model):
+        reached.append(objective(model.coef_.T, model.intercept_))
+        return 0
+
+    model = LogisticRegression(C=1 / (l2 * len(X)), solver="newton-cg")
+    yield peer("scikit-learn newton-cg", lambda _: model.fit(X, y), record, 0)
+    yield ours(
+        "jaxsl, to convergence",
+        lambda: sl.fit(sl.SoftmaxRegression(l2=l2), X, y).params,
+        lambda params: objective(params.coef, params.intercept) - reached[0],
+        0,
+    )
+
+
+CASES = [large, growth, many_small, sweep, adult, softmax]

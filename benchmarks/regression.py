@@ -1,6 +1,5 @@
 """Least squares and GLMs in float32, with every coefficient within 1e-3 of a float64 reference."""
 
-import glum
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,16 +7,9 @@ from sklearn.linear_model import GammaRegressor, PoissonRegressor, Ridge
 
 import jaxsl as sl
 from benchmarks._harness import largest_difference, ours, peer
+from benchmarks._peers import TOLERANCE, TOLS, glum_coef
 from benchmarks._synthetic import correlated_columns
 from tests import tables
-
-TOLERANCE = 1e-3
-PEER_TOLS = (1e-2, 1e-3, 1e-4, 1e-5, 1e-6, 1e-7)
-
-
-def glum_coef(family, X, y, tol, offset=None):
-    model = glum.GeneralizedLinearRegressor(family=family, alpha=0, gradient_tol=tol)
-    return model.fit(X, y, offset=offset).coef_
 
 
 def ridge():
@@ -48,10 +40,8 @@ def claim_frequency():
         return peer_model.fit(X, y / exposure, sample_weight=exposure).coef_
 
     yield ours("jaxsl", lambda: sl.fit(model, X, y, offset=offset).params.coef, error, TOLERANCE)
-    yield peer(
-        "glum", lambda tol: glum_coef("poisson", X, y, tol, offset), error, TOLERANCE, PEER_TOLS
-    )
-    yield peer("scikit-learn newton-cholesky", sklearn_coef, error, TOLERANCE, PEER_TOLS)
+    yield peer("glum", lambda tol: glum_coef("poisson", X, y, tol, offset), error, TOLERANCE, TOLS)
+    yield peer("scikit-learn newton-cholesky", sklearn_coef, error, TOLERANCE, TOLS)
 
 
 def claim_severity():
@@ -64,8 +54,8 @@ def claim_severity():
         return GammaRegressor(alpha=0, solver="newton-cholesky", tol=tol).fit(X, y).coef_
 
     yield ours("jaxsl", lambda: sl.fit(model, X, y).params.coef, error, TOLERANCE)
-    yield peer("glum", lambda tol: glum_coef("gamma", X, y, tol), error, TOLERANCE, PEER_TOLS)
-    yield peer("scikit-learn newton-cholesky", sklearn_coef, error, TOLERANCE, PEER_TOLS)
+    yield peer("glum", lambda tol: glum_coef("gamma", X, y, tol), error, TOLERANCE, TOLS)
+    yield peer("scikit-learn newton-cholesky", sklearn_coef, error, TOLERANCE, TOLS)
 
 
 def many_responses():
@@ -88,7 +78,7 @@ def many_responses():
         lambda tol: [glum_coef("poisson", X, y, tol) for y in Y[:100]],
         error,
         TOLERANCE,
-        PEER_TOLS,
+        TOLS,
         scale=50,
     )
 

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import statsmodels.api as sm
-from sklearn.linear_model import LogisticRegressionCV
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsClassifier
 
 import jaxsl as sl
 from benchmarks._harness import largest_difference, ours, peak_memory, peer, timed
 from benchmarks._mnist import load_mnist
+from benchmarks._peers import logistic_cv
 from benchmarks._synthetic import logistic_data
 from tests import tables
 
@@ -22,18 +22,8 @@ def cross_validation():
     penalties = np.geomspace(1, 1e-5, 20)
 
     def peer_scores(X, solver, tol):
-        model = LogisticRegressionCV(
-            Cs=1 / (penalties * n_train),
-            cv=KFold(5),
-            solver=solver,
-            tol=tol,
-            max_iter=1000,
-            refit=False,
-            l1_ratios=(0,),
-            scoring="neg_log_loss",
-            use_legacy_attributes=False,
-        )
-        return -model.fit(X, y).scores_.reshape(5, 20).T
+        model = logistic_cv(X, y, 1 / (penalties * n_train), KFold(5), solver, tol, "neg_log_loss")
+        return -model.scores_.reshape(5, 20).T
 
     @jax.jit
     def our_scores(X, y, splits):

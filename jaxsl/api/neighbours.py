@@ -1,13 +1,10 @@
 """The neighbours behind a k-NN prediction."""
 
-import functools
 from typing import Any
 
-import jax
-
+from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.precision import full_precision
 from jaxsl.core.pytree import require_count
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.models.neighbours import KNN
@@ -35,7 +32,6 @@ def neighbors(result: Fit, X: Any = None, *, k: int | None = None) -> Neighbors:
     return _neighbors(result, None if X is None else admit_queries(result, X, None)[0], k)
 
 
-@functools.partial(jax.jit, static_argnames="k")
-@full_precision
+@compiled_with("k")
 def _neighbors(result: Fit, X: Columns | None, k: int) -> Neighbors:
     return result.map(lambda one: one.model.neighbors(one.params, X, k))  # type: ignore[attr-defined]

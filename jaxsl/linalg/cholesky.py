@@ -55,7 +55,7 @@ def solve_definite(matrix: Array, vector: Array) -> Array:
 
 def _rescaled(root: Array, scale: Array) -> InverseRoot:
     inflation = jnp.sum(root**2, axis=0)
-    inflation = jnp.where((scale > 0) & (inflation >= 0), inflation, jnp.inf).max()
+    inflation = jnp.where((scale > 0) & ~jnp.isnan(inflation), inflation, jnp.inf).max()
     return InverseRoot(root * scale[None], inflation)
 
 

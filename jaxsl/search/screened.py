@@ -3,31 +3,40 @@
 `|x|^2 + |q|^2 - 2 x.q` is quick, but cancels. Less a bound on its rounding, it is a floor under
 each squared distance. The groups of rows with the lowest floors are measured directly, and the
 answer is proved if its k-th row is below the floor of every other group. Any query that is left
-unproved is searched directly.
+unproved is searched directly. Wide rows are first screened along their principal axes alone.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry
+from jaxsl.core.batching import any_entry, only_if
 from jaxsl.core.precision import epsilon
 from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import Distance
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.search.direct import direct_search, keys_to, least
+from jaxsl.search.projection import principal_axes, projection_slack
 
 _BLOCK_ROWS = 1024
 _TILE_QUERIES = 1024
 _FLOORS_PER_TILE = 2**23
 _MEASURED_ELEMENTS = 2**19
 _SPARE_GROUPS = 4
+_RESCREENED_QUERIES = 256
 _REDONE_QUERIES = 16
 # Below this many differences in all, measuring them is as quick, and compiles sooner.
 _WORTH_SCREENING = 2**22
 _FEWEST_QUERIES = 4
+_WIDE = 192
+
+# Each query's k positions, and whether they are proved.
+_Found = tuple[Array, Array]
+_Search = Callable[[Array], _Found]
 
 
 class _Layout(NamedTuple):
@@ -37,76 +46,114 @@ class _Layout(NamedTuple):
     group: int
     chosen: int
 
+    def fits(self, n_rows: int) -> bool:
+        return 4 * self.chosen * self.group <= n_rows
+
+
+class _Space(NamedTuple):
+    """The rows, and the `points` that they become when embedded about `middle`."""
+
+    distance: Distance
+    rows: Array
+    live: Array
+    middle: Array
+    points: Array
+
 
 def exact_search(distance: Distance, rows: Array, live: Array, queries: Array, k: int) -> Array:
     """What `direct_search` gives, by the quickest way that the distance allows."""
-    layout = _layout(len(rows), rows[0].size, k)
+    layout = _layout(len(rows), rows[0].size, k + _SPARE_GROUPS)
     is_large = len(queries) >= _FEWEST_QUERIES and len(queries) * rows.size >= _WORTH_SCREENING
-    if not (distance.embeds and is_large and 4 * layout.chosen * layout.group <= len(rows)):
+    if not (distance.embeds and is_large and layout.fits(len(rows))):
         return direct_search(distance, rows, live, queries, k)
-    index, proved = _screened(distance, rows, live, queries, k, layout)
-    unproved = ~proved & jnp.isfinite(queries).reshape(len(queries), -1).all(axis=1)
-    return _redone(distance, rows, live, queries, index, unproved)
+
+    def directly(queries: Array) -> _Found:
+        return direct_search(distance, rows, live, queries, k), jnp.ones(len(queries), bool)
+
+    middle = typical_row(rows.reshape(len(rows), -1), live.astype(rows.dtype))
+    middle = middle.reshape(rows.shape[1:])
+    space = _Space(distance, rows, live, middle, distance.embed(rows, middle))
+    screened = _screen(space, k, layout)
+    projected = _projected(space, queries, k)
+    if projected is None:
+        found = screened(queries)
+    else:
+        found = _redone(screened, queries, projected, _RESCREENED_QUERIES)
+    return _redone(directly, queries, found, _REDONE_QUERIES)[0]
 
 
-def _redone(
-    distance: Distance, rows: Array, live: Array, queries: Array, index: Array, unproved: Array
-) -> Array:
-    """Search the unproved queries directly, a few at a time, for as long as any are left."""
-    size, count = min(len(queries), _REDONE_QUERIES), unproved.sum(dtype=jnp.int32)
+def _projected(space: _Space, queries: Array, k: int) -> _Found | None:
+    """A first, cheaper screen of wide rows; None where there are too few queries to repay it."""
+    n_rows, width = space.points.shape
+    layout = _layout(n_rows, width, 3 * (k + _SPARE_GROUPS))
+    if width < _WIDE or len(queries) < 4 * width or n_rows < 16 * width or not layout.fits(n_rows):
+        return None
+    axes, hold_enough = principal_axes(space.points, space.live, width // 3)
+    nothing = jnp.zeros((len(queries), k), jnp.int32), jnp.zeros(len(queries), bool)
+    return only_if(hold_enough, lambda: _screen(space, k, layout, axes)(queries), nothing)
+
+
+def _redone(search: _Search, queries: Array, found: _Found, size: int) -> _Found:
+    """Search for the unproved queries again, `size` at a time, for as long as any are left."""
+    unproved = ~found[1] & jnp.isfinite(queries).reshape(len(queries), -1).all(axis=1)
+    size, count = min(len(queries), size), unproved.sum(dtype=jnp.int32)
     (waiting,) = jnp.nonzero(unproved, size=len(queries))
 
-    def redo(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        done, index = state
+    def redo(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
+        done, found = state
         which = lax.dynamic_slice_in_dim(waiting, done, size)
-        found = direct_search(distance, rows, live, queries[which], index.shape[1])
-        return done + size, index.at[which].set(found)
+        latest = search(queries[which])
+        return done + size, jax.tree.map(lambda old, new: old.at[which].set(new), found, latest)
 
-    return lax.while_loop(lambda state: any_entry(state[0] < count), redo, (jnp.int32(0), index))[1]
+    return lax.while_loop(lambda state: any_entry(state[0] < count), redo, (jnp.int32(0), found))[1]
 
 
-def _layout(n_rows: int, width: int, k: int) -> _Layout:
+def _layout(n_rows: int, width: int, chosen: int) -> _Layout:
     # Larger groups leave fewer floors to choose among, and more rows to measure.
-    chosen = k + _SPARE_GROUPS
     balance = math.sqrt(4 * n_rows / (chosen * width))
     group = 2 ** min(6, max(0, round(math.log2(balance))))
     return _Layout(min(_BLOCK_ROWS, n_rows // group * group), group, chosen)
 
 
-def _screened(
-    distance: Distance, rows: Array, live: Array, queries: Array, k: int, layout: _Layout
-) -> tuple[Array, Array]:
-    n_rows, (block, group, chosen) = len(rows), layout
-    middle = typical_row(rows.reshape(n_rows, -1), live.astype(rows.dtype)).reshape(rows.shape[1:])
-    points, centre = distance.embed(rows, middle), distance.embed(middle[None], middle)
-    deflation = 1 - (points.shape[1] + 16) * epsilon(rows)
-    firsts = jnp.arange(0, n_rows, block, dtype=jnp.int32)
+def _screen(space: _Space, k: int, layout: _Layout, axes: Array | None = None) -> _Search:
+    """Prepare a search whose floors come from all the coordinates, or from those along `axes`."""
+    (distance, rows, live, middle, points), (block, group, chosen) = space, layout
+    centre = distance.embed(middle[None], middle)
+    slack = (points.shape[1] + 16) * epsilon(rows) if axes is None else projection_slack(axes)
+    firsts = jnp.arange(0, len(rows), block, dtype=jnp.int32)
     # The last block steps back to be whole, and passes over the rows it repeats.
-    starts = jnp.minimum(firsts, n_rows - block)
+    starts = jnp.minimum(firsts, len(rows) - block)
     members = starts[:, None] + jnp.arange(block, dtype=jnp.int32)[None]
     counts = live[members] & (members >= firsts[:, None])
 
     def centred(start: Array) -> Array:
         return lax.dynamic_slice_in_dim(points, start, block) - centre
 
-    lengths = lax.map(lambda start: jnp.sum(centred(start) ** 2, axis=1), starts)
-    halves = jnp.where(counts, deflation * lengths / 2, jnp.inf)
+    def placed(point: Array) -> tuple[Array, Array, Array]:
+        """Its coordinates, its own term of a floor, and its squared length."""
+        shadow, length = point if axes is None else point @ axes, jnp.sum(point**2, axis=-1)
+        return shadow, jnp.sum(shadow**2, axis=-1) - slack * length, length
+
+    shadows, terms, lengths = lax.map(lambda start: placed(centred(start)), starts)
+    halves = jnp.where(counts, terms / 2, jnp.inf)
     # Where squares overflow, a floor says nothing.
     in_range = jnp.where(counts, lengths, 0).max() < jnp.finfo(rows.dtype).max / 8
 
     def screen(query: Array) -> tuple[Array, Array]:
-        point = (distance.embed(query[None], middle) - centre)[0]
+        point, term, _ = placed((distance.embed(query[None], middle) - centre)[0])
 
         def best_in_groups(part: tuple[Array, Array]) -> Array:
-            start, half = part
-            counted = jnp.where(half[:, None] < jnp.inf, centred(start), 0)
+            # All the coordinates are centred again each time, since keeping them would copy X.
+            coordinates, half = centred(part[0]) if axes is None else part[0], part[1]
+            counted = jnp.where(half[:, None] < jnp.inf, coordinates, 0)
             return (counted @ point - half).reshape(-1, group).max(axis=1)
 
-        scores, groups = lax.top_k(lax.map(best_in_groups, (starts, halves)).ravel(), chosen)
+        best = lax.map(best_in_groups, (starts if axes is None else shadows, halves))
+        scores, groups = lax.top_k(best.ravel(), chosen)
         # Slicing what top_k gives would make XLA sort the whole row, at several times the cost.
-        return jnp.sort(groups), deflation * jnp.sum(point**2) - 2 * scores.min()
+        return jnp.sort(groups), term - 2 * scores.min()
 
-    def measure(task: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+    def measure(task: tuple[Array, Array, Array]) -> _Found:
         query, groups, floor = task
         index, is_counted = (
             table.reshape(-1, group)[groups].ravel() for table in (members, counts)
@@ -114,7 +161,11 @@ def _screened(
         keys, index = least(keys_to(distance, query, rows[index], is_counted), index, k)
         return index, in_range & (keys.max() < floor) & jnp.isfinite(floor)
 
-    per_query = max(members.size // group, _FLOORS_PER_TILE // _TILE_QUERIES)
-    groups, floors = map_rows(screen, queries, tile_size(len(queries), per_query, _FLOORS_PER_TILE))
-    tile = tile_size(len(queries), chosen * group * rows[0].size, _MEASURED_ELEMENTS)
-    return map_rows(measure, (queries, groups, floors), tile)
+    def search(queries: Array) -> _Found:
+        per_query = max(members.size // group, _FLOORS_PER_TILE // _TILE_QUERIES)
+        tile = tile_size(len(queries), per_query, _FLOORS_PER_TILE)
+        groups, floors = map_rows(screen, queries, tile)
+        tile = tile_size(len(queries), chosen * group * rows[0].size, _MEASURED_ELEMENTS)
+        return map_rows(measure, (queries, groups, floors), tile)
+
+    return search

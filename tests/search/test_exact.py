@@ -79,6 +79,19 @@ def test_every_distance_finds_scipys_neighbours_among_the_live_rows(distance, op
     assert_exact(search(X, queries, distance, live), distances)
 
 
+@pytest.mark.parametrize("noise", [0, 0.3, 3], ids=["flat", "nearly flat", "round"])
+def test_wide_rows_are_searched_exactly_however_much_lies_off_their_main_axes(noise, rng):
+    centres = rng.normal(size=(N_ROWS + 800, 6))
+    # In a crowd, rows differ only in what a projection leaves out.
+    centres[::7] = centres[0]
+    points = centres @ rng.normal(size=(6, 200)) + noise * rng.normal(size=(len(centres), 200))
+    queries, X = np.split(points.astype(np.float32) + 50, [800])
+    live = rng.random(N_ROWS) < 0.9
+    distances = np.where(live, cdist(queries, X), np.inf)
+    X[np.flatnonzero(~live)[:2], 0] = np.nan, 1e30
+    assert_exact(search(X, queries, weight=live), distances)
+
+
 def test_among_many_ties_the_earliest_rows_are_found(rng):
     X, queries = (rng.integers(3, size=(n, 5)).astype(np.float32) for n in (N_ROWS, N_QUERIES))
     earliest = cdist(queries, X).argsort(axis=1, kind="stable")[:, :K]
