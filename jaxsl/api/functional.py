@@ -1,4 +1,8 @@
-"""A model as pure functions of its parameters, for use with any optimiser."""
+"""A model as pure functions of its parameters, for use with any optimiser.
+
+Parameters do not know which levels of a data frame they stand for. So `apply` and `objective` take
+a Fit in place of its model, and then encode a frame as that fit's was.
+"""
 
 from typing import Any
 
@@ -6,14 +10,17 @@ import jax
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.schema import Schema
 from jaxsl.inputs.arrays import rounded, working_dtype
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import admit, read_offset, require_model
+from jaxsl.inputs.vectors import require_aligned
 
 
 def init_params(
@@ -31,10 +38,11 @@ def init_params(
     return _init_params(model, data, key)
 
 
-def apply(model: Model, params: Any, X: Any, *, offset: Any = None) -> Array:
+def apply(model: Model | Fit, params: Any, X: Any, *, offset: Any = None) -> Array:
     """The scores that `params` give to the rows of X: (n,) or (n, K)."""
-    require_model(model)
-    X = model.arrange(read_table(X)[0])
+    model, schema = _model_and_schema(model)
+    require_aligned(X=X, offset=offset)
+    X = model.arrange(read_table(X, schema)[0])
     dtype = working_dtype(X)
     params = read_params("params", params, dtype, allow_nan=True)
     offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)
@@ -42,7 +50,7 @@ def apply(model: Model, params: Any, X: Any, *, offset: Any = None) -> Array:
 
 
 def objective(
-    model: Model,
+    model: Model | Fit,
     params: Any,
     X: Any,
     y: Any,
@@ -55,10 +63,19 @@ def objective(
 
     With `classes=`, the rows may all be of one class, as a minibatch's can.
     """
-    model, data, _, _ = admit(
-        model, X, y, sample_weight, offset, classes, allow_one_class=classes is not None
-    )
+    if isinstance(model, Fit) and classes is None:
+        classes = model.classes
+    model, schema = _model_and_schema(model)
+    rows = X, y, sample_weight, offset, classes
+    model, data, _, _ = admit(model, *rows, allow_one_class=classes is not None, schema=schema)
     return _objective(model, read_params("params", params, data.X.dtype, allow_nan=True), data)
+
+
+def _model_and_schema(given: Model | Fit) -> tuple[Model, Schema | None]:
+    if isinstance(given, Fit):
+        return given.model, given._schema
+    require_model(given)
+    return given, None
 
 
 @jax.jit

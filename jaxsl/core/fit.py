@@ -9,7 +9,9 @@ from jax import Array
 
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
+from jaxsl.core.pickling import keeping_width
 from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.schema import Schema, Source, feature_names
 from jaxsl.core.status import Info
 
 
@@ -22,7 +24,7 @@ class Fit(Pytree):
     model: Model
     params: Any
     info: Info
-    feature_names: tuple[str, ...] | None = static()
+    _schema: Schema | None = static()
     _labels: Labels | None
     _state: Any
     _origin: Array
@@ -34,6 +36,11 @@ class Fit(Pytree):
         """The sorted labels; None for a regression."""
         return None if self._labels is None else self._labels.values
 
+    @property
+    def feature_names(self) -> tuple[str, ...] | None:
+        """The names of a data frame's columns once encoded, such as "sex[Male]"; else None."""
+        return None if self._schema is None else feature_names(self._schema)
+
     def replace(self, **fields: Any) -> Self:
         if "params" in fields:
             # The private state restates the old parameters, and would outvote the new ones.
@@ -43,6 +50,9 @@ class Fit(Pytree):
             if self._labels is None or labels.count != self._labels.count:
                 raise ValueError(f"classes must give one label for each of {self.classes}.")
             fields["_labels"] = labels
+        if "feature_names" in fields:
+            names = fields.pop("feature_names")
+            fields["_schema"] = None if names is None else tuple(Source(str(n)) for n in names)
         return super().replace(**fields)
 
     def map(self, function: Callable[[Self], Any]) -> Any:
@@ -65,6 +75,15 @@ class Fit(Pytree):
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(self._batch_shape()[0]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return jax.tree.map(keeping_width, vars(self))
+
+    def __copy__(self) -> Self:
+        # The default would take the state that is meant for pickling.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
     def _batch_shape(self) -> tuple[int, ...]:
         if not self.info.status.shape:

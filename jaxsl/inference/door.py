@@ -13,12 +13,13 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status
 from jaxsl.inference.view import served_model
-from jaxsl.inputs.arrays import as_array, is_traced
+from jaxsl.inputs.arrays import is_traced
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import group_numbers
 from jaxsl.inputs.queries import admit_queries
 from jaxsl.inputs.training import admit, one_for_each_row
+from jaxsl.inputs.vectors import read_labels, require_aligned
 
 _CHOICES = {
     "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster"),
@@ -64,7 +65,8 @@ def admit_training_rows(
         raise ValueError(
             "This model was fitted with weights, so it needs the same sample_weight= here."
         )
-    X = read_table(X, result.feature_names)[0]
+    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
+    X = read_table(X, result._schema, sample_weight)[0]
     admit_queries(result, X[:1], offset if offset is None else 0)
     classes = result.classes if classes is None else classes
     data = admit(result.model, X, y, sample_weight, offset, classes).data
@@ -86,7 +88,7 @@ def require_own_rows(result: Fit, status: Array) -> None:
 
 
 def _group_numbers(groups: Any, n_rows: int) -> Any:
-    array = one_for_each_row("groups", as_array("groups", groups), n_rows)
+    array = one_for_each_row("groups", read_labels("groups", groups), n_rows)
     if is_traced(array):
         return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
     return group_numbers("groups", array)

@@ -1,33 +1,144 @@
-"""Data frames of numbers, whose columns are known by name."""
+"""Data frames: numbers pass, text and categories become indicators, and columns go by name."""
 
-from typing import Any
+from typing import Any, NoReturn
 
-import narwhals as nw
 import numpy as np
 
-from jaxsl.inputs.arrays import AnyArray, as_numbers
+from jaxsl.core.schema import Schema, Source, feature_names
+from jaxsl.inputs.arrays import AnyArray, is_traced
+from jaxsl.inputs.headers import as_frame, columns_of, first_repeat, require_named, select
+from jaxsl.inputs.levels import find_levels, level_positions
+from jaxsl.inputs.series import Coded, Column, as_coded, brief
+from jaxsl.inputs.vectors import numbers_in, read_numbers
 
-Names = tuple[str, ...]
-
-
-def read_table(X: Any, expected: Names | None = None) -> tuple[AnyArray, Names | None]:
-    """X as an array and its column names, in the `expected` order if it is a data frame."""
-    if not nw.dependencies.is_into_dataframe(X):
-        return as_numbers("X", X), None
-    frame = nw.from_native(X, eager_only=True)
-    columns = {str(name): frame.get_column(name) for name in frame.columns}
-    names = expected or tuple(columns)
-    if missing := [name for name in names if name not in columns]:
-        raise ValueError(f"X lacks the columns {missing}, which the model was fitted on.")
-    if not names:
-        return np.empty((len(frame), 0)), names
-    return np.column_stack([_numbers(name, columns[name]) for name in names]), names
+# Float64 holds every whole number up to here.
+_EXACT_INTEGERS = 2**53
 
 
-def _numbers(name: str, column: nw.Series[Any]) -> np.ndarray:
-    if not (column.dtype.is_numeric() or column.dtype == nw.Boolean):
-        raise TypeError(
-            f"X's column {name!r} has type {column.dtype}; convert it to numbers or to indicators."
+def read_table(
+    X: Any, schema: Schema | None = None, sample_weight: Any = None
+) -> tuple[AnyArray, Schema | None]:
+    """X as an array and, for a data frame, its encoding: `schema`, or one found from its rows.
+
+    A row of weight zero adds no level and may have gaps, which become NaN.
+    """
+    if (frame := as_frame("X", X)) is None:
+        return read_numbers("X", X), None
+    live, columns = _live_rows(sample_weight, len(frame)), columns_of("X", frame)
+    if schema is None:
+        require_named(columns)
+    else:
+        columns = select(columns, [source.name for source in schema])
+    cells = {name: column.read() for name, column in columns.items()}
+    if schema is None:
+        schema = tuple(_source(name, columns[name], cells[name], live) for name in columns)
+        _require_distinct_features(schema)
+    # Until traced weights are known, no row is sure to count.
+    required = np.full(len(frame), sample_weight is None) if live is None else live
+    vectors = [_vector(s, columns[s.name], cells[s.name], required) for s in schema]
+    _require_complete(columns, schema, vectors, required)
+    return _matrix(schema, vectors, len(frame)), schema
+
+
+def read_new_rows(X: Any, schema: Schema | None) -> AnyArray:
+    """X encoded as a fit's rows were. A fit to an array takes a frame's numbers by position."""
+    if schema is None and (frame := as_frame("X", X)) is not None:
+        schema = tuple(Source(str(name)) for name in frame.columns)
+    return read_table(X, schema)[0]
+
+
+def _live_rows(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+    """None if the weights are absent or traced, or so wrong that their own check will say so."""
+    if sample_weight is None or is_traced(sample_weight):
+        return None
+    weight = np.asarray(read_numbers("sample_weight", sample_weight))
+    return weight != 0 if weight.shape == (n_rows,) else None
+
+
+def _source(name: str, column: Column, cells: Any, live: np.ndarray | None) -> Source:
+    if isinstance(cells, Coded):
+        return Source(name, find_levels(column, cells, live))
+    if cells.dtype.kind in "iu":
+        _require_resolved(column, cells if live is None else cells[live])
+    return Source(name)
+
+
+def _require_resolved(column: Column, integers: np.ndarray) -> None:
+    """Refuse integers whose differences would keep fewer than six digits in float64."""
+    if len(integers):
+        low, high = int(integers.min()), int(integers.max())
+        size = max(-low, high)
+        if size > _EXACT_INTEGERS and 0 < high - low < 1e6 * np.spacing(float(size)):
+            raise ValueError(
+                f"{column.title} holds integers from {low} to {high}, too large for float64 to "
+                f"tell apart. Subtract {low} from it or, if it is an identifier, drop it."
+            )
+
+
+def _require_distinct_features(schema: Schema) -> None:
+    if (repeat := first_repeat(feature_names(schema))) is not None:
+        first, second, *_ = (source.name for source in schema if repeat in source.features)
+        raise ValueError(
+            f"X's columns {brief(first)} and {brief(second)} both give a feature named "
+            f"{brief(repeat)}. Rename one of them."
         )
-    is_plain = column.dtype in (nw.Float32, nw.Boolean) and not column.null_count()
-    return (column if is_plain else column.cast(nw.Float64)).to_numpy()
+
+
+def _vector(source: Source, column: Column, cells: Any, required: np.ndarray) -> np.ndarray:
+    """Numbers with NaN for a gap, or positions in the levels with -1."""
+    if source.levels is None:
+        return numbers_in(column, cells)
+    return level_positions(column, as_coded(cells), source.levels, required)
+
+
+def _require_complete(
+    columns: dict[str, Column], schema: Schema, vectors: list[np.ndarray], required: np.ndarray
+) -> None:
+    gaps = {
+        source.name: np.isnan(vector) if source.levels is None else vector < 0
+        for source, vector in zip(schema, vectors, strict=True)
+    }
+    if spoiled := [name for name, gap in gaps.items() if (gap & required).any()]:
+        _refuse_gap(columns[spoiled[0]], spoiled[0], gaps, required)
+
+
+def _refuse_gap(
+    column: Column, name: str, gaps: dict[str, np.ndarray], required: np.ndarray
+) -> NoReturn:
+    bad = gaps[name] & required
+    row = int(bad.argmax())
+    if len(gaps) > 1 and all(gap[row] for gap in gaps.values()):
+        raise ValueError(
+            f"X's {column.row(row)} is empty: {brief(name)} and every other column are missing. "
+            'Drop such rows from the table, as pandas\' dropna(how="all") does.'
+        )
+    if len(bad) > 1 and gaps[name].all():
+        advice = "The whole column is empty: fill it in, or fit without it."
+    else:
+        advice = f"Fill it in or drop the row; that column has {bad.sum():,} missing."
+    place = f"row {row}, column {brief(name)}{column.index_note(row)}"
+    raise ValueError(f"X has a missing value in {place}. {advice}")
+
+
+def _matrix(schema: Schema, vectors: list[np.ndarray], n_rows: int) -> np.ndarray:
+    pairs = list(zip(schema, vectors, strict=True))
+    dtype = _common_dtype([vector for source, vector in pairs if source.levels is None])
+    # A feature at a time, so that each is written in one run.
+    features: np.ndarray = np.zeros((len(feature_names(schema)), n_rows), dtype)
+    start = 0
+    for source, vector in pairs:
+        block = features[start : (start := start + len(source.features))]
+        if source.levels is None:
+            block[0] = vector
+        else:
+            rows = np.flatnonzero(vector > 0)
+            block[vector[rows] - 1, rows] = 1
+            block[:, vector < 0] = np.nan
+    return features.T
+
+
+def _common_dtype(numbers: list[np.ndarray]) -> type:
+    """Float32 for a table of float32. Booleans and indicators have no say."""
+    dtypes = {vector.dtype for vector in numbers} - {np.dtype(bool)}
+    is_single = dtypes and all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
+    return np.float32 if is_single else np.float64

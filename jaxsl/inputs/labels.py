@@ -9,7 +9,8 @@ from jax import Array
 
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
-from jaxsl.inputs.arrays import AnyArray, as_array, is_traced
+from jaxsl.inputs.arrays import AnyArray, is_traced
+from jaxsl.inputs.vectors import read_labels
 
 # Fractional labels, nearly all different and more than this many, are a regression's y.
 _MAX_FRACTIONAL_CLASSES = 20
@@ -46,7 +47,7 @@ def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | No
 
 def group_numbers(name: str, groups: Any) -> np.ndarray:
     """Number the distinct values of a concrete vector of labels."""
-    array = np.asarray(as_array(name, groups))
+    array = np.asarray(read_labels(name, groups))
     if array.ndim != 1:
         raise ValueError(f"{name} must hold one label for each row, not shape {array.shape}.")
     labels, missing = plain_labels(name, array)
@@ -56,7 +57,7 @@ def group_numbers(name: str, groups: Any) -> np.ndarray:
 
 
 def _given_classes(classes: Any) -> Labels:
-    array = as_array("classes", classes)
+    array = read_labels("classes", classes)
     if array.ndim != 1 or len(array) < 2:
         raise ValueError(f"classes must list two or more labels, but its shape is {array.shape}.")
     if is_traced(array):

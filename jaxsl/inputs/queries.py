@@ -1,4 +1,4 @@
-"""The door for rows to be scored. NaN passes, and gives NaN for its row alone."""
+"""The door for rows to be scored. In an array NaN passes, and gives NaN for its row alone."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.inputs.arrays import AnyArray, is_traced, rounded
 from jaxsl.inputs.columns import as_columns
-from jaxsl.inputs.frames import read_table
+from jaxsl.inputs.frames import read_new_rows
 from jaxsl.inputs.training import read_offset
+from jaxsl.inputs.vectors import require_aligned
 
 
 def require_fit(result: Any) -> None:
@@ -22,7 +23,8 @@ def require_fit(result: Any) -> None:
 def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray | None]:
     """Encode X as the training rows were, whatever else is in the batch of queries."""
     require_fit(result)
-    X = result.model.arrange(read_table(X, result.feature_names)[0])
+    require_aligned(X=X, offset=offset)
+    X = result.model.arrange(read_new_rows(X, result._schema))
     batch_ndim = result.info.status.ndim
     expected = result._origin.shape[batch_ndim:]
     if X.shape[1:] != expected:

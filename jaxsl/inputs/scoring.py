@@ -8,9 +8,10 @@ from jax import Array
 
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE, Pytree, static
-from jaxsl.inputs.arrays import AnyArray, as_array, as_numbers, is_traced, rounded, working_dtype
+from jaxsl.inputs.arrays import AnyArray, is_traced, rounded, working_dtype
 from jaxsl.inputs.labels import encode_labels, plain_labels
 from jaxsl.inputs.training import read_weight, within
+from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
 
 
 class Scored(Pytree):
@@ -33,8 +34,9 @@ def admit_scored(
     needs: str, y: Any, prediction: Any, sample_weight: Any, classes: Any, counts_classes: bool
 ) -> Scored:
     """`counts_classes` is False for a metric that only compares labels, and so needs no list."""
-    y = (as_numbers if needs == "mean" else as_array)("y", y)
-    prediction = (as_array if needs == "labels" else as_numbers)("prediction", prediction)
+    require_aligned(y=y, prediction=prediction, sample_weight=sample_weight)
+    y = (read_numbers if needs == "mean" else read_labels)("y", y)
+    prediction = (read_labels if needs == "labels" else read_numbers)("prediction", prediction)
     is_table = needs in ("probabilities", "scores") and prediction.ndim == 2
     if (
         not y.size

@@ -12,26 +12,20 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
-from jaxsl.inputs.arrays import (
-    AnyArray,
-    as_array,
-    as_numbers,
-    describe,
-    is_traced,
-    rounded,
-    working_dtype,
-)
+from jaxsl.core.schema import Schema, feature_names
+from jaxsl.inputs.arrays import AnyArray, describe, is_traced, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns, finite_rows, refuse_row
-from jaxsl.inputs.frames import Names, read_table
+from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
+from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
 
 
 class Admitted(NamedTuple):
     model: Model
     data: Dataset
     labels: Labels | None
-    names: Names | None
+    schema: Schema | None
 
 
 def admit(
@@ -43,10 +37,17 @@ def admit(
     classes: Any = None,
     *,
     allow_one_class: bool = False,
+    schema: Schema | None = None,
 ) -> Admitted:
-    """Check and encode the arguments of any verb that takes X and y."""
+    """Check and encode the arguments of any verb that takes X and y.
+
+    A data frame is encoded by `schema`, if there is one.
+    """
     require_model(model)
-    X, names = read_table(X)
+    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
+    if schema is None:
+        require_apart(X, y)
+    X, schema = read_table(X, schema, sample_weight)
     X = model.arrange(X)
     if not len(X):
         raise ValueError("X has no rows.")
@@ -63,7 +64,7 @@ def admit(
         with jax.ensure_compile_time_eval():
             finite = np.asarray(finite_rows(columns.values))
         if (bad := required & ~finite).any():
-            refuse_row(X, columns, int(bad.argmax()), names)
+            refuse_row(X, columns, int(bad.argmax()), feature_names(schema or ()))
         model.check_rows(X, required)
 
     labels, remainder = None, None
@@ -72,7 +73,7 @@ def admit(
             raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
         y, remainder = _read_response(y, model.support, required, dtype)
     else:
-        y = one_for_each_row("y", as_array("y", y), len(X))
+        y = one_for_each_row("y", read_labels("y", y, are_classes=classes is None), len(X))
         y, labels = encode_labels(y, classes, model.task, weight)
         if not is_traced(y) and not allow_one_class:
             require_two_classes(np.asarray(y), labels, live)
@@ -84,7 +85,7 @@ def admit(
     data = Dataset(columns, y, remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
         data = data.replace(valid=audit(model, data, finite, allow_one_class))
-    return Admitted(model, data, labels, names)
+    return Admitted(model, data, labels, schema)
 
 
 def require_model(model: Any) -> None:
@@ -97,7 +98,7 @@ def require_model(model: Any) -> None:
 
 
 def read_offset(offset: Any, n_rows: int) -> AnyArray:
-    array = as_numbers("offset", offset)
+    array = read_numbers("offset", offset)
     if array.ndim == 0:
         return (jnp if is_traced(array) else np).broadcast_to(array, (n_rows,))
     return one_for_each_row("offset", array, n_rows, max_ndim=2)
@@ -115,7 +116,7 @@ def one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1)
 def read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | None:
     if sample_weight is None:
         return None
-    given = one_for_each_row("sample_weight", as_numbers("sample_weight", sample_weight), n_rows)
+    given = one_for_each_row("sample_weight", read_numbers("sample_weight", sample_weight), n_rows)
     weight = within(NON_NEGATIVE, "sample_weight", given, dtype, np.ones(n_rows, bool))
     if not is_traced(weight) and weight.max() < np.finfo(dtype).tiny:
         raise ValueError(f"sample_weight is zero in every row (as {dtype}), which leaves no data.")
@@ -125,7 +126,7 @@ def read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | 
 def _read_response(
     y: Any, support: Domain, required: AnyArray, dtype: np.dtype
 ) -> tuple[AnyArray, AnyArray | None]:
-    given = one_for_each_row("y", as_numbers("y", y), len(required), max_ndim=2)
+    given = one_for_each_row("y", read_numbers("y", y), len(required), max_ndim=2)
     held = within(support, "y", given, dtype, required)
     if is_traced(given) or dtype == np.float64 or given.dtype == dtype:
         return held, None

@@ -16,7 +16,8 @@ from jaxsl.core.model import Model, Task
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree, require_count
 from jaxsl.core.status import Info
-from jaxsl.inputs.arrays import as_array, is_traced
+from jaxsl.inputs.arrays import is_traced
+from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
@@ -44,6 +45,7 @@ def fit_many(
         in_axes: the batch axis of each argument that has one, by name, as in
             `{"sample_weight": 0}`; or a tuple for (model, X, y). A batch of models is a list, or
             one model whose hyperparameters are arrays; its plain numbers are shared.
+            A batch of data frames is a list, and all are encoded as the first is.
     """
     arguments = {"model": model, "X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
     arguments |= {"init": init.params if isinstance(init, Fit) else init, "key": key}
@@ -58,7 +60,7 @@ def fit_many(
         raise ValueError(f"in_axes names {absent[0]!r}, which is not one of the arguments passed.")
 
     stack = _stack_models(model, axes.pop("model")) if "model" in axes else Stack(model, {})
-    batch = {name: _batch_first(name, arguments[name], axis) for name, axis in axes.items()}
+    batch, schema = read_batch(arguments, axes, stack.first.task)
     sizes = {len(leaf) for leaf in jax.tree.leaves((batch, stack.varying))}
     sizes |= {len(model)} if isinstance(model, list | tuple) else set()
     if len(sizes) != 1 or 0 in sizes:
@@ -74,6 +76,7 @@ def fit_many(
 
     def fit_one(_: Any, entry: tuple[Array, dict[str, Any]]) -> Fit:
         result = fit(**arguments | entry[1] | {"model": stack.entry(entry[0])}, classes=classes)
+        result = result if schema is None else result.replace(_schema=schema)
         return result if labels is None else result.replace(_labels=labels)
 
     traced = [leaf for leaf in jax.tree.leaves(arguments) if is_traced(leaf)]
@@ -160,13 +163,6 @@ def _stack_models(model: Any, axis: int) -> Stack:
         return Stack.of(checked(list(model), np.dtype(jnp.result_type(float))))
     leaves = enumerate(jax.tree.leaves(model))
     return Stack(model, {i: jnp.moveaxis(leaf, axis, 0) for i, leaf in leaves if np.ndim(leaf)})
-
-
-def _batch_first(name: str, value: Any, axis: int) -> Any:
-    def move(array: Any) -> Any:
-        return (jnp if isinstance(array, Array) else np).moveaxis(array, axis, 0)
-
-    return jax.tree.map(move, value) if name == "init" else move(as_array(name, value))
 
 
 @jax.jit

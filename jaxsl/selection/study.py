@@ -16,6 +16,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.schema import Schema
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
 from jaxsl.inputs.arrays import is_traced
 from jaxsl.inputs.scoring import Scored
@@ -29,15 +30,15 @@ class Study(Pytree):
     data: Dataset
     labels: Labels | None
     key: Array | None
-    names: tuple[str, ...] | None = static()
+    schema: Schema | None = static()
 
     @classmethod
     def admit(
         cls, model: Model, X: Any, y: Any, sample_weight: Any, offset: Any, classes: Any, key: Any
     ) -> tuple[Model, Self]:
-        model, data, labels, names = admit(model, X, y, sample_weight, offset, classes)
+        model, data, labels, schema = admit(model, X, y, sample_weight, offset, classes)
         # On the device once, and not again for every chunk.
-        return model, cls(jax.tree.map(jnp.asarray, data), labels, key, names)
+        return model, cls(jax.tree.map(jnp.asarray, data), labels, key, schema)
 
     @property
     def n_rows(self) -> int:
@@ -56,7 +57,7 @@ class Study(Pytree):
         # The door has read X already, and a split can only delete rows.
         valid = data.valid & audit(model, data, jnp.ones(self.n_rows, bool), allow_one_class=False)
         return fit_admitted(
-            Admitted(model, data.replace(valid=valid), self.labels, self.names), init, self.key
+            Admitted(model, data.replace(valid=valid), self.labels, self.schema), init, self.key
         )
 
     def scores(self, result: Fit) -> Array:

@@ -1,0 +1,105 @@
+"""What stands beside X, such as y and the weights, where a series or a data frame holds it."""
+
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+
+from jaxsl.inputs.arrays import AnyArray, as_array, as_numbers
+from jaxsl.inputs.headers import as_frame, columns_of, require_separated
+from jaxsl.inputs.levels import refuse_text, refuse_twins
+from jaxsl.inputs.series import Coded, Column, all_numbers, as_floats
+
+
+def columns_in(name: str, value: Any) -> list[Column]:
+    """The columns of a series or a data frame; none for anything else."""
+    if nw.dependencies.is_into_series(value):
+        return [Column(name, nw.from_native(value, series_only=True))]
+    frame = as_frame(name, value)
+    return [] if frame is None else list(columns_of(name, frame).values())
+
+
+def read_numbers(name: str, value: Any) -> AnyArray:
+    """Numbers from anything. A frame of one column is that column."""
+    if not (columns := columns_in(name, value)):
+        return as_numbers(name, value)
+    require_separated(name, columns)
+    alternative = "; or, if these are labels, use a classifier" * (name == "y")
+    vectors = [numbers_in(column, column.read(), alternative) for column in columns]
+    return vectors[0] if len(vectors) == 1 else np.column_stack(vectors)
+
+
+def read_labels(name: str, value: Any, *, are_classes: bool = False) -> AnyArray:
+    """Labels from anything. If they `are_classes`, two spellings of one must not make two."""
+    if not (columns := columns_in(name, value)):
+        return as_array(name, value)
+    require_separated(name, columns)
+    vectors = [_labels_in(column, are_classes) for column in columns]
+    return vectors[0] if len(vectors) == 1 else np.column_stack(vectors)
+
+
+def numbers_in(column: Column, cells: np.ndarray | Coded, alternative: str = "") -> np.ndarray:
+    if not isinstance(cells, Coded):
+        return cells
+    if not all_numbers(cells.values):
+        refuse_text(column, cells, alternative)
+    return as_floats(cells)
+
+
+def require_aligned(**arguments: Any) -> None:
+    """Refuse pandas objects whose rows are labelled differently, since rows pair by position."""
+    indexed = [(name, value.index) for name, value in arguments.items() if _has_index(value)]
+    for name, index in indexed[1:]:
+        first, expected = indexed[0]
+        if len(index) != len(expected) or index.equals(expected):
+            continue
+        # `equals` also tells types apart, such as integers and nullable integers.
+        pairs = enumerate(zip(map(str, index), map(str, expected), strict=True))
+        if differing := next(((row, a, b) for row, (a, b) in pairs if a != b), None):
+            row, given, wanted = differing
+            raise ValueError(
+                f"{name}'s index disagrees with {first}'s: row {row} is labelled {given} in {name} "
+                f"and {wanted} in {first}. Use {name}.loc[{first}.index] to pair rows by label, "
+                f"or {name}.to_numpy() to pair them by position."
+            )
+
+
+def require_apart(X: Any, y: Any) -> None:
+    """Refuse a response that was left among the features."""
+    if not (responses := columns_in("y", y)) or (frame := as_frame("X", X)) is None:
+        return
+    for name, series in ((response.series.name, response.series) for response in responses):
+        if name in frame.columns and _are_equal(frame.get_column(name), series):
+            raise ValueError(
+                f"X's column {name!r} is y itself, so the fit would only copy it. Drop it from X."
+            )
+
+
+def _has_index(value: Any) -> bool:
+    kinds = nw.dependencies
+    return kinds.is_pandas_like_dataframe(value) or kinds.is_pandas_like_series(value)
+
+
+def _are_equal(a: nw.Series[Any], b: nw.Series[Any]) -> bool:
+    return np.array_equal(a.drop_nulls().to_numpy(), b.drop_nulls().to_numpy())
+
+
+def _labels_in(column: Column, are_classes: bool) -> np.ndarray:
+    cells, dtype = column.read(), column.series.dtype
+    if not isinstance(cells, Coded):
+        # Reading made floats of whole numbers with gaps, and of Python's own.
+        is_changed = cells.dtype.kind == "f" and not (dtype.is_float() or dtype.is_decimal())
+        return np.array(column.series.to_list(), object) if is_changed else cells
+    values = cells.values
+    if cells.is_declared and not all_numbers(values):
+        values = list(map(str, values))
+    is_blank = [isinstance(value, str) and not value.strip() for value in values]
+    is_gap = cells.spread(np.array(is_blank, bool), True)
+    if are_classes and not cells.is_declared:
+        occurring = np.unique(cells.codes[~is_gap]).tolist()
+        refuse_twins(column, cells, occurring, "list them in classes=")
+    if is_gap.any() or len(set(map(type, values))) > 1:
+        labels = cells.spread(np.array(values, object), None)
+        labels[is_gap] = None
+        return labels
+    return np.array(values)[cells.codes]
