@@ -30,6 +30,7 @@ from jaxsl.models.perceptron import Perceptron
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.qda import QDA
+from jaxsl.storage.files import load, save
 
 __all__ = [
     "LDA",
@@ -66,6 +67,7 @@ __all__ = [
     "fit",
     "inference",
     "init_params",
+    "load",
     "losses",
     "metrics",
     "minimize",
@@ -75,6 +77,7 @@ __all__ = [
     "predict_index",
     "predict_proba",
     "sample",
+    "save",
     "selection",
     "solvers",
     "transform",

@@ -7,7 +7,7 @@ import pytest
 
 import jaxsl as sl
 from jaxsl.core.model import Model
-from tests.contract_entries import ENTRIES
+from tests.contract_entries import ENTRIES, bent_line, pseudo_huber
 from tests.support import assert_close, count_compilations
 
 N_ROWS = 60
@@ -35,10 +35,13 @@ class Trial:
         self.ones = np.ones(N_ROWS, dtype)
         self.counts = rng.multinomial(N_ROWS, np.full(N_ROWS, 1 / N_ROWS)).astype(dtype)
 
-    def run(self, h, X, y, weight):
+    def fit(self, h, X, y, weight):
         classes = np.arange(3) if self.entry.response in ("multiclass", "separable") else None
         model, key = self.entry.model(h), jax.random.key(0)
-        result = sl.fit(model, X, y, sample_weight=weight, classes=classes, key=key)
+        return sl.fit(model, X, y, sample_weight=weight, classes=classes, key=key)
+
+    def run(self, h, X, y, weight):
+        result = self.fit(h, X, y, weight)
         return sl.decision_function(result, self.queries), result.info.status
 
     def scores(self, h=0.1, X=None, y=None, weight=None):
@@ -85,6 +88,12 @@ def test_a_new_hyperparameter_does_not_recompile(trial):
         second = trial.scores(0.3)
     assert not compilations
     assert np.allclose(first, second, rtol=1e-4) != trial.entry.tunable
+
+
+def test_a_saved_fit_predicts_the_same_bits(trial, tmp_path):
+    sl.save(tmp_path / "fit.npz", trial.fit(0.1, trial.X, trial.y, trial.ones))
+    loaded = sl.load(tmp_path / "fit.npz", functions=[bent_line, pseudo_huber])
+    np.testing.assert_array_equal(sl.decision_function(loaded, trial.queries), trial.scores())
 
 
 def test_weights_are_repeated_rows(trial):
