@@ -11,16 +11,16 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.report import input_names
 from jaxsl.core.status import Status
 from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
 from jaxsl.inference.information import Information
 from jaxsl.inference.sandwich import Sandwich, sandwich_of
 from jaxsl.inference.table import Summary
-from jaxsl.inference.view import View, served_model, view_of
+from jaxsl.inference.view import View, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.losses.regression import Squared
-from jaxsl.models.pipeline import Pipeline
-from jaxsl.models.polynomial import PolynomialRegression
+from jaxsl.models.terms import feature_names
 
 
 def summary(
@@ -114,13 +114,14 @@ def _summary(result: Fit, data: Dataset, method: Method) -> Summary:
     view = view_of(result, data)
     figures = view.per_output(functools.partial(_figures, method=method))
     kind = method.information if view.loss.is_likelihood else "observed"
+    slopes = feature_names(result.model, input_names(result), len(view.coef) - view.has_intercept)
     return Summary(
         **figures,
         level=jnp.asarray(method.level),
         status=view.status,
-        names=("intercept",) * view.has_intercept
-        + _names(result, len(view.coef) - view.has_intercept),
+        names=("intercept",) * view.has_intercept + slopes,
         method=f"{method.cov} errors from the {kind} information, with {method.weights} weights",
+        _labels=result._labels,
     )
 
 
@@ -167,17 +168,3 @@ def _total_squares(view: View) -> Array:
     assert view.response is not None
     y = jnp.where(view.weight > 0, view.response[:, 0], 0)
     return view.weight @ (y - view.problem.shares @ y if view.has_intercept else y) ** 2
-
-
-def _names(result: Fit, count: int) -> tuple[str, ...]:
-    model = result.model
-    names: tuple[str, ...] | None = result.feature_names or tuple(
-        f"x{j}" for j in range(len(result._origin))
-    )
-    while isinstance(model, Pipeline):
-        for step in model.transforms:
-            names = names and step.names(names)
-        model = model.model
-    if names and isinstance(served_model(model), PolynomialRegression):
-        names = tuple(names[0] + f"^{power}" * (power > 1) for power in range(1, count + 1))
-    return names or tuple(f"feature{j}" for j in range(count))

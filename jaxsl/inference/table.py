@@ -1,16 +1,24 @@
 """The table of coefficients that `summary` returns."""
 
+from typing import Any
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.labels import Labels
+from jaxsl.core.pytree import static
+from jaxsl.core.report import class_names
 from jaxsl.core.status import Status
+from jaxsl.core.table import Table, Tabular, crossed, positions, sampled
+from jaxsl.core.terms import scores_of
 from jaxsl.inference.student import critical_value, two_sided_p
-from jaxsl.inputs.arrays import is_traced
+
+_MAX_ROWS = 120
+_FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")
 
 
-class Summary(Pytree):
+class Summary(Tabular):
     """Estimates and tests, the intercept first: (terms,), or (terms, K) for K scores.
 
     Attributes:
@@ -39,6 +47,7 @@ class Summary(Pytree):
     status: Array
     names: tuple[str, ...] = static()
     method: str = static()
+    _labels: Labels | None = None
 
     @property
     def statistic(self) -> Array:
@@ -55,69 +64,61 @@ class Summary(Pytree):
         reach = critical_value(self._beside_coef(self.level), self._beside_coef(self.df)) * self.se
         return jnp.stack([self.coef - reach, self.coef + reach], axis=-1)
 
-    def __repr__(self) -> str:
-        if is_traced(self) or not isinstance(self.status, Array) or self.status.ndim:
-            return super().__repr__()
-        return "\n".join([*self._coefficient_lines(), "", *self._footer_lines()])
-
     def _beside_coef(self, value: Array) -> Array:
         """Line up a number for each fit, or for each output, with the coefficients."""
         batch = self.status.ndim
         extra = range(batch, batch + self.coef.ndim - value.ndim)
         return jnp.expand_dims(value, extra)
 
-    def _coefficient_lines(self) -> list[str]:
-        letter, percent = "z" if np.isinf(self.df).all() else "t", f"{100 * float(self.level):g}%"
-        names = list(self.names)
-        if self.coef.ndim > 1:
-            names = [f"{name} [{k}]" for name in names for k in range(self.coef.shape[1])]
-        columns = [
-            self.coef,
-            self.se,
-            self.statistic,
-            self.p_value,
-            *np.moveaxis(np.asarray(self.conf_int), -1, 0),
-        ]
-        width = max(map(len, names))
-        headings = ["coef", "se", letter, "p", f"{percent} low", f"{percent} high"]
-        lines = [" " * width + "".join(f"{heading:>12}" for heading in headings)]
-        for name, (coef, *test) in zip(
-            names, np.stack([np.ravel(c) for c in columns], axis=1), strict=True
-        ):
-            cells = "".join(f"{value:12.4g}" for value in test)
-            lines.append(
-                f"{name:{width}}{coef:12.5g}{self._why_no_test() if np.isnan(test[0]) else cells}"
-            )
-        return lines
+    def _scores(self) -> dict[str, tuple[Any, ...]]:
+        """The column of classes or outputs, where there are several."""
+        if self.coef.ndim == self.status.ndim + 1:
+            return {}
+        scores, across = scores_of(self.coef.shape[-1], class_names(self._labels))
+        return {across: scores}
 
-    def _why_no_test(self) -> str:
-        if self.status != Status.CONVERGED.value:
-            return f"   no test: the fit is {Status(int(self.status)).name}"
-        if np.all(self.df_residual < 0.5):
-            return "   no test: no residual degrees of freedom"
-        return "   no test: not identified"
+    def _columns(self) -> dict[str, Any]:
+        ends = np.moveaxis(np.asarray(self.conf_int), -1, 0)
+        figures = self.coef, self.se, self.statistic, self.p_value, *ends
+        keys = crossed(positions(self.status.shape), {"term": self.names}, self._scores())
+        return keys | {n: np.asarray(f).ravel() for n, f in zip(_FIGURES, figures, strict=True)}
 
-    def _footer_lines(self) -> list[str]:
-        def listed(**figures: Array | None) -> str:
-            known = {
-                name: v for name, v in figures.items() if v is not None and not np.isnan(v).all()
-            }
+    def _table(self) -> Table:
+        columns, batch, scores = self._columns(), positions(self.status.shape), self._scores()
+        per_fit = self.coef.size // max(1, self.status.size)
+
+        def row(index: int) -> list[Any]:
+            name = columns["term"][index] + "".join(f" [{columns[n][index]}]" for n in scores)
+            coef, *test = (columns[figure][index] for figure in _FIGURES)
+            cells = [f"{value:.4g}" for value in test]
+            cells[2] = cells[2] if test[2] else "<1e-37"  # A p-value that underflowed.
+            cells = [self._why_no_test(index // per_fit)] if np.isnan(test[0]) else cells
+            return [name, *(columns[axis][index] for axis in batch), f"{coef:.5g}", *cells]
+
+        letter = "z" if np.isinf(self.df).all() else "t"
+        levels = "/".join(f"{100 * level:g}%" for level in np.unique(np.asarray(self.level))[:3])
+        headings = ["", *batch, "coef", "se", letter, "p", f"{levels} low", f"{levels} high"]
+        below = [self.method] if batch else [*self._goodness(), self.method]
+        return Table(headings, sampled(self.coef.size, _MAX_ROWS, row), below=below)
+
+    def _why_no_test(self, fit: int) -> str:
+        status = Status(np.asarray(self.status).flat[fit])
+        if status != Status.CONVERGED:
+            return f"no test: the fit is {status.name}"
+        if np.all(np.asarray(self.df_residual).reshape(self.status.size, -1)[fit] < 0.5):
+            return "no test: no residual degrees of freedom"
+        return "no test: not identified"
+
+    def _goodness(self) -> list[str]:
+        def line(*names: str) -> str:
+            figures = {name: getattr(self, name) for name in names}
             return ", ".join(
-                f"{name} {' '.join(f'{x:.6g}' for x in np.ravel(v))}" for name, v in known.items()
+                f"{name} {' '.join(f'{x:.6g}' for x in np.asarray(values).flat)}"
+                for name, values in figures.items()
+                if values is not None and not np.isnan(values).all()
             )
 
         return [
-            listed(
-                n_obs=self.n_obs,
-                rank=self.rank,
-                df_residual=self.df_residual,
-                dispersion=self.dispersion,
-            ),
-            listed(
-                deviance=self.deviance,
-                log_likelihood=self.log_likelihood,
-                aic=self.aic,
-                r_squared=self.r_squared,
-            ),
-            self.method,
+            line("n_obs", "rank", "df_residual", "dispersion"),
+            line("deviance", "log_likelihood", "aic", "r_squared"),
         ]

@@ -4,14 +4,13 @@ import collections
 import itertools
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxsl.api.fitting import fit
-from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.status import ConvergenceWarning, FitError, Status
 from jaxsl.inputs.arrays import is_traced
@@ -19,44 +18,15 @@ from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
 from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.neighbours import one_search_serves, validate_every_k
+from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
 from jaxsl.selection.settings import read_grid, structure_of, with_settings
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.study import Study, require_metric
 from jaxsl.selection.validation import validate_models
 
-Settings = dict[str, Any]
-
 # Which way each hyperparameter makes a model more flexible.
 _FLEXIBILITY = dict.fromkeys(("l1", "l2", "k", "bandwidth", "span", "shrinkage"), -1)
 _FLEXIBILITY |= dict.fromkeys(("degree", "n_components"), 1)
-
-
-class Search(NamedTuple):
-    """The outcome of `grid_search`, on the host.
-
-    Attributes:
-        candidates: every combination of the grid, the last name varying fastest.
-        scores, status: (candidates, splits).
-        best: the chosen candidate's position.
-        model: the chosen candidate.
-        fit: that model fitted to all the rows; None with `refit=False`.
-    """
-
-    candidates: list[Settings]
-    scores: np.ndarray
-    status: np.ndarray
-    best: int
-    model: Model
-    fit: Fit | None
-
-    @property
-    def mean(self) -> np.ndarray:
-        """Each candidate's mean score, or NaN if any split failed or had no finite score."""
-        return _eligible(self.scores, self.status).mean(axis=1)
-
-    @property
-    def standard_error(self) -> np.ndarray:
-        return _standard_error(_eligible(self.scores, self.status))
 
 
 def grid_search(
@@ -108,23 +78,16 @@ def grid_search(
         raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
 
     scores, status = _validate(study, splits, metric, models, memory)
-    gains = _eligible(scores, status) * (1 if metric.greater_is_better else -1)
+    gains = eligible(scores, status) * (1 if metric.greater_is_better else -1)
     _report_failures(candidates, scores, status, np.isnan(gains).any(axis=1))
     best = int(np.nanargmax(gains.mean(axis=1)))
     if ranks is not None:
-        near = gains.mean(axis=1) >= gains[best].mean() - np.nan_to_num(
-            _standard_error(gains)[best]
-        )
+        near = gains.mean(axis=1) >= gains[best].mean() - np.nan_to_num(standard_error(gains)[best])
         best = min(np.flatnonzero(near).tolist(), key=lambda i: (ranks[i], -gains[i].mean()))
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
-    return Search(
-        candidates,
-        scores,
-        status,
-        best,
-        models[best],
-        fit(models[best], X, y, **rows) if refit else None,
-    )
+    result = fit(models[best], X, y, **rows) if refit else None
+    name = getattr(metric.formula, "__name__", "score")
+    return Search(candidates, scores, status, best, models[best], result, name, rule)
 
 
 def _validate(
@@ -147,17 +110,6 @@ def _validate(
     return scores, status
 
 
-def _eligible(scores: np.ndarray, status: np.ndarray) -> np.ndarray:
-    return np.where((status == Status.CONVERGED) & np.isfinite(scores), scores, np.nan)
-
-
-def _standard_error(scores: np.ndarray) -> np.ndarray:
-    n_splits = scores.shape[1]
-    return (
-        scores.std(axis=1) / np.sqrt(n_splits - 1) if n_splits > 1 else np.full(len(scores), np.nan)
-    )
-
-
 def _complexity(settings: Settings) -> tuple[float, ...]:
     signs = {path: _FLEXIBILITY.get(path.rpartition(".")[2]) for path in settings}
     if not any(signs.values()):
@@ -177,7 +129,7 @@ def _report_failures(
     if not failed.any():
         return
     first = int(failed.argmax())
-    split = int(np.isnan(_eligible(scores, status)[first]).argmax())
+    split = int(np.isnan(eligible(scores, status)[first]).argmax())
     code = Status(status[first, split])
     cause = f"ended as {code.name}" if code else f"scored {scores[first, split]}"
     message = (

@@ -1,0 +1,14 @@
+"""Optional dependencies."""
+
+import contextlib
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def needing(feature: str, package: str, install: str) -> Iterator[None]:
+    """Say how to install `package`, if the block fails to import it."""
+    try:
+        yield
+    except ImportError as error:
+        message = f"{feature} needs {package}; install it with: pip install {install}"
+        raise ModuleNotFoundError(message, name=error.name) from error

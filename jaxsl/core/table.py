@@ -1,0 +1,155 @@
+"""Tables for a terminal, for a notebook, and as data frames."""
+
+import html
+import importlib
+import itertools
+import math
+import unicodedata
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import narwhals as nw
+import numpy as np
+
+from jaxsl.core.extras import needing
+from jaxsl.core.pytree import Pytree
+from jaxsl.core.text import printable, shortened
+
+GAP = "..."
+_BACKENDS = ("pandas", "polars", "pyarrow")
+_MAX_CELL = 48
+_MAX_LINE = 300
+_MAX_RAW = 2000
+
+
+class Table(NamedTuple):
+    """Cells of plain text, the first of each row being its name, with lines above and below.
+
+    The last cell of a row that is too short is a remark, which spans the remaining columns.
+    """
+
+    headings: Sequence[Any]
+    rows: Sequence[Sequence[Any]]
+    above: Sequence[str] = ()
+    below: Sequence[str] = ()
+
+    def text(self) -> str:
+        parted = [self._parted(row) for row in (self.headings, *self.rows)]
+        columns = itertools.zip_longest(*(cells for cells, _ in parted), fillvalue="")
+        widths = [max(map(_width, column)) for column in columns]
+        grid = ["  ".join([*_padded(cells, widths), remark]).rstrip() for cells, remark in parted]
+        blocks = _lines(self.above), grid, _lines(self.below)
+        return "\n\n".join("\n".join(block) for block in blocks if block)
+
+    def html(self) -> str:
+        def paragraph(lines: Sequence[str]) -> str:
+            return f"<p>{'<br>'.join(map(html.escape, _lines(lines)))}</p>" * bool(lines)
+
+        body = "".join(self._html_row(row, "td") for row in self.rows)
+        table = f"<thead>{self._html_row(self.headings, 'th')}</thead><tbody>{body}</tbody>"
+        # These classes keep MathJax, in its versions 2 and 3, from typesetting a name like $x$.
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore">{paragraph(self.above)}'
+            f"<table>{table}</table>{paragraph(self.below)}</div>"
+        )
+
+    def _parted(self, row: Sequence[Any]) -> tuple[list[str], str]:
+        cells = [shortened(printable(cell), _MAX_CELL) for cell in row]
+        return (cells, "") if len(cells) == len(self.headings) else (cells[:-1], cells[-1])
+
+    def _html_row(self, row: Sequence[Any], tag: str) -> str:
+        cells, remark = self._parted(row)
+        left = 'style="text-align: left"'
+        parts = [f"<th {left}>{html.escape(cell)}</th>" for cell in cells[:1]]
+        parts += [f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells[1:]]
+        if span := len(self.headings) - len(cells):
+            parts.append(f'<td colspan="{span}" {left}>{html.escape(remark)}</td>')
+        return f"<tr>{''.join(parts)}</tr>"
+
+
+class Tabular(Pytree):
+    """A result that prints as a table, and turns into a data frame."""
+
+    def to_frame(self, backend: str = "pandas") -> Any:
+        """Every row, in long form, as a "pandas", "polars" or "pyarrow" table."""
+        if backend not in _BACKENDS:
+            raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}.")
+        if not self._is_concrete():
+            raise TypeError("to_frame runs on the host; call it outside jit and vmap.")
+        with needing(f"to_frame({backend!r})", backend, backend):
+            library = importlib.import_module(backend)
+        return nw.from_dict(self._columns(), backend=library).to_native()
+
+    def __repr__(self) -> str:
+        table = self._printed()
+        return shortened(super().__repr__(), _MAX_RAW) if table is None else table.text()
+
+    def _repr_html_(self) -> str | None:
+        table = self._printed()
+        return None if table is None else table.html()
+
+    def _table(self) -> Table:
+        raise NotImplementedError
+
+    def _columns(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _is_concrete(self) -> bool:
+        return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self))
+
+    def _printed(self) -> Table | None:
+        if not self._is_concrete():
+            return None
+        try:
+            with jax.ensure_compile_time_eval():
+                return self._table()
+        except (AttributeError, IndexError, TypeError, ValueError):
+            # `jax.tree.map` can put anything in the leaves: shapes, axes, sums. They print raw.
+            return None
+
+
+def sampled(
+    count: int, limit: int, row: Callable[[int], Sequence[Any]], keep: Iterable[int] = ()
+) -> list[Sequence[Any]]:
+    """Every row, or if there are more than `limit`, the ends and `keep`, with the gaps marked."""
+    if count <= limit:
+        return [row(index) for index in range(count)]
+    rows: list[Sequence[Any]] = []
+    chosen = sorted({*range(limit // 3), *keep, *range(count - limit // 6, count)})
+    for previous, index in itertools.pairwise([-1, *chosen]):
+        rows += [[f"{GAP} {index - previous - 1:,} more"]] * (index > previous + 1) + [row(index)]
+    return rows
+
+
+def positions(batch: tuple[int, ...]) -> dict[str, np.ndarray]:
+    """The index of each fit along each batch axis, as columns."""
+    index = np.indices(batch).reshape(len(batch), math.prod(batch))
+    return {"fit" if len(batch) == 1 else f"fit_{axis}": at for axis, at in enumerate(index)}
+
+
+def crossed(*axes: Mapping[str, Any]) -> dict[str, Any]:
+    """Columns with a row for each combination of the axes' rows, the last varying fastest."""
+    present = [axis for axis in axes if axis]
+    sizes = [len(next(iter(axis.values()))) for axis in present]
+    index = np.indices(sizes).reshape(len(sizes), math.prod(sizes))
+    return {
+        name: values[at] if isinstance(values, np.ndarray) else [values[i] for i in at.tolist()]
+        for axis, at in zip(present, index, strict=True)
+        for name, values in axis.items()
+    }
+
+
+def _lines(lines: Sequence[str]) -> list[str]:
+    return [shortened(printable(line), _MAX_LINE) for line in lines]
+
+
+def _padded(cells: list[str], widths: list[int]) -> list[str]:
+    room = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=False)]
+    return [cell + room[j] if j == 0 else room[j] + cell for j, cell in enumerate(cells)]
+
+
+def _width(text: str) -> int:
+    """In a terminal's cells."""
+    spacing = (c for c in text if unicodedata.category(c) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in spacing)

@@ -1,0 +1,116 @@
+"""How each model's parameters are named, in tables, data frames and plots."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsl.core.model import Model
+from jaxsl.core.terms import Layout, Names, Terms, scores_of, terms_of
+from jaxsl.core.text import counted
+from jaxsl.models.lda import LDA
+from jaxsl.models.linear import Linear
+from jaxsl.models.local import LocalRegression
+from jaxsl.models.neighbours import KNN
+from jaxsl.models.perceptron import Perceptron
+from jaxsl.models.pipeline import Pipeline, PipelineParams
+from jaxsl.models.polynomial import PolynomialRegression
+from jaxsl.models.qda import QDA, QDAParams
+from jaxsl.models.reduction import Reduction, ReductionParams
+
+
+def feature_names(model: Model, inputs: Names | None, count: int) -> Names:
+    """The names of the `count` columns that the model itself works on."""
+    if isinstance(model, Pipeline):
+        return feature_names(model.model, _transformed(model, inputs), count)
+    if inputs and isinstance(model, PolynomialRegression):
+        return tuple(inputs[0] + f"^{power}" * (power > 1) for power in range(1, count + 1))
+    return inputs or tuple(f"feature{j}" for j in range(count))
+
+
+@terms_of.register
+def _coefficients(
+    model: Linear | PolynomialRegression | Perceptron | LDA, params: Any, layout: Layout
+) -> Terms:
+    axis, coef = len(layout.batch), np.asarray(params.coef)
+    names = ("intercept", *feature_names(model, layout.inputs, coef.shape[axis]))
+    values = np.concatenate([np.expand_dims(np.asarray(params.intercept), axis), coef], axis)
+    if coef.ndim == axis + 1:
+        return Terms(names, values[..., None])
+    return Terms(names, values, *scores_of(coef.shape[-1], layout.classes))
+
+
+@terms_of.register
+def _means(model: QDA, params: QDAParams, layout: Layout) -> Terms:
+    priors, means = np.asarray(params.priors), np.asarray(params.means)
+    names = ("prior", *feature_names(model, layout.inputs, means.shape[-1]))
+    values = np.concatenate([priors[..., None], means], axis=-1).swapaxes(-1, -2)
+    note = "Each class's prior and means."
+    return Terms(names, values, *scores_of(priors.shape[-1], layout.classes), "value", note)
+
+
+@terms_of.register
+def _ranges(model: KNN | LocalRegression, params: Any, layout: Layout) -> Terms:
+    X, weight = params.rows.X, np.asarray(params.rows.weight)
+    rows, live = np.asarray(X.values).reshape(*weight.shape, -1), weight[..., None] > 0
+    ends = rows.min(-2, where=live, initial=np.inf), rows.max(-2, where=live, initial=-np.inf)
+    origin = np.asarray(X.origin, np.float64).reshape(*layout.batch, -1, 1)
+    names = feature_names(model, layout.inputs, rows.shape[-1])
+    note = f"It keeps {counted(weight.shape[-1], 'row')}, whose range this is."
+    return Terms(names, origin + np.stack(ends, axis=-1), ("min", "max"), "end", "value", note)
+
+
+@terms_of.register
+def _after_transforms(model: Pipeline, params: PipelineParams, layout: Layout) -> Terms:
+    inputs = _transformed(model, layout.inputs)
+    return terms_of(model.model, params.model, layout._replace(inputs=inputs))
+
+
+@terms_of.register
+def _members(model: Reduction, params: ReductionParams, layout: Layout) -> Terms:
+    members, sides = jax.device_get(params.members), layout._replace(classes=("-", "+"))
+
+    def member(index: int) -> Terms:
+        if isinstance(model.base, tuple):
+            return terms_of(model.base[index], members[index], sides)
+        at = (*[slice(None)] * len(layout.batch), index)
+        return terms_of(model.base, jax.tree.map(lambda leaf: leaf[at], members), sides)
+
+    contests = [_contest(column, layout.classes or ()) for column in params.code.T]
+    return _side_by_side(contests, [member(index) for index in range(len(contests))])
+
+
+def _transformed(model: Pipeline, names: Names | None) -> Names | None:
+    for step in model.transforms:
+        names = names and step.names(names)
+    return names
+
+
+def _contest(sides: np.ndarray, classes: tuple[Any, ...]) -> str:
+    """Who is on a member's positive side, and who on the other."""
+    pro, con = ([str(classes[k]) for k in np.flatnonzero(sides == side)] for side in (1, -1))
+    is_rest = len(pro) == 1 and len(con) == len(classes) - 1 > 1
+    return f"{', '.join(pro)} vs {'rest' if is_rest else ', '.join(con)}"
+
+
+def _side_by_side(contests: list[str], members: list[Terms]) -> Terms:
+    names = members[0].names
+    if any(member.names != names for member in members):
+        names = tuple(dict.fromkeys(name for member in members for name in member.names))
+    values = np.concatenate([_spread(member, names) for member in members], axis=-1)
+    scores = tuple(
+        contest + suffix
+        for contest, member in zip(contests, members, strict=True)
+        for suffix in [f": {score}" for score in member.scores] or [""]
+    )
+    are_coefficients = all(member.quantity == "coef" for member in members)
+    return Terms(names, values, scores, "member", "coef" if are_coefficients else "value")
+
+
+def _spread(terms: Terms, names: Names) -> np.ndarray:
+    """The values in the order of `names`, and NaN for a name that this member lacks."""
+    if terms.names == names:
+        return terms.values
+    place = {name: index for index, name in enumerate(terms.names)}
+    padded = np.insert(terms.values, len(terms.names), np.nan, axis=-2)
+    return padded[..., [place.get(name, -1) for name in names], :]
