@@ -1,0 +1,145 @@
+"""What the classifier and the regressor share: parameters, precision and scikit-learn's checks."""
+
+import numbers
+from collections.abc import Callable, Iterator
+from types import MethodType
+from typing import Any, Self
+
+import jax
+import narwhals as nw
+import numpy as np
+from jax import Array
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from jaxsl.api.fitting import fit
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model
+from jaxsl.core.pytree import Pytree, fields_of
+from jaxsl.inputs.training import require_model
+from jaxsl.models.lda import LDAParams
+from jaxsl.models.linear import LinearParams
+from jaxsl.models.one_vs_rest import OneVsRest
+from jaxsl.selection.settings import with_settings
+from jaxsl.sklearn import abilities
+
+_NESTED = "model__"
+
+
+class _WeightsOnlyAsRepeats:
+    """A `fit` that has no `sample_weight` where a weight would not repeat its row.
+
+    Boosting and bagging read the signature to learn whether they may resample by weights.
+    """
+
+    def __init__(self, weighted: Callable[..., Any]) -> None:
+        self.weighted = weighted
+
+    def __get__(self, estimator: "Estimator | None", owner: type | None = None) -> Any:
+        if estimator is None:
+            return self.weighted
+        if abilities.weights_are_repeats(estimator.model):
+            return MethodType(self.weighted, estimator)
+        return estimator._fit_unweighted
+
+
+class Estimator(BaseEstimator):
+    """The base of `Classifier` and `Regressor`."""
+
+    result_: Fit
+
+    def __init__(self, model: Model, *, random_state: Any = 0) -> None:
+        self.model = model
+        self.random_state = random_state
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """With `deep`, the model's hyperparameters too, such as `model__loss__q`."""
+        return super().get_params(deep) | (dict(_nested(self.model, _NESTED)) if deep else {})
+
+    def set_params(self, **params: Any) -> Self:
+        """A nested name replaces `model` with a changed copy, since models are immutable."""
+        nested = {name: value for name, value in params.items() if name.startswith(_NESTED)}
+        super().set_params(**{name: params[name] for name in params.keys() - nested})
+        paths = {name.removeprefix(_NESTED).replace("__", "."): nested[name] for name in nested}
+        self.model = with_settings(self.model, paths)
+        return self
+
+    @_WeightsOnlyAsRepeats
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit in float64, unless X is float32."""
+        return self._fit(X, y, sample_weight)
+
+    @property
+    def n_iter_(self) -> int:
+        return int(self.result_.info.n_iter)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = abilities.takes_sparse(self.model)
+        return tags
+
+    def _fit_unweighted(self, X: Any, y: Any) -> Self:
+        return self._fit(X, y, None)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        require_model(self.model)
+        target = self._read_y(y)
+        X = self._read_X(X, reset=True)
+        # A series goes in whole, for its index to be compared with X's.
+        y = y if nw.dependencies.is_into_series(y) else target
+        x64 = getattr(X, "dtype", None) != np.float32
+        with jax.enable_x64(x64):
+            result = fit(self.model, X, y, sample_weight=sample_weight, key=self._key())
+            # In NumPy, because unpickling a JAX array outside this block would round it.
+            self.result_, self._x64, self._y_dtype = jax.device_get(result), x64, target.dtype
+        return self
+
+    def _read_y(self, y: Any) -> np.ndarray:
+        raise NotImplementedError
+
+    def _read_X(self, X: Any, reset: bool) -> Any:
+        """A data frame is left to jaxsl, which knows what to do with text."""
+        return validate_data(
+            self,
+            X,
+            reset=reset,
+            skip_check_array=nw.dependencies.is_into_dataframe(X),
+            accept_sparse=abilities.takes_sparse(self.model) and "csr",
+            dtype=(np.float64, np.float32),
+            allow_nd=True,
+            ensure_min_samples=2 if reset else 1,
+        )
+
+    def _read(self, verb: Callable[[Fit, Any], Any], X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        X = self._read_X(X, reset=False)
+        with jax.enable_x64(self._x64):
+            return np.array(verb(self.result_, X))
+
+    def _linear(self, name: str) -> np.ndarray:
+        """`coef` or `intercept`, with any axis over the scores first."""
+        check_is_fitted(self)
+        model, params = self.result_.model, self.result_.params
+        if isinstance(params, LinearParams | LDAParams):
+            return np.array(getattr(params, name)).T
+        members = params.members if isinstance(model, OneVsRest) else None
+        if isinstance(members, LinearParams | LDAParams) and members.intercept.ndim == 1:
+            return np.array(getattr(members, name))
+        raise AttributeError(f"{type(model).__name__} is not linear in X, so it has no {name}_.")
+
+    def _key(self) -> Array:
+        if isinstance(self.random_state, numbers.Integral):
+            return jax.random.key(int(self.random_state))
+        return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
+
+
+def _nested(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+    children: dict[Any, Any] = {}
+    if isinstance(node, Pytree):
+        children = {f.name: getattr(node, f.name) for f in fields_of(node) if f.init}
+    elif isinstance(node, tuple) and all(isinstance(item, Pytree) for item in node):
+        children = dict(enumerate(node))
+    for name, child in children.items():
+        yield f"{prefix}{name}", child
+        yield from _nested(child, f"{prefix}{name}__")

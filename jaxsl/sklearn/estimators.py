@@ -1,0 +1,114 @@
+"""The two estimators."""
+
+from typing import Any
+
+import numpy as np
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import validate_data
+
+from jaxsl.api.prediction import decision_function, predict, predict_proba
+from jaxsl.core.model import Task
+from jaxsl.sklearn import abilities
+from jaxsl.sklearn.base import Estimator
+
+
+class Classifier(ClassifierMixin, Estimator):
+    """A jaxsl classifier, for scikit-learn's pipelines, searches and scores.
+
+    Args:
+        model: its hyperparameters are nested parameters, such as `model__l2`.
+        random_state: the seed of the `key` that a random model is fitted with.
+
+    Attributes:
+        result_: the `Fit`.
+        coef_, intercept_: for a linear model, (K, d) and (K,), or (1, d) and (1,) for two classes.
+
+    >>> import jaxsl as sl
+    >>> Classifier(sl.LDA()).set_params(model__shrinkage=0.1).model.shrinkage
+    0.1
+    """
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest of `classes_`."""
+        return self._read(predict, X).astype(self._y_dtype)
+
+    @available_if(lambda self: abilities.has_probabilities(self.model))
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """The probability of each of `classes_`: (n, K)."""
+        return self._read(predict_proba, X)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """(n, K) scores, or for two classes (n,), positive for the later."""
+        scores = self._read(decision_function, X)
+        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return np.array(self.result_.classes).astype(self._y_dtype)
+
+    @property
+    def coef_(self) -> np.ndarray:
+        return _one_row_for_two_classes(np.atleast_2d(self._linear("coef")))
+
+    @property
+    def intercept_(self) -> np.ndarray:
+        return _one_row_for_two_classes(np.atleast_1d(self._linear("intercept")))
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = not abilities.is_binary(self.model)
+        return tags
+
+    def _read_y(self, y: Any) -> np.ndarray:
+        name = type(self.model).__name__
+        if self.model.task is Task.REGRESSION:
+            raise TypeError(f"This {name} is a regression; wrap it in Regressor.")
+        y = validate_data(self, y=y)
+        check_classification_targets(y)
+        if abilities.is_binary(self.model) and (count := len(np.unique(y))) > 2:
+            raise ValueError(
+                f"Only binary classification is supported. This {name} separates two classes, and "
+                f"y has {count}: use SoftmaxRegression, or OneVsRest(model)."
+            )
+        return y
+
+
+class Regressor(RegressorMixin, Estimator):
+    """A jaxsl regression, for scikit-learn. The arguments are `Classifier`'s.
+
+    Attributes:
+        result_: the `Fit`.
+        coef_, intercept_: for a linear model, (d,) and a number, or (K, d) and (K,) for K outputs.
+    """
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The mean response: (n,), or (n, K) for K outputs."""
+        return self._read(predict, X)
+
+    @property
+    def coef_(self) -> np.ndarray:
+        return self._linear("coef")
+
+    @property
+    def intercept_(self) -> Any:
+        return self._linear("intercept")[()]
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = abilities.takes_many_outputs(self.model)
+        tags.target_tags.positive_only = abilities.refuses_negative_y(self.model)
+        return tags
+
+    def _read_y(self, y: Any) -> np.ndarray:
+        if self.model.task is not Task.REGRESSION:
+            name = type(self.model).__name__
+            raise TypeError(f"This {name} is a classifier; wrap it in Classifier.")
+        many = abilities.takes_many_outputs(self.model)
+        return validate_data(self, y=y, multi_output=many, y_numeric=True)
+
+
+def _one_row_for_two_classes(rows: np.ndarray) -> np.ndarray:
+    return np.diff(rows, axis=0) if len(rows) == 2 else rows
