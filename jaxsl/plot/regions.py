@@ -1,0 +1,85 @@
+"""A classifier on the plane."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+
+from jaxsl.api.prediction import decision_function, predict_index
+from jaxsl.core.fit import Fit
+from jaxsl.core.pytree import require_count
+from jaxsl.core.report import input_names
+from jaxsl.plot.canvas import axes_for, colours, dots, literal, padded, plane, with_legend
+from jaxsl.plot.door import rate_offset, read_inputs, read_rows, require_one
+
+
+def decision_regions(
+    result: Fit,
+    X: Any,
+    y: Any,
+    *,
+    sample_weight: Any = None,
+    levels: Sequence[float] = (),
+    of: Callable[[Fit, np.ndarray], Any] | None = None,
+    limits: Any = None,
+    resolution: int = 300,
+    ax: Axes | None = None,
+) -> Axes:
+    """Shade each class's region of the plane, under the rows of a two-column X.
+
+    Args:
+        levels: where to draw contours, such as `[-1, 0, 1]` for a hinge's margin.
+        of: what they are contours of, `of(result, points)`, by default `decision_function`. If it
+            has a column for each class, each is drawn in its class's colour.
+        limits: `((left, right), (bottom, top))`; by default a little beyond the rows.
+    """
+    require_one("decision_regions", result, classifier=True)
+    require_count("resolution", resolution, least=2)
+    rows = read_rows(read_inputs, result, X, y, sample_weight, plot="decision_regions", n_columns=2)
+    grid = plane(padded(rows.values, 0.08) if limits is None else limits, resolution)
+    points, offset = grid.reshape(-1, 2), rate_offset(result)
+    index = np.asarray(predict_index(result, points, offset=offset))
+    classes = np.asarray(result.classes).tolist()
+
+    ax, palette = axes_for(ax), colours(len(classes))
+    _shade(ax, grid, index, palette)
+    if len(levels):
+        heights = of(result, points) if of else decision_function(result, points, offset=offset)
+        _outline(ax, grid, np.asarray(heights, float), sorted(levels), palette)
+    for k, (label, colour) in enumerate(zip(classes, palette, strict=True)):
+        own = rows.values[rows.y == k]
+        ax.scatter(*own.T, color=colour, label=literal(label), zorder=2, **dots(len(rows.y)))
+    across, up = map(literal, input_names(result))
+    ax.set(xlabel=across, ylabel=up, xlim=grid[0, [0, -1], 0], ylim=grid[[0, -1], 0, 1])
+    return with_legend(ax, loc="upper right")
+
+
+def _shade(ax: Axes, grid: np.ndarray, index: np.ndarray, palette: list[Any]) -> None:
+    ax.pcolormesh(
+        *grid.transpose(2, 0, 1),
+        np.ma.masked_less(index, 0).reshape(grid.shape[:2]),
+        cmap=ListedColormap(palette),
+        vmin=-0.5,
+        vmax=len(palette) - 0.5,
+        alpha=0.2,
+        rasterized=True,
+    )
+
+
+def _outline(
+    ax: Axes, grid: np.ndarray, heights: np.ndarray, levels: list[float], palette: list[Any]
+) -> None:
+    layers = heights.reshape(*grid.shape[:2], -1).transpose(2, 0, 1)
+    styles = ["dashed" if level else "solid" for level in levels]
+    for k, layer in enumerate(layers):
+        colour = palette[k] if len(layers) == len(palette) else "0.2"
+        ax.contour(
+            *grid.transpose(2, 0, 1),
+            layer,
+            levels,
+            colors=[colour],
+            linestyles=styles,
+            linewidths=1,
+        )
