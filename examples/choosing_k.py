@@ -1,11 +1,11 @@
 """k-NN's cross-validated error on 5,000 MNIST digits (LeCun et al.), for every k in one search."""
 
-import matplotlib.pyplot as plt
 import numpy as np
 from _digits import load_digits
 from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 images, labels = load_digits()
 X, y = images.reshape(len(images), -1)[:5000], labels[:5000]
@@ -13,8 +13,5 @@ ks, splits = np.arange(1, 26), sl.selection.stratified_kfold(y, 5)
 search = sl.selection.grid_search(
     sl.KNNClassifier(1), X, y, splits, grid={"k": ks}, metric=sl.metrics.error_rate, refit=False
 )
-
-figure, axes = plt.subplots(figsize=(6, 3.8), layout="constrained")
-axes.errorbar(ks, 100 * search.mean, 100 * search.standard_error, fmt="o-")
-axes.set(xlabel="k", ylabel="held-out error, %", title=f"best: k = {search.model.k}")
-save(figure, "choosing_k")
+print(search)
+save(plot.cv_curve(search).figure, "choosing_k")

@@ -6,6 +6,7 @@ import pandas as pd
 from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 rng, n_policies = np.random.default_rng(0), 10_000
 X = pd.DataFrame(
@@ -24,11 +25,11 @@ table = sl.inference.summary(result, X, claims, offset=np.log(years))
 print(table)
 print("\nclaims a year for the first three policies:", sl.predict(result, X[:3], offset=0))
 
-ratios, ends = np.exp(table.coef[1:]), np.exp(table.conf_int[1:])
-figure, axes = plt.subplots(figsize=(6.5, 3), layout="constrained")
-axes.errorbar(ratios, table.names[1:], xerr=np.abs(ends.T - ratios), fmt="o", label="95% interval")
-axes.plot(np.exp(truth), table.names[1:], "kx", label="truth")
-axes.axvline(1, color="grey", linewidth=0.8)
-axes.set(xlabel="ratio of claim rates")
-axes.legend()
+figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
+plot.coefficients(table, label="estimate", ax=left)
+left.plot(truth, range(len(truth)), "kx", label="truth")
+left.set_title("Logarithms of the ratios of claim rates")
+left.legend()
+plot.residuals(result, X, claims, offset=np.log(years), kind="deviance", ax=right)
+right.set_title("A curve for each number of claims")
 save(figure, "claim_frequency")

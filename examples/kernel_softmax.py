@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-from _figures import draw_regions, save
+from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 rng = np.random.default_rng(0)
 y, radius = np.arange(150) % 3, rng.uniform(0.3, 3, 150)
@@ -21,6 +22,7 @@ def fit(bandwidth):
 bandwidths = jnp.array([0.1, 0.6, 4.0])
 results = sl.check(jax.vmap(fit)(bandwidths))
 figure, panels = plt.subplots(1, 3, figsize=(11, 3.7), layout="constrained")
-for axes, bandwidth, result in zip(panels, bandwidths, results, strict=True):
-    draw_regions(axes, result, X, y, f"bandwidth {bandwidth:.1f}")
+for ax, bandwidth, result in zip(panels, bandwidths, results, strict=True):
+    plot.decision_regions(result, X, y, ax=ax)
+    ax.set_title(f"bandwidth {bandwidth:.1f}: {np.mean(sl.predict(result, X) == y):.0%} right")
 save(figure, "kernel_softmax")

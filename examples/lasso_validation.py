@@ -8,6 +8,7 @@ from _data import DATA
 from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 X = pd.read_csv(DATA / "prostate" / "prostate.csv").drop(columns="train")
 y, penalties = X.pop("lpsa"), np.geomspace(1, 1e-3, 30)
@@ -23,16 +24,8 @@ search = sl.selection.grid_search(
 )
 
 figure, (slopes, errors) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-slopes.semilogx(penalties, path.params.coef, label=X.columns)
-errors.errorbar(penalties, search.mean, search.standard_error, fmt=".")
-for axes in (slopes, errors):
-    axes.axvline(penalties[search.best], color="grey", linestyle=":")
-slopes.set(xlabel="l1", ylabel="standardised coefficient")
-errors.set(
-    xlabel="l1",
-    xscale="log",
-    ylabel="held-out squared error",
-    title="dotted: the one-standard-error rule",
-)
-slopes.legend(ncols=2)
+plot.penalty_path(path, ax=slopes)
+slopes.axvline(penalties[search.best], color="grey", linestyle=":")
+slopes.set_title("Standardised coefficients")
+plot.cv_curve(search, ax=errors).set_title("The one-standard-error rule")
 save(figure, "lasso_validation")

@@ -6,28 +6,24 @@ import numpy as np
 from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 rng = np.random.default_rng(0)
-x = rng.uniform(0, 10, 400)
-y = np.sin(x) + np.sin(x**2 / 6) / 2 + rng.normal(size=len(x)) / 4
-(x, x_new), (y, y_new) = np.split(x, [150]), np.split(y, [150])
+X = rng.uniform(0, 10, (150, 1))
+y = np.sin(X[:, 0]) + np.sin(X[:, 0] ** 2 / 6) / 2 + rng.normal(size=150) / 4
 
-bandwidths = np.geomspace(0.08, 3, 25)
-fits = jax.vmap(lambda h: sl.fit(sl.LocalRegression(bandwidth=h), x[:, None], y))(bandwidths)
-errors = np.mean((np.asarray(sl.predict(fits, x_new[:, None])) - y_new) ** 2, axis=1)
-print(f"best bandwidth: {bandwidths[errors.argmin()]:.2f}")
+model, bandwidths = sl.LocalRegression(bandwidth=1.0), np.geomspace(0.08, 3, 25)
+splits, error = sl.selection.kfold(150, 5), sl.metrics.mean_squared_error
+search = sl.selection.grid_search(
+    model, X, y, splits, grid={"bandwidth": bandwidths}, metric=error, refit=False
+)
+print(f"best bandwidth: {search.model.bandwidth:.2f}")
+shown = bandwidths[[0, search.best, -1]]
+fits = jax.vmap(lambda h: sl.fit(model.replace(bandwidth=h), X, y))(shown)
 
-grid = np.linspace(x.min(), x.max(), 250)
-curves = sl.predict(fits, grid[:, None])
 figure, (left, right) = plt.subplots(
     1, 2, figsize=(11, 4), width_ratios=[2, 1], layout="constrained"
 )
-left.scatter(x, y, s=9, color="0.6")
-right.semilogx(bandwidths, errors, color="0.4")
-for chosen in (0, errors.argmin(), -1):
-    left.plot(grid, curves[chosen], label=f"bandwidth {bandwidths[chosen]:.2f}")
-    right.scatter(bandwidths[chosen], errors[chosen], zorder=3)
-left.set(xlabel="x", ylabel="y")
-left.legend()
-right.set(xlabel="bandwidth", ylabel="mean squared error on new rows")
+plot.fitted_curve(fits, X, y, ax=left)
+plot.cv_curve(search, ax=right)
 save(figure, "local_regression")

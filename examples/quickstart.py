@@ -12,7 +12,7 @@ y = np.where(X[:, 0] - 2 * X[:, 1] + rng.logistic(size=600) > 0, "spam", "ham")
 X_train, y_train, X_test, y_test = X[:200], y[:200], X[200:], y[200:]
 
 result = sl.fit(sl.LogisticRegression(l2=0.01), X_train, y_train)
-print(f"{sl.Status(result.info.status.item()).name} in {result.info.n_iter} steps")
+print(result, end="\n\n")
 print("labels:  ", sl.predict(result, X_test[:4]))
 print("P(spam): ", *(f"{p:.3f}" for p in sl.predict_proba(result, X_test[:4])[:, 1]))
 

@@ -5,6 +5,7 @@ import numpy as np
 from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 rng = np.random.default_rng(0)
 X, truth = rng.normal(size=(5300, 100)), np.r_[np.linspace(3, 0.5, 8), np.zeros(92)]
@@ -17,13 +18,11 @@ single = sl.selection.grid_search(sl.LinearRegression(), *rows, grid=grid, metri
 start = single.model.replace(l2=np.full(100, single.model.l2))
 tuned = sl.selection.tune(start, *rows, over="l2", metric=error)
 
-figure, (penalties, slopes) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-for name, result in [("best single", single.fit), ("tuned", tuned.fit)]:
-    label = f"{name}: error {error(y[fresh], sl.predict(result, X[fresh])):.1f} on fresh rows"
-    penalties.semilogy(np.broadcast_to(result.model.l2, 100), ".")
-    slopes.plot(result.params.coef, ".", label=label)
-slopes.plot(truth, "k_", label="truth: error 9.0")
-penalties.set(xlabel="feature", ylabel="l2")
-slopes.set(xlabel="feature", ylabel="coefficient")
-slopes.legend()
+figure, (*panels, penalties) = plt.subplots(1, 3, figsize=(12, 4.4), layout="constrained")
+for ax, name, result in zip(panels, ("best single", "tuned"), (single.fit, tuned.fit), strict=True):
+    plot.coefficients(result, limit=20, ax=ax)
+    ax.set_title(f"{name}: error {error(y[fresh], sl.predict(result, X[fresh])):.1f} on fresh rows")
+    penalties.semilogy(np.broadcast_to(result.model.l2, 100), ".", label=name)
+penalties.set(xlabel="feature", ylabel="l2", title="x0 to x7 matter; the least error is 9")
+penalties.legend()
 save(figure, "tune_penalties")

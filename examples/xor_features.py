@@ -3,9 +3,10 @@
 import jax
 import matplotlib.pyplot as plt
 import numpy as np
-from _figures import draw_regions, save
+from _figures import save
 
 import jaxsl as sl
+from jaxsl import plot
 
 rng = np.random.default_rng(0)
 corners = rng.choice([-1, 1], size=(200, 2))
@@ -17,7 +18,9 @@ features = {
     "20 RBFs": [sl.features.RBF(0.7, centres=20)],
 }
 figure, panels = plt.subplots(1, 3, figsize=(11, 3.7), layout="constrained")
-for axes, (name, transforms) in zip(panels, features.items(), strict=True):
+for ax, (name, transforms) in zip(panels, features.items(), strict=True):
     model = sl.Pipeline(transforms, sl.LogisticRegression(l2=1e-3))
-    draw_regions(axes, sl.fit(model, X, y, key=jax.random.key(0)), X, y, name)
+    result = sl.fit(model, X, y, key=jax.random.key(0))
+    plot.decision_regions(result, X, y, ax=ax)
+    ax.set_title(f"{name}: {np.mean(sl.predict(result, X) == y):.0%} right")
 save(figure, "xor_features")
