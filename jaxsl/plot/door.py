@@ -43,6 +43,8 @@ def read_inputs(result: Fit, X: Any, *, plot: str, n_columns: int) -> np.ndarray
             f"{plot} needs a fit on exactly {n_columns} of X's columns, and this one has "
             f"{np.prod(columns.shape[1:])}."
         )
+    if hasattr(X, "toarray"):
+        return X.toarray()
     return np.asarray(columns.values, _FLOAT) + np.asarray(columns.origin, _FLOAT)
 
 
