@@ -155,7 +155,7 @@ def test_roc_calibration_and_confusion_match_scikit_learn_on_repeated_rows(label
     rounded = X.round().mask(np.c_[weight, weight] == 0)
     for draw, ax in zip((plot.roc, plot.calibration, plot.confusion_matrix), axes, strict=True):
         assert draw(result, rounded, labels, sample_weight=weight, ax=ax) is ax
-    chances = np.asarray(sl.predict_proba(result, rounded)).repeat(weight, axis=0)
+    chances = np.asarray(sl.predict_proba(result, rounded.fillna(0))).repeat(weight, axis=0)
     truth, last = labels.repeat(weight), result.classes[-1]
 
     curve = metrics.roc_curve(truth == last, chances[:, -1], drop_intermediate=False)
