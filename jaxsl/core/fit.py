@@ -9,11 +9,13 @@ from jax import Array
 
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
-from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.pytree import static
+from jaxsl.core.report import fit_columns, fit_table
 from jaxsl.core.status import Info
+from jaxsl.core.table import Tabular
 
 
-class Fit(Pytree):
+class Fit(Tabular):
     """A fitted model, or a batch of them with the batch axes first on every array.
 
     The batch shape is `info.status.shape`, and `result[i]` selects from it.
@@ -65,6 +67,8 @@ class Fit(Pytree):
 
     def __iter__(self) -> Iterator[Self]:
         return (self[index] for index in range(self._batch_shape()[0]))
+
+    _table, _columns = fit_table, fit_columns
 
     def _batch_shape(self) -> tuple[int, ...]:
         if not self.info.status.shape:

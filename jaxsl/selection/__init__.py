@@ -3,7 +3,8 @@
 from jaxsl.selection.gradients import Tuned, influence, tune
 from jaxsl.selection.leave_one_out import LeaveOneOut, leave_one_out
 from jaxsl.selection.many import BootstrapInterval, bootstrap_interval, fit_many, path
-from jaxsl.selection.search import Search, grid_search
+from jaxsl.selection.scoreboard import Search
+from jaxsl.selection.search import grid_search
 from jaxsl.selection.splits import Splits, bootstrap, forward, group_kfold, kfold, stratified_kfold
 from jaxsl.selection.validation import CrossValidation, cross_validate
 

@@ -1,5 +1,6 @@
 """Naming the hyperparameters of a model by paths, such as "l2" or "transforms.0.bandwidth"."""
 
+import collections
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,9 +21,7 @@ def setting(node: Any, path: str) -> Any:
 
 
 def with_settings(node: T, settings: Mapping[str, Any]) -> T:
-    for path, value in settings.items():
-        node = _replaced(node, path.split("."), value, path)
-    return node
+    return _replaced(node, settings, depth=0)
 
 
 def read_grid(grid: Any) -> dict[str, list[Any]]:
@@ -75,9 +74,20 @@ def _child(node: Any, name: str, path: str) -> Any:
     return getattr(node, name)
 
 
-def _replaced(node: Any, names: list[str], value: Any, path: str) -> Any:
-    child = _child(node, names[0], path)
-    value = _replaced(child, names[1:], value, path) if names[1:] else value
+def _replaced(node: Any, settings: Mapping[str, Any], depth: int) -> Any:
+    """A node's fields change together, since some, like `span` and `bandwidth`, go in pairs."""
+    children: dict[str, Any] = {}
+    below: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    for path, value in settings.items():
+        name, *rest = path.split(".")[depth:]
+        children.setdefault(name, _child(node, name, path))
+        if rest:
+            below[name][path] = value
+        else:
+            children[name] = value
+    children |= {name: _replaced(children[name], below[name], depth + 1) for name in below}
+    if not children:
+        return node
     if isinstance(node, Pytree):
-        return node.replace(**{names[0]: value})
-    return tuple(value if index == int(names[0]) else item for index, item in enumerate(node))
+        return node.replace(**children)
+    return tuple(children.get(str(index), item) for index, item in enumerate(node))
