@@ -9,10 +9,11 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE
 from jaxsl.core.report import varying
-from jaxsl.inputs.arrays import as_array, as_numbers
+from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.labels import encode_labels
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.inputs.training import one_for_each_row, read_weight, within
+from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
 from jaxsl.plot.canvas import settings_text
 
 _FLOAT = np.dtype(np.float64)
@@ -52,16 +53,19 @@ def read_rows(
     verb: Callable[..., Any], result: Fit, X: Any, y: Any, sample_weight: Any, **options: Any
 ) -> Rows:
     """Pair `verb(result, X, **options)` with y."""
+    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=options.get("offset"))
+    if result._schema is not None:  # Encoded here, where deleted rows may have gaps.
+        X = read_table(X, result._schema, sample_weight)[0]
     values = np.asarray(verb(result, X, **options))
     weight = read_weight(sample_weight, len(values), _FLOAT)
     weight = np.ones(len(values)) if weight is None else np.asarray(weight)
     live = weight > 0
     if result.classes is None:
-        given = one_for_each_row("y", as_numbers("y", y), len(values), max_ndim=2)
+        given = one_for_each_row("y", read_numbers("y", y), len(values), max_ndim=2)
         y = within(FINITE, "y", given, _FLOAT, live)
     else:
         classes = np.asarray(result.classes).reshape(-1, result.classes.shape[-1])[0]
-        given = one_for_each_row("y", as_array("y", y), len(values))
+        given = one_for_each_row("y", read_labels("y", y), len(values))
         y = encode_labels(given, classes, Task.MULTICLASS, weight)[0]
     if (bad := live & np.isnan(values).reshape(len(values), -1).any(axis=1)).any():
         raise ValueError(

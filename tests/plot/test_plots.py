@@ -199,6 +199,7 @@ def test_without_axes_a_plot_makes_its_own_figure(lda):
         (lambda fit: plot.residuals(fit, X, y), "is for a regression"),
         (lambda fit: plot.roc(stacked([fit, fit]), X, two), r"pass result\[i\]"),
         (lambda fit: plot.roc(fit, X, three), "not one of classes"),
+        (lambda fit: plot.roc(fit, X, pd.Series(two)[::-1]), "index disagrees"),
         (lambda fit: plot.roc(fit, X, two[:5]), "60 rows, but y has 5"),
         (lambda fit: plot.roc(fit, X, np.full(60, "_low")), "two or more classes"),
         (lambda fit: plot.confusion_matrix(fit, X.to_numpy() * np.nan, two), "Row 0 cannot"),
