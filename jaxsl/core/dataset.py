@@ -28,6 +28,22 @@ class Columns(Pytree):
         """The rows less one `row`, taken in the order that keeps their digits."""
         return self.values + (self.origin - row.origin)[None] - row.values[None]
 
+    def product_from(self, row: "Columns", coef: Array) -> Array:
+        """`relative_to(row) @ coef`."""
+        return self.relative_to(row) @ coef
+
+    def finite(self) -> "Columns":
+        return self.replace(values=zero_unless_finite(self.values))
+
+    def take(self, rows: Array) -> "Columns":
+        return self.replace(values=self.values[rows])
+
+    def tamed(self, weight: Array) -> "Columns":
+        """With a live row in place of each deleted one that could poison a derivative."""
+        is_tame = jnp.abs(self.values) < tame_limit(self.dtype)
+        wild = (weight == 0) & ~is_tame.reshape(len(weight), -1).all(axis=1)
+        return self.replace(values=replace_rows(wild, self.values, weight))
+
 
 class Dataset(Pytree):
     """Training rows. A row of zero weight may hold anything, NaN included.
@@ -66,19 +82,21 @@ class Dataset(Pytree):
         return jnp.asarray(len(self.y) if self.weight is None else self.weight.sum(), self.X.dtype)
 
     def take(self, rows: Array) -> "Dataset":
-        by_row = self.X.values, self.y, self.y_remainder, self.weight, self.offset
-        values, y, remainder, weight, offset = jax.tree.map(lambda array: array[rows], by_row)
-        X = self.X.replace(values=values)
-        return Dataset(X, y, remainder, weight, offset, self.valid, self.n_classes)
+        by_row = self.y, self.y_remainder, self.weight, self.offset
+        y, remainder, weight, offset = jax.tree.map(lambda array: array[rows], by_row)
+        return Dataset(self.X.take(rows), y, remainder, weight, offset, self.valid, self.n_classes)
 
     def tamed(self) -> Columns:
-        """X with a live row in place of each deleted one that could poison a derivative."""
-        if self.weight is None:
-            return self.X
-        values = self.X.values
-        is_tame = jnp.abs(values) < jnp.finfo(values.dtype).max ** 0.25
-        wild = (self.weight == 0) & ~is_tame.reshape(len(values), -1).all(axis=1)
-        return self.X.replace(values=replace_rows(wild, values, self.weight))
+        """X with nothing in its deleted rows that could poison a derivative."""
+        return self.X if self.weight is None else self.X.tamed(self.weight)
+
+
+def tame_limit(dtype: jnp.dtype) -> float:
+    return jnp.finfo(dtype).max ** 0.25
+
+
+def zero_unless_finite(values: Array) -> Array:
+    return jnp.where(jnp.isfinite(values), values, 0)
 
 
 def add_offset(scores: Array, offset: Array | None) -> Array:

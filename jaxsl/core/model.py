@@ -40,6 +40,11 @@ class Model(Pytree):
         """The responses that a regression accepts."""
         return FINITE
 
+    @property
+    def takes_sparse(self) -> bool:
+        """Whether X may be `SparseColumns`."""
+        return False
+
     def arrange(self, X: Any) -> Any:
         """The user's array in the shape that the model takes."""
         if X.ndim != 2:

@@ -5,6 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from scipy.sparse import issparse
+
+from jaxsl.core.model import Model
+from jaxsl.core.sparse import SparseColumns
+from jaxsl.inputs.sparse import read_sparse
 
 AnyArray = Array | np.ndarray
 
@@ -13,13 +18,35 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_sparse(value: Any) -> bool:
+    return issparse(value) or isinstance(value, SparseColumns)
+
+
+def arranged(model: Model, X: Any) -> Any:
+    """X in the shape that `model` takes, if it takes X's kind."""
+    if not model.takes_sparse:
+        require_dense(f"This {type(model).__name__}", X)
+    return model.arrange(X)
+
+
+def require_dense(subject: str, X: Any) -> None:
+    if is_sparse(X):
+        raise TypeError(
+            f"{subject} needs dense input, and X is sparse; pass X.toarray(). Sparse X is for "
+            "fitting and applying Linear models, alone or in OneVsRest, OneVsOne or OutputCode."
+        )
+
+
 def as_array(name: str, value: Any) -> AnyArray:
+    """X alone may be sparse, and then has only an array's `len`, `shape`, `ndim` and `dtype`."""
     if isinstance(value, Array):
         return value
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.nan, value.data.astype(object))
-    if hasattr(value, "toarray"):
-        raise TypeError(f"{name} is sparse, and jaxsl takes dense input; pass {name}.toarray().")
+    if is_sparse(value):
+        if name != "X":
+            raise TypeError(f"{name} is sparse, and only X may be; pass {name}.toarray().")
+        return read_sparse(value) if issparse(value) else value
     if value is None:
         raise TypeError(f"{name} must be an array, not None.")
     try:

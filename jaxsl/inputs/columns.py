@@ -6,23 +6,27 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns
+from jaxsl.core.sparse import SparseColumns, SparseMatrix
 from jaxsl.inputs.arrays import AnyArray, describe, working_dtype
-
-# The CPU backend adopts a buffer with this alignment, and copies any other, slowly.
-_ALIGNMENT = 64
+from jaxsl.inputs.buffers import aligned_empty
+from jaxsl.inputs.sparse import HostSparse, lay_out, split_filled
 
 
 def as_columns(
     X: AnyArray, dtype: np.dtype, live: np.ndarray | None = None, origin: np.ndarray | None = None
 ) -> Columns:
     """Subtract `origin`, or one found from the `live` rows, before any rounding to `dtype`."""
+    if isinstance(X, SparseColumns):
+        return X if X.dtype == dtype else _cast(X, dtype)
+    if isinstance(X, HostSparse):
+        return _sparse_columns(X, dtype, live, origin)
     zero = np.zeros(X.shape[1:], dtype)
     if isinstance(X, Array):
         if X.dtype.kind in "iu" and not isinstance(X, jax.core.Tracer):
             return as_columns(np.asarray(X), dtype, live, origin)
         with jax.ensure_compile_time_eval():
             return Columns(X if X.dtype == dtype else X.astype(dtype), jax.device_put(zero))
-    values = _aligned_empty(X.shape, dtype)
+    values = aligned_empty(X.shape, dtype)
     with np.errstate(over="ignore", invalid="ignore"):
         if X.dtype.kind in "iu" or X.dtype.itemsize > dtype.itemsize:
             origin = _origin(X, dtype, live) if origin is None else origin
@@ -34,9 +38,9 @@ def as_columns(
 
 
 @jax.jit
-def finite_rows(values: Array) -> Array:
+def finite_rows(values: Array | SparseMatrix) -> Array:
     # A product reads the matrix about three times as fast as a reduction of booleans.
-    matrix = values.reshape(len(values), -1)
+    matrix = values if isinstance(values, SparseMatrix) else values.reshape(len(values), -1)
     return jnp.isfinite(
         matrix @ jnp.full(matrix.shape[1], 0.25 / max(1, matrix.shape[1]), matrix.dtype)
     )
@@ -44,13 +48,37 @@ def finite_rows(values: Array) -> Array:
 
 def refuse_row(X: AnyArray, columns: Columns, row: int, names: tuple[str, ...] | None) -> None:
     with jax.ensure_compile_time_eval():
-        held, given = np.ravel(np.asarray(columns.values[row])), np.ravel(np.asarray(X[row]))
+        held = np.ravel(columns.take(jnp.array([row])).values)
+        given = held if isinstance(X, SparseColumns) else np.ravel(_given_row(X, row))
     column = int(np.argmin(np.isfinite(held)))
     raise ValueError(
         f"X must be finite, but row {row}, column {repr(names[column]) if names else column} is "
         f"{describe(given[column], working_dtype(X))}. Fill it in, drop the row, or give the row "
         "a sample_weight of 0."
     )
+
+
+def _given_row(X: AnyArray, row: int) -> np.ndarray:
+    return X[[row]].toarray() if isinstance(X, HostSparse) else np.asarray(X[row])
+
+
+def _sparse_columns(
+    X: HostSparse, dtype: np.dtype, live: np.ndarray | None, origin: np.ndarray | None
+) -> SparseColumns:
+    """An `origin` marks rows that are to be scored, which need no layout by column."""
+    numbers, values, rest = split_filled(X)
+    filled = as_columns(values, dtype, live, None if origin is None else origin[numbers])
+    whole_origin = np.zeros(X.shape[1], dtype)
+    whole_origin[numbers] = filled.origin
+    layouts = lay_out(rest, dtype, both_ways=origin is None)
+    matrix = SparseMatrix(filled.values, numbers, *layouts, X.shape[1])  # type: ignore[arg-type]
+    with jax.ensure_compile_time_eval():
+        return SparseColumns(*jax.device_put((matrix, whole_origin)))
+
+
+def _cast(X: SparseColumns, dtype: np.dtype) -> SparseColumns:
+    with jax.ensure_compile_time_eval():
+        return jax.tree.map(lambda part: part.astype(dtype) if part.dtype == X.dtype else part, X)
 
 
 def _origin(X: np.ndarray, dtype: np.dtype, live: np.ndarray | None) -> np.ndarray:
@@ -60,10 +88,3 @@ def _origin(X: np.ndarray, dtype: np.dtype, live: np.ndarray | None) -> np.ndarr
         return np.zeros(X.shape[1:], dtype)
     origin = np.clip(0, np.fmin.reduce(rows, axis=0), np.fmax.reduce(rows, axis=0)).astype(dtype)
     return np.where(np.isfinite(origin), origin, dtype.type(0))
-
-
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = int(np.prod(shape)) * dtype.itemsize
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    return buffer[start : start + size].view(dtype).reshape(shape)

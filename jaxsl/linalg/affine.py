@@ -12,7 +12,7 @@ def scores_from(row: Columns, X: Columns, coef: Array) -> Array:
     """`(X - row) @ coef`. A batch of fits centres X once, where each would make its own copy."""
     common = jax.tree.map(_nearest_zero, lax.stop_gradient(row))
     remainder = row.replace(values=row.values[None]).relative_to(common)
-    return X.relative_to(common) @ coef - remainder @ coef
+    return X.product_from(common, coef) - remainder @ coef
 
 
 @custom_vmap

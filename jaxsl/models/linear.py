@@ -14,10 +14,12 @@ from jaxsl.core.closures import hoisted
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
+from jaxsl.core.sparse import SparseColumns
 from jaxsl.core.status import Info
 from jaxsl.linalg.affine import scores_from
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
+from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.base import FunctionLoss, Loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.regression import Squared
@@ -77,6 +79,10 @@ class Linear(LossBased):
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
 
+    @property
+    def takes_sparse(self) -> bool:
+        return True
+
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         shape, dtype = self.score_shape(data), data.X.dtype
         return LinearParams(jnp.zeros((data.X.shape[1], *shape), dtype), jnp.zeros(shape, dtype))
@@ -112,7 +118,7 @@ class Linear(LossBased):
 
         def most(_: Any, is_mapped: Any, __: Any) -> int:
             design = (is_mapped if self.l1 is None else is_mapped.smooth).design
-            return problem.chunk_size(shares_design=not design.values)
+            return problem.chunk_size(shares_design=not any(jax.tree.leaves(design.values)))
 
         if self.l1 is None:
             guarded = guard_kinks(self.loss, problem)
@@ -134,8 +140,7 @@ class Linear(LossBased):
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self.checked(params, data)
-        values = jnp.where(jnp.isfinite(data.X.values), data.X.values, 0)
-        scores = self.apply(params, data.X.replace(values=values))
+        scores = self.apply(params, data.X.finite())
         coef = params.coef.reshape(len(params.coef), params.intercept.size)
         penalty = self._l2(data) @ (coef**2).sum(axis=1) / 2
         if self.l1 is not None:
@@ -152,12 +157,13 @@ class Linear(LossBased):
         loss, y, shares = self.loss, self.target(data), data.shares
         if isinstance(loss, FunctionLoss):
             loss = FunctionLoss(hoisted(loss.function, y[0], y[0]))
-        design, centring = Design(X.values, -X.origin), None
+        kind: Any = SparseDesign if isinstance(X, SparseColumns) else Design
+        design, centring = kind(X.values, -X.origin), None
         if self.fit_intercept:
             # One centre for a whole batch of weights, so that the design stays shared.
-            common = None if data.weight is None else pooled(shares, unless_batched=X.values)
-            centre = typical_row(X.values, common)
-            design = Design(X.values, centre, intercept=True)
+            common = None if data.weight is None else pooled(shares, unless_batched=_witness(X))
+            centre = _centre(X, common)
+            design = kind(X.values, centre, intercept=True)
             level = jnp.zeros(shape, X.dtype)
             if loss.depends_on_residual:
                 level = typical_row(y.reshape(len(y), -1), common).reshape(shape)
@@ -215,6 +221,17 @@ class SoftmaxRegression(Linear):
     """
 
     loss: Loss = field(default=Softmax(), init=False, repr=False)
+
+
+def _witness(X: Columns) -> Array:
+    """An array that a `vmap` over X is sure to map."""
+    return X.values.by_row.values if isinstance(X, SparseColumns) else X.values
+
+
+def _centre(X: Columns, shares: Array | None) -> Array:
+    if isinstance(X, SparseColumns):
+        return X.values.spread(typical_row(X.values.filled, shares))
+    return typical_row(X.values, shares)
 
 
 def _solve(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:

@@ -82,6 +82,10 @@ class Reduction(Model):
     def bases(self) -> tuple[Model, ...]:
         return self.base if isinstance(self.base, tuple) else (self.base,)
 
+    @property
+    def takes_sparse(self) -> bool:
+        return all(base.takes_sparse for base in self.bases)
+
     def arrange(self, X: Any) -> Any:
         for base in self.bases:
             X = base.arrange(X)

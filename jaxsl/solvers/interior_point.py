@@ -9,23 +9,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.batching import select
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.cholesky import inverse_root
-from jaxsl.linalg.sampling import typical_row
 from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.solvers.base import Iterative
-from jaxsl.solvers.linear.piecewise import Program, over_pieces
+from jaxsl.solvers.linear.piecewise import Program, gap_tolerance, largest, over_pieces, spread
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status, iterate
 
 _MAX_PARAMETERS = 4096
 _TO_BOUNDARY = 0.99
 _PATIENCE = 12
-# A loss above this many typical ones is an outlier's.
-_OUTLYING = 10
 
 
 class _Iterate(NamedTuple):
@@ -54,20 +51,24 @@ class InteriorPoint(Iterative):
     _: KW_ONLY
     max_iter: int = static(default=200)
 
+    @staticmethod
+    def serves(problem: LinearProblem) -> bool:
+        return problem.n_parameters <= _MAX_PARAMETERS
+
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
         _require_program(problem)
         basis = find_basis(problem.design, problem.shares, problem.ridge)
         program, x = Program.of(problem, basis), problem.informed_start(start)
-        tol = self.tolerance(_gap_tolerance(x))
-        aim = self.tolerance(_gap_tolerance(x) / 100)
-        cap = _OUTLYING * _typical_spread(program)
+        tol = self.tolerance(gap_tolerance(x))
+        aim = self.tolerance(gap_tolerance(x) / 100)
+        typical = program.typical_spread()
 
         def advance(run: Run, active: Array) -> Run:
             last: _Memory = run.memory
             new = _step(program, last.iterate, last.pieces)
             scores = program.scores(new.u)
             pieces, barrier = program.pieces(scores), program.mean(new.slacks * new.multipliers)
-            value, gap = _relative_gap(program, new, scores, pieces, cap)
+            value, gap = _relative_gap(program, new, scores, pieces, typical)
             # Far from the minimum, the objective can fall faster than the gap and so raise it.
             gains = (gap < run.optimality) | ((gap > 0.1) & (barrier < last.barrier))
             idle = jnp.where(gains, 0, last.idle + 1)
@@ -83,7 +84,7 @@ class InteriorPoint(Iterative):
 
         u = program.without_shifts(basis.inverse @ x)
         pieces = program.pieces(program.scores(u))
-        run = self.begin(x, program.mean(_largest(pieces)) + program.penalty(u))
+        run = self.begin(x, program.mean(largest(pieces)) + program.penalty(u))
         memory = _Memory(_centred(program, u, pieces), pieces, run.optimality, jnp.int32(0))
         run = iterate(advance, run.replace(memory=memory), self.max_iter)
         status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
@@ -92,9 +93,9 @@ class InteriorPoint(Iterative):
 
 def _centred(program: Program, u: Array, pieces: Array) -> _Iterate:
     """A start at which every slack times its multiplier is about the same."""
-    room = program.mean(_spread(pieces)) / pieces.shape[1]
+    room = program.mean(spread(pieces)) / pieces.shape[1]
     room = jnp.where(room > 0, room, 1)
-    slacks = _largest(pieces) - pieces + room
+    slacks = largest(pieces) - pieces + room
     return _Iterate(u, slacks, _normalised(room / slacks))
 
 
@@ -138,31 +139,15 @@ def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) ->
 
 
 def _relative_gap(
-    program: Program, here: _Iterate, scores: Array, pieces: Array, cap: Array
+    program: Program, here: _Iterate, scores: Array, pieces: Array, typical: Array
 ) -> tuple[Array, Array]:
-    """The objective, and the gap as a sum of positive terms, in which nothing cancels.
-
-    The gap is measured against losses cut off at `cap`, or one huge outlier would hide it, and in
-    an exact fit against the rounding of the scores.
-    """
-    losses, penalty = _largest(pieces), program.penalty(here.u)
-    value = program.mean(losses) + penalty
+    """The objective, and the gap as a sum of positive terms, in which nothing cancels."""
+    losses, penalty = largest(pieces), program.penalty(here.u)
     gap = program.mean(here.multipliers * (losses - pieces))
     # What the multipliers lack of being feasible costs at most this, over a typical move in score.
-    reach = program.mean(jnp.minimum(_spread(pieces), cap)) / pieces.shape[1]
+    reach = program.usual_spread(pieces, typical)
     gap += reach * jnp.linalg.norm(program.gradient(here.u, here.multipliers))
-    rounding = 4 * epsilon(gap) * program.mean(jnp.abs(scores).T)
-    size = program.mean(jnp.minimum(losses, cap)) + penalty
-    size = jnp.maximum(size, rounding / _gap_tolerance(gap))
-    return value, safe_divide(jnp.minimum(gap, value), size)
-
-
-def _typical_spread(program: Program) -> Array:
-    """The median distance from a kink at scores of zero, among the rows that are not on one."""
-    problem = program.problem
-    zero = jnp.zeros((len(problem.y), problem.rows.n_outputs), problem.shares.dtype)
-    spread = _spread(program.pieces(zero))[0].max(axis=0)
-    return typical_row(spread[:, None], jnp.where(spread > 0, problem.shares, 0))[0]
+    return program.mean(losses) + penalty, program.relative(gap, scores, pieces, penalty, typical)
 
 
 def _excess(weights: Array, values: Array) -> Array:
@@ -170,20 +155,8 @@ def _excess(weights: Array, values: Array) -> Array:
     return over_pieces(w[None] * (values - v[None]) for w, v in zip(weights, values, strict=True))
 
 
-def _largest(pieces: Array) -> Array:
-    return over_pieces(pieces, jnp.maximum)[None]
-
-
-def _spread(pieces: Array) -> Array:
-    return _largest(pieces) + _largest(-pieces)
-
-
 def _normalised(weights: Array) -> Array:
     return weights / over_pieces(weights)[None]
-
-
-def _gap_tolerance(like: Array) -> float:
-    return 1e-8 if like.dtype == jnp.float64 else 1e-4
 
 
 def _require_program(problem: LinearProblem) -> None:
@@ -192,9 +165,8 @@ def _require_program(problem: LinearProblem) -> None:
             "InteriorPoint serves Absolute, Quantile, Hinge and MulticlassHinge, not "
             f"{type(problem.rows.loss).__name__}; use Auto."
         )
-    if problem.n_parameters > _MAX_PARAMETERS:
+    if not InteriorPoint.serves(problem):
         raise ValueError(
             f"InteriorPoint would factorise a matrix of side {problem.n_parameters:,}, and its "
-            f"limit is {_MAX_PARAMETERS:,}; use a smooth loss, such as SquaredHinge or Huber, or "
-            "GradientDescent."
+            f"limit is {_MAX_PARAMETERS:,}; use Auto, which needs no such matrix."
         )

@@ -11,6 +11,7 @@ from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import RANK_ROUNDINGS, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
+from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
 from jaxsl.losses.regression import Squared
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.linear.problem import LinearProblem
@@ -108,7 +109,7 @@ def _doubled_evaluation(problem: LinearProblem, x: Doubled) -> tuple[Array, Arra
     def add(a: Any, b: Any) -> Any:
         return a[0] + b[0], a[1] + b[1]
 
-    (loss, gradient), _ = problem.design.scan(
+    (loss, gradient), _ = in_dense_blocks(problem.design).scan(
         visit, problem.shares, (problem.y, problem.offset), add
     )
     gradient += Doubled.of(problem.ridge[:, None]) * x
@@ -151,7 +152,9 @@ def _row_space(columns: Array) -> tuple[Array, Array]:
 
 
 def _is_wide(design: Design) -> bool:
-    return design.n_columns > max(_WIDE, 2 * design.n_rows + 1)
+    """Whether to work in the space of the rows, which takes a dense copy of them."""
+    is_dense = not isinstance(design, SparseDesign)
+    return is_dense and design.n_columns > max(_WIDE, 2 * design.n_rows + 1)
 
 
 def _side(design: Design) -> int:

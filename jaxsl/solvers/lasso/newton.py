@@ -13,6 +13,7 @@ from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import column_scales
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
 from jaxsl.losses.regression import Squared
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
@@ -21,15 +22,20 @@ from jaxsl.solvers.line_search import Backtracking, Line, Trial
 from jaxsl.solvers.linear.newton import damped_curvature as damped_curvature
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import Sizes
-from jaxsl.solvers.linear.separation import can_separate, recedes, separates
+from jaxsl.solvers.linear.separation import proves_separation
 from jaxsl.solvers.loop import Run, first_status, iterate
 from jaxsl.solvers.point import Point
+from jaxsl.solvers.wide.directions import lasso_target
+from jaxsl.solvers.wide.hessian import Hessian, Rows, smooth_model
 
 _FIRST_DAMPING = 1e-4
 # A step that moves some score by this much of a typical one is far from converged.
 _LONG_STEP = 0.02
 _PATIENCE = 10
 _LEAST_WORKING_COLUMNS = 128
+# A support that fills this share of the working set leaves it no room to grow.
+_CROWDED = 0.9
+_FORCING = 0.03
 
 
 class _Memory(NamedTuple):
@@ -91,11 +97,39 @@ def proximal_newton(
 
 
 def has_one_hessian(smooth: LinearProblem) -> bool:
-    return type(smooth.rows.loss) is Squared and _working_size(smooth) == smooth.shape[0]
+    is_whole = _working_size(smooth) == smooth.shape[0] and not _goes_by_products(smooth)
+    return type(smooth.rows.loss) is Squared and is_whole
+
+
+def _goes_by_products(smooth: LinearProblem) -> bool:
+    return isinstance(smooth.design, SparseDesign) and not smooth.has_cheap_hessian()
 
 
 def _stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], Array]:
     """A function that gives the minimiser of the quadratic model at a point."""
+    smooth = problem.smooth
+
+    def by_products(last: _Memory, active: Array) -> Array:
+        x, gradient = last.point.x, last.point.gradient
+        rows = Rows.at(smooth_model(smooth), smooth.scores(x), smooth.shares).damped(last.damping)
+        return lasso_target(Hessian.of(smooth, rows), x, gradient, problem.l1, _FORCING, active)
+
+    if _goes_by_products(smooth):
+        return by_products
+    on_working_set = _working_set_stepper(problem, scale)
+    if smooth.n_parameters <= MAX_DENSE_HESSIAN:
+        return on_working_set
+
+    def whichever_fits(last: _Memory, active: Array) -> Array:
+        x = last.point.x
+        crowded = (x != 0).any(axis=1).sum() >= _CROWDED * _working_size(smooth)
+        x = only_if(active & crowded, lambda: by_products(last, active & crowded), x)
+        return only_if(active & ~crowded, lambda: on_working_set(last, active & ~crowded), x)
+
+    return whichever_fits
+
+
+def _working_set_stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], Array]:
     smooth = problem.smooth
     n_columns, n_outputs = smooth.shape
     size = _working_size(smooth)
@@ -106,7 +140,9 @@ def _stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memory, Array], 
     constant = None
     if has_one_hessian(smooth):
         # Computed apart from the iterates, one Gram matrix serves a whole path of penalties.
-        gram = smooth.design.total(lambda block, w, _: block.scaled(scale).gram(w), smooth.shares)
+        gram = in_dense_blocks(smooth.design).total(
+            lambda block, w, _: block.scaled(scale).gram(w), smooth.shares
+        )
         constant = jnp.kron(gram, jnp.eye(n_outputs, dtype=gram.dtype))
 
     def target_of(last: _Memory, active: Array) -> Array:
@@ -139,7 +175,9 @@ def _working_set(problem: LassoProblem, point: Point, scale: Array) -> Array:
     missed = problem.violations(point.x, point.gradient).max(axis=1)
     spare = jnp.maximum(problem.l1 - jnp.abs(point.gradient).max(axis=1), 0)
     urgency = scale * jnp.where(missed > 0, missed, -spare)
-    return lax.top_k(jnp.where(in_use & (in_use.sum() < 0.9 * size), jnp.inf, urgency), size)[1]
+    return lax.top_k(jnp.where(in_use & (in_use.sum() < _CROWDED * size), jnp.inf, urgency), size)[
+        1
+    ]
 
 
 def _hessian(smooth: LinearProblem, last: _Memory, scale: Array, columns: Any) -> Array:
@@ -152,7 +190,7 @@ def _hessian(smooth: LinearProblem, last: _Memory, scale: Array, columns: Any) -
         curvature = damped_curvature(terms._replace(curvature=convex), last.damping)
         return Design(block.dense()[:, columns]).scaled(scale[columns]).block_gram(curvature)
 
-    return smooth.design.total(visit, smooth.shares, (smooth.y, smooth.offset))
+    return in_dense_blocks(smooth.design).total(visit, smooth.shares, (smooth.y, smooth.offset))
 
 
 def _line(
@@ -183,9 +221,4 @@ def _typical_slope(sizes: Sizes) -> Array:
 def _separated(problem: LassoProblem, suspect: Array, x: Array, step: Array, unit: Array) -> Array:
     """Whether the columns that have neither penalty let the objective fall for ever."""
     either = problem.smooth.replace(ridge=problem.smooth.ridge + problem.l1)
-    if not can_separate(either):
-        return jnp.array(False)
-    negligible = epsilon(x) ** 0.25 * _LONG_STEP * unit
-    return only_if(
-        suspect, lambda: separates(either, x) | recedes(either, step, negligible), jnp.array(False)
-    )
+    return proves_separation(either, suspect, x, step, _LONG_STEP * unit)

@@ -7,8 +7,8 @@ from jaxsl.core.precision import epsilon, inner
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import column_scales
 from jaxsl.linalg.cholesky import equilibrate
-from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem
 
@@ -54,10 +54,12 @@ class LassoProblem(Pytree):
     def solve_hessian(self, x: Array, vector: Array) -> Array:
         """Solve on the support: a small change in the problem leaves the zeros at zero."""
         smooth, unpenalised = self.smooth, self.l1[:, None] == 0
-        scale = column_scales(*lax.stop_gradient((smooth.design, smooth.shares, smooth.ridge)))
-        free = jnp.where(unpenalised | (x != 0), scale[:, None], 0)
-        solve = _solve_dense if smooth.n_parameters <= MAX_DENSE_HESSIAN else _solve_matrix_free
-        solution = solve(smooth, smooth.curvature(x), scale, free, vector)
+        curvature, is_free = smooth.curvature(x), unpenalised | (x != 0)
+        if smooth.n_parameters <= MAX_DENSE_HESSIAN:
+            solution = _solve_dense(smooth, curvature, is_free, vector)
+        else:
+            level = jnp.where(unpenalised, smooth.rows.without_shifts(vector), vector)
+            solution = smooth.solve_by_products(curvature, level, is_free)
         return jnp.where(unpenalised, smooth.rows.without_shifts(solution), solution)
 
 
@@ -66,26 +68,17 @@ def l1_norm(l1: Array, x: Array) -> Array:
     return inner(l1[:, None] * jnp.sign(x), x)
 
 
-def _solve_dense(
-    smooth: LinearProblem, curvature: Array, scale: Array, free: Array, vector: Array
-) -> Array:
+def _solve_dense(smooth: LinearProblem, curvature: Array, is_free: Array, vector: Array) -> Array:
+    scale = column_scales(*lax.stop_gradient((smooth.design, smooth.shares, smooth.ridge)))
+    free = jnp.where(is_free, scale[:, None], 0)
+
     def visit(block: Design, is_new: Array, rows: Array) -> Array:
         return block.scaled(scale).block_gram(is_new[:, None, None] * rows)
 
-    hessian = smooth.design.total(visit, jnp.ones_like(smooth.shares), curvature)
+    hessian = in_dense_blocks(smooth.design).total(visit, jnp.ones_like(smooth.shares), curvature)
     hessian += jnp.diag((smooth.ridge[:, None] * free * free).ravel())
     to_unit = equilibrate(lax.stop_gradient(hessian))[1] * jnp.sign(free).ravel()
     unit = hessian * to_unit[:, None] * to_unit[None]
     inverse = jnp.linalg.pinv(unit, rtol=8 * epsilon(unit), hermitian=True)
     to_unit *= free.ravel()
     return (to_unit * (inverse @ (to_unit * vector.ravel()))).reshape(vector.shape)
-
-
-def _solve_matrix_free(
-    smooth: LinearProblem, curvature: Array, scale: Array, free: Array, vector: Array
-) -> Array:
-    def product(v: Array) -> Array:
-        rows = jnp.einsum("nkl,nl->nk", curvature, smooth.design.matvec(free * v))
-        return free * (smooth.design.rmatvec(rows) + smooth.ridge[:, None] * free * v)
-
-    return free * conjugate_gradients(product, free * vector, jnp.ones_like(vector))

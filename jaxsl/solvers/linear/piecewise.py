@@ -19,37 +19,31 @@ from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.design import ByColumn, Design
+from jaxsl.linalg.sampling import typical_row
+from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 
 _HARMLESS_ERROR = 1e-10
 _MAX_WRITTEN_OUT = 2**22
+# A loss above this many typical ones is an outlier's.
+_OUTLYING = 10
 
 
-class Program(Pytree):
-    """`problem` in the coordinates `u` of a basis.
+class Pieces(Pytree):
+    """`problem` in terms of its pieces, with the measures that a duality gap is made of.
 
     Attributes:
-        design: the problem's design in that basis.
-        root: the square root of the ridge penalty.
-        column_sizes: roughly the norms of the problem's own columns.
+        design: the problem's design, in whatever coordinates the solver steps.
     """
 
     problem: LinearProblem
     design: Design
-    root: Array
-    column_sizes: Array
 
-    @classmethod
-    def of(cls, problem: LinearProblem, basis: Basis) -> Self:
+    @staticmethod
+    def of_problem(problem: LinearProblem) -> "Pieces":
         tame = functools.partial(replace_rows, problem.shares == 0, shares=problem.shares)
         y, offset = jax.tree.map(tame, (problem.y, problem.offset))
-        root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
-        sizes = jnp.abs(basis.inverse).max(axis=0)
-        design = basis.express(problem.design)
-        if not design.is_one_block and design.values.size <= _MAX_WRITTEN_OUT:
-            # Each step reads it seven times. Left unrotated, one copy serves a whole batch.
-            design = ByColumn(problem.design.dense().T, basis=basis.matrix)
-        return cls(problem.replace(y=y, offset=offset), design, root, sizes)
+        return Pieces(problem.replace(y=y, offset=offset), problem.design)
 
     @property
     def live(self) -> Array:
@@ -58,9 +52,6 @@ class Program(Pytree):
     def mean(self, array: Array) -> Array:
         """The weighted mean over rows, summed over any other axes."""
         return inner(self.problem.shares, array.reshape(-1, array.shape[-1]).sum(axis=0))
-
-    def penalty(self, u: Array) -> Array:
-        return jnp.sum((self.root @ u) ** 2) / 2
 
     def scores(self, u: Array) -> Array:
         """Before any offset, and zero on deleted rows: (rows, K)."""
@@ -72,6 +63,62 @@ class Program(Pytree):
     def pieces(self, scores: Array) -> Array:
         scores = with_offset(scores, self.problem.offset)
         return jax.vmap(self._row_pieces, out_axes=-1)(scores, self.problem.y)
+
+    def typical_spread(self) -> Array:
+        """The median distance from a kink at scores of zero, among the rows that are not on one."""
+        problem = self.problem
+        zero = jnp.zeros((len(problem.y), problem.rows.n_outputs), problem.shares.dtype)
+        distance = spread(self.pieces(zero))[0].max(axis=0)
+        return typical_row(distance[:, None], jnp.where(distance > 0, problem.shares, 0))[0]
+
+    def usual_spread(self, pieces: Array, typical: Array) -> Array:
+        """The mean distance from a kink, with outliers cut off: a typical move in score."""
+        return self.mean(jnp.minimum(spread(pieces), _OUTLYING * typical)) / pieces.shape[1]
+
+    def relative(
+        self, gap: Array, scores: Array, pieces: Array, penalty: Array, typical: Array
+    ) -> Array:
+        """A gap as a fraction of the objective.
+
+        The losses are cut off, or one huge outlier would hide it. In an exact fit it is measured
+        against the rounding of the scores.
+        """
+        losses = largest(pieces)
+        rounding = 4 * epsilon(gap) * self.mean(jnp.abs(scores).T)
+        size = self.mean(jnp.minimum(losses, _OUTLYING * typical)) + penalty
+        size = jnp.maximum(size, rounding / gap_tolerance(gap))
+        return safe_divide(jnp.minimum(gap, self.mean(losses) + penalty), size)
+
+    def _row_pieces(self, score: Array, y: Array) -> Array:
+        rows: Any = self.problem.rows
+        pieces = rows.loss.pieces(score.reshape(rows.score_shape), y)
+        return pieces.reshape(len(pieces), -1)
+
+
+class Program(Pieces):
+    """`problem` in the coordinates `u` of a basis.
+
+    Attributes:
+        root: the square root of the ridge penalty.
+        column_sizes: roughly the norms of the problem's own columns.
+    """
+
+    root: Array
+    column_sizes: Array
+
+    @classmethod
+    def of(cls, problem: LinearProblem, basis: Basis) -> Self:
+        root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
+        sizes = jnp.abs(basis.inverse).max(axis=0)
+        design = basis.express(problem.design)
+        is_dense = not isinstance(design, SparseDesign)
+        if is_dense and not design.is_one_block and design.values.size <= _MAX_WRITTEN_OUT:
+            # Each step reads it seven times. Left unrotated, one copy serves a whole batch.
+            design = ByColumn(problem.design.dense().T, basis=basis.matrix)
+        return cls(Pieces.of_problem(problem).problem, design, root, sizes)
+
+    def penalty(self, u: Array) -> Array:
+        return jnp.sum((self.root @ u) ** 2) / 2
 
     def slopes(self) -> Array:
         """The derivative of every piece in each of its row's K scores, with K first."""
@@ -116,7 +163,7 @@ class Program(Pytree):
                 block = block if scale is None else block.scaled(scale)
                 return block.block_gram(shares[:, None, None] * curvature)
 
-            return design.total(visit, self.problem.shares, curvature)
+            return in_dense_blocks(design).total(visit, self.problem.shares, curvature)
 
         matrix = self.design.basis
         if matrix is None:
@@ -138,12 +185,19 @@ class Program(Pytree):
     def _ignores_shifts(self) -> bool:
         return self.problem.rows.loss.task is Task.MULTICLASS
 
-    def _row_pieces(self, score: Array, y: Array) -> Array:
-        rows: Any = self.problem.rows
-        pieces = rows.loss.pieces(score.reshape(rows.score_shape), y)
-        return pieces.reshape(len(pieces), -1)
-
 
 def over_pieces(parts: Iterable[Array], combine: Callable[..., Array] = jnp.add) -> Array:
     """Fold the first axis away. Unlike a reduction, this fuses with its neighbours."""
     return functools.reduce(combine, parts)
+
+
+def largest(pieces: Array) -> Array:
+    return over_pieces(pieces, jnp.maximum)[None]
+
+
+def spread(pieces: Array) -> Array:
+    return largest(pieces) + largest(-pieces)
+
+
+def gap_tolerance(like: Array) -> float:
+    return 1e-8 if like.dtype == jnp.float64 else 1e-4

@@ -13,10 +13,13 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.rows import RowLoss, Sizes, weighted
 from jaxsl.solvers.point import Point
+
+_CHEAP_PRODUCTS = 2**27
 
 
 class Centring(Pytree):
@@ -61,9 +64,16 @@ class LinearProblem(Pytree):
     def n_parameters(self) -> int:
         return self.design.n_columns * self.rows.n_outputs
 
+    def has_cheap_hessian(self, allowance: int = 1) -> bool:
+        """Whether forming and factorising it, as for a dense design, takes only milliseconds."""
+        size = self.n_parameters
+        return max(self.design.n_rows, size) * size**2 <= allowance * _CHEAP_PRODUCTS
+
     def chunk_size(self, shares_design: bool) -> int:
         """How many entries of a batch to solve at once: what fits in cache, or else in memory."""
         design = self.design
+        if isinstance(design, SparseDesign) and not self.has_cheap_hessian():
+            return 1  # Sparse products share no work, so a batch would only wait for its slowest.
         cost = design.n_rows * (self.n_parameters if design.is_one_block else self.rows.n_outputs)
         cost += self.n_parameters**2
         in_cache = max(64, 2**20 // cost) if shares_design else max(8, 2**15 // cost)
@@ -138,7 +148,7 @@ class LinearProblem(Pytree):
         """Solve with the observed Hessian at `x`, differentiably."""
         curvature = self.rows.pin_shifts(self.curvature(x))
         if self.n_parameters > MAX_DENSE_HESSIAN:
-            return self._solve_matrix_free(curvature, vector)
+            return self.solve_by_products(curvature, vector)
         basis = find_basis(*lax.stop_gradient((self.design, self.shares, self.ridge)))
         hessian = self.design.replace(basis=basis.matrix).total(
             lambda block, new, rows: block.block_gram(new[:, None, None] * rows),
@@ -161,14 +171,17 @@ class LinearProblem(Pytree):
     def _shaped_scores(self, x: Array) -> Array:
         return self.scores(x).reshape(len(self.y), *self.rows.score_shape)
 
-    def _solve_matrix_free(self, curvature: Array, vector: Array) -> Array:
+    def solve_by_products(self, curvature: Array, vector: Array, free: Any = True) -> Array:
+        """Solve with the Hessian that has this `curvature`, on the `free` coefficients alone."""
+
         def product(v: Array) -> Array:
-            rows = jnp.einsum("nkl,nl->nk", curvature, self.design.matvec(v))
+            change = self.design.matvec(v)
+            rows = jnp.einsum("nkl,nl->nk", curvature, change)
             return self.design.rmatvec(rows) + self.ridge[:, None] * v
 
-        diagonal = self.design.absolute_moment(jnp.diagonal(curvature, axis1=1, axis2=2), 2)
-        diagonal = lax.stop_gradient(diagonal + self.ridge[:, None])
-        return conjugate_gradients(product, vector, diagonal)
+        own = jnp.abs(jnp.diagonal(curvature, axis1=1, axis2=2))
+        diagonal = self.design.absolute_moment(own, 2) + self.ridge[:, None]
+        return conjugate_gradients(product, vector, lax.stop_gradient(jnp.where(free, diagonal, 0)))
 
 
 def with_offset(scores: Array, offset: Array | None) -> Array:

@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsl.core.batching import only_if
 from jaxsl.core.precision import epsilon
 from jaxsl.core.status import Status
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import absolute_matvec
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status
 
@@ -34,7 +36,7 @@ def recedes(problem: LinearProblem, direction: Array, negligible: Array | float)
     direction = jnp.where(matters, direction, 0)
 
     def change(block: Design) -> tuple[Array, Array]:
-        terms = jnp.abs(block.dense()) @ jnp.abs(direction).max(axis=1, keepdims=True)
+        terms = absolute_matvec(block, jnp.abs(direction).max(axis=1, keepdims=True))
         return block.matvec(direction), terms
 
     scores, terms = design.per_row(change)
@@ -50,6 +52,23 @@ def separates(problem: LinearProblem, x: Array) -> Array:
     margins = problem.rows.margins(problem.replace(offset=None).scores(free), problem.y)
     assert margins is not None
     return jnp.all((problem.shares[:, None] == 0) | (margins > 0))
+
+
+def proves_separation(
+    problem: LinearProblem, suspect: Array, x: Array, step: Array, long_step: Array
+) -> Array:
+    """If `suspect`, whether `x`, or the `step` that led there, shows that there is no minimum.
+
+    `long_step` is a change in score that matters.
+    """
+    if not can_separate(problem):
+        return jnp.array(False)
+    negligible = epsilon(x) ** 0.25 * long_step
+    return only_if(
+        suspect,
+        lambda: separates(problem, x) | recedes(problem, step, negligible),
+        jnp.array(False),
+    )
 
 
 def with_separation(problem: LinearProblem, run: Run) -> Run:

@@ -1,0 +1,1 @@
+"""Solvers that never write out a Hessian: they only multiply by the design and its transpose."""
