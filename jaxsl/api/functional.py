@@ -8,7 +8,7 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model
 from jaxsl.core.precision import full_precision, poison_unless
-from jaxsl.inputs.arrays import rounded, working_dtype
+from jaxsl.inputs.arrays import arranged, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
@@ -34,7 +34,7 @@ def init_params(
 def apply(model: Model, params: Any, X: Any, *, offset: Any = None) -> Array:
     """The scores that `params` give to the rows of X: (n,) or (n, K)."""
     require_model(model)
-    X = model.arrange(read_table(X)[0])
+    X = arranged(model, read_table(X)[0])
     dtype = working_dtype(X)
     params = read_params("params", params, dtype, allow_nan=True)
     offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)

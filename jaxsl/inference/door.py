@@ -13,7 +13,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status
 from jaxsl.inference.view import served_model
-from jaxsl.inputs.arrays import as_array, is_traced
+from jaxsl.inputs.arrays import as_array, is_traced, require_dense
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import group_numbers
@@ -64,6 +64,7 @@ def admit_training_rows(
         raise ValueError(
             "This model was fitted with weights, so it needs the same sample_weight= here."
         )
+    require_dense("Inference", X)
     X = read_table(X, result.feature_names)[0]
     admit_queries(result, X[:1], offset if offset is None else 0)
     classes = result.classes if classes is None else classes

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.inputs.arrays import AnyArray, is_traced, rounded
+from jaxsl.inputs.arrays import AnyArray, arranged, is_traced, rounded
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.training import read_offset
@@ -22,7 +22,7 @@ def require_fit(result: Any) -> None:
 def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray | None]:
     """Encode X as the training rows were, whatever else is in the batch of queries."""
     require_fit(result)
-    X = result.model.arrange(read_table(X, result.feature_names)[0])
+    X = arranged(result.model, read_table(X, result.feature_names)[0])
     batch_ndim = result.info.status.ndim
     expected = result._origin.shape[batch_ndim:]
     if X.shape[1:] != expected:

@@ -14,6 +14,7 @@ from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.inputs.arrays import (
     AnyArray,
+    arranged,
     as_array,
     as_numbers,
     describe,
@@ -47,7 +48,7 @@ def admit(
     """Check and encode the arguments of any verb that takes X and y."""
     require_model(model)
     X, names = read_table(X)
-    X = model.arrange(X)
+    X = arranged(model, X)
     if not len(X):
         raise ValueError("X has no rows.")
     dtype = working_dtype(X)

@@ -35,6 +35,10 @@ class FirthRegression(Linear):
         if self.l1 is not None:
             raise TypeError("FirthRegression takes no l1; use l2, or LogisticRegression(l1=).")
 
+    @property
+    def takes_sparse(self) -> bool:
+        return False
+
     def problem(self, data: Dataset) -> LinearProblem:
         # The prior's derivatives take high powers of every row, deleted ones too.
         return super().problem(data.replace(X=data.tamed()))

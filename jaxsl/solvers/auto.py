@@ -20,6 +20,7 @@ from jaxsl.solvers.linear.sampled import sampled_descent
 from jaxsl.solvers.linear.separation import with_separation
 from jaxsl.solvers.loop import RUNNING, Run, first_status
 from jaxsl.solvers.newton import Newton
+from jaxsl.solvers.wide.choice import goes_by_products, solve_by_products
 
 _MAX_NEWTON_PARAMETERS = 64
 
@@ -39,6 +40,8 @@ class Auto(Iterative):
         return solver.solve(problem, start)
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        if goes_by_products(problem):
+            return solve_by_products(self, problem, start)
         if not problem.rows.loss.smooth:
             solver = InteriorPoint(max_iter=self.max_iter, tol=self.tol, history=self.history)
             return solver.solve_linear(problem, start)

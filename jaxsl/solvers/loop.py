@@ -28,7 +28,7 @@ class Run(Pytree):
 
     @classmethod
     def start(cls, x: Array, value: Array, max_iter: int, keep_history: bool) -> Self:
-        rows = max_iter + 1
+        rows = max_iter + 1 if keep_history else 0
         history = History(jnp.broadcast_to(x, (rows, *x.shape)), jnp.full(rows, value))
         return cls(
             x,

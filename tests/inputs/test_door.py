@@ -29,7 +29,7 @@ REFUSED = [
     ({"X": np.ma.masked_equal(X, 4)}, ValueError, "row 4, column 0"),
     ({"X": X.astype(str)}, TypeError, "real numbers"),
     ({"X": X + 1j}, TypeError, "real numbers"),
-    ({"X": sparse.csr_array(X)}, TypeError, "sparse"),
+    ({"y": sparse.csr_array(X)}, TypeError, "y is sparse"),
     ({"X": pd.DataFrame({"age": spoiled(Y, 1, np.nan)})}, ValueError, "row 1, column 'age'"),
     ({"y": Y[:5]}, ValueError, "X has 6 rows, but y has 5"),
     ({"y": Y[:, None]}, ValueError, r"y must have shape \(6,\)"),

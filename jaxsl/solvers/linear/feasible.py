@@ -6,10 +6,12 @@ from jax import Array
 from jaxsl.core.batching import only_if
 from jaxsl.core.precision import epsilon
 from jaxsl.losses.base import Loss
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.newton import exact_newton
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run
+from jaxsl.solvers.wide.newton import truncated_newton
 
 _MAX_STEPS = 50
 
@@ -35,6 +37,8 @@ def feasible_start(problem: LinearProblem, init: Array | None) -> Array | None:
         rows = problem.rows.replace(loss=_Shortfall())
         easier = problem.replace(rows=rows, y=goal, ridge=jnp.zeros_like(problem.ridge))
         run = Run.start(x, easier.value(x), _MAX_STEPS, keep_history=False)
+        if problem.n_parameters > MAX_DENSE_HESSIAN:
+            return truncated_newton(easier, run, epsilon(x) ** 0.5, _MAX_STEPS).x
         return exact_newton(easier, run, Backtracking(), epsilon(x) ** 0.5, _MAX_STEPS)[0].x
 
     return only_if(~jnp.isfinite(problem.value(x)), raise_scores, x)

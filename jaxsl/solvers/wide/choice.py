@@ -54,7 +54,9 @@ def solve_by_products(
 def _solve_smooth(solver: Iterative, problem: LinearProblem, x: Array) -> tuple[Array, Info]:
     run, tol = solver.begin(x, problem.value(x)), solver.tolerance(epsilon(x) ** 0.5)
     if problem.n_parameters > MAX_DENSE_HESSIAN:
-        run = with_separation(problem, truncated_newton(problem, run, tol, solver.max_iter))
+        end = truncated_newton(problem, run, tol, solver.max_iter)
+        has_free_column = jnp.any(problem.ridge[int(problem.design.intercept) :] == 0)
+        run = only_if(has_free_column, lambda: with_separation(problem, end), end)
         return run.x, run.report()
 
     def finish(run: Run) -> tuple[Array, Info]:

@@ -27,12 +27,14 @@ class Direction(NamedTuple):
 
 
 class _Search(NamedTuple):
+    """A step `u`, the model's gradient after it, and that gradient's preconditioned `size`."""
+
     u: Array
     change: Array
     gradient: Array
     direction: Array
     size: Array
-    count: Array
+    n_steps: Array
 
 
 def newton_direction(
@@ -46,7 +48,7 @@ def newton_direction(
         downhill = -rows.without_shifts(inverse_scale * gradient)
         size = -jnp.vdot(gradient, downhill)
         direction = downhill + safe_divide(size, last.size) * last.direction
-        return _Search(u, change, gradient, direction, size, last.count + 1)
+        return _Search(u, change, gradient, direction, size, last.n_steps + 1)
 
     def advance(last: _Search) -> _Search:
         product, change = hessian.times(last.direction)
@@ -60,17 +62,23 @@ def newton_direction(
     start = turn(blank, zero, no_change, rows.without_shifts(hessian.centred(gradient)))
     goal = jnp.maximum(forcing**2 * start.size, _rounding(hessian, scale))
     end = repeat_while(
-        lambda s: active & (s.size > goal) & (s.count < _MAX_PRODUCTS), advance, start
+        lambda s: active & (s.size > goal) & (s.n_steps < _MAX_PRODUCTS), advance, start
     )
-    return Direction(hessian.step_of(end.u), end.change, end.size <= goal)
+    # In extreme units a square underflows, and a slope goes unseen.
+    unseen = jnp.any((inverse_scale == 0) & (gradient != 0)) | (
+        (start.size == 0) & start.gradient.any()
+    )
+    return Direction(hessian.step_of(end.u), end.change, (end.size <= goal) & ~unseen)
 
 
 class _Orthant(NamedTuple):
+    """Coefficients `w`, the smooth model's gradient there, and `pull`, the least subgradient."""
+
     w: Array
     gradient: Array
     direction: Array
     pull: Array
-    count: Array
+    n_steps: Array
 
 
 def lasso_target(
@@ -113,13 +121,13 @@ def lasso_target(
         kept = safe_divide(jnp.vdot(pull - last.pull, inverse * pull), missed(last)).clip(0)
         is_free = (w != 0) | (l1 == 0)
         direction = jnp.where(is_free, kept * last.direction, 0) - inverse * pull
-        return _Orthant(w, gradient, direction, pull, last.count + 1)
+        return _Orthant(w, gradient, direction, pull, last.n_steps + 1)
 
     pull = least_slope(start, hessian.centred(gradient))
     first = _Orthant(start, hessian.centred(gradient), -inverse * pull, pull, jnp.int32(0))
     goal = forcing**2 * missed(first)
     end = repeat_while(
-        lambda s: active & (missed(s) > goal) & (s.count < _MAX_PRODUCTS), advance, first
+        lambda s: active & (missed(s) > goal) & (s.n_steps < _MAX_PRODUCTS), advance, first
     )
     return end.w.at[0].add((hessian.step_of(end.w - x) - (end.w - x))[0])
 
@@ -143,8 +151,5 @@ def _preconditioner(hessian: Hessian) -> Array:
 def _rounding(hessian: Hessian, scale: Array) -> Array:
     """What summing the slopes leaves in a gradient. Chasing it would run along any null space."""
     rows, informed = hessian.rows, safe_divide(hessian.loss_diagonal, scale).sum()
-    return (
-        (2 * epsilon(scale)) ** 2
-        * informed
-        * safe_divide(jnp.sum(rows.slope**2), rows.diagonal.sum())
-    )
+    typical = safe_divide(jnp.sum(rows.slope**2), rows.diagonal.sum())
+    return (2 * epsilon(scale)) ** 2 * informed * typical

@@ -27,6 +27,8 @@ _FORCING = 0.1
 _SETTLED = 0.05
 # The kinks then narrow by a factor, if that took few steps. After many, they move regardless.
 _NARROWING, _FEW_STEPS, _MANY_STEPS = 0.3, 4, 30
+# As a share of the width at which one row is as stiff as the ridge.
+_FIRST_WIDTH = 0.1
 # What a row keeps of its curvature on leaving a kink, lest the next step throw it back across.
 _LINGERING = 0.5
 _MOST_DAMPING = 0.01
@@ -50,6 +52,18 @@ class _Descent(NamedTuple):
     stiffness: Array
 
 
+class _Standing(NamedTuple):
+    """A point, its distance from the minimum, and a usual `move` in score and `slope` there."""
+
+    scores: Array
+    mixture: Array
+    value: Array
+    gap: Array
+    settled: Array
+    move: Array
+    slope: Array
+
+
 class _Memory(NamedTuple):
     descent: _Descent
     rounding: _Rounding
@@ -71,28 +85,16 @@ def method_of_multipliers(
 
     def advance(run: Run, active: Array) -> Run:
         last: _Memory = run.memory
-        x, scores = last.descent.x, program.scores(last.descent.x)
-        pieces, penalty = program.pieces(scores), problem.penalty(x)
-        mixture, usual = _mixture(last.rounding, pieces), program.usual_spread(pieces, typical)
-        slack = program.mean(mixture * (largest(pieces) - pieces))
-        unsolved = _unsolved(
-            program, x, _slopes(program, scores, mixture), safe_divide(usual, reach)
-        )
-        gap = program.relative(slack + unsolved, scores, pieces, penalty, typical)
-
-        # Any narrower, and the rounding of the scores would swamp the multipliers.
-        narrowest = epsilon(x) ** 0.4 * usual.clip(epsilon(x) * typical, typical)
-        rounding = _moved_on(last.rounding, mixture, unsolved <= _SETTLED * slack, narrowest)
-        descent = _descended(program, last.descent, scores, rounding, active)
+        here = _standing(program, last.descent.x, last.rounding, typical, reach)
+        rounding, gap = _moved_on(last.rounding, here), here.gap
+        descent = _descended(program, last.descent, here, rounding, active)
 
         # The gap does not fall at every step, so the run holds the best iterate.
-        latest = run.replace(x=x, value=program.mean(largest(pieces)) + penalty, optimality=gap)
+        latest = run.replace(x=last.descent.x, value=here.value, optimality=gap)
         best = select(gap <= run.optimality, latest, run)
         halves = gap < last.milestone / 2
-        milestone, idle = (
-            jnp.where(halves, gap, last.milestone),
-            jnp.where(halves, 0, last.idle + 1),
-        )
+        milestone = jnp.where(halves, gap, last.milestone)
+        idle = jnp.where(halves, 0, last.idle + 1)
         status = first_status(
             ((gap <= aim) | ((best.optimality <= tol) & (idle >= _PATIENCE)), Status.CONVERGED),
             (~jnp.isfinite(gap) | (idle >= _LONG_PATIENCE), Status.STALLED),
@@ -103,27 +105,51 @@ def method_of_multipliers(
     scores = program.scores(x)
     run = begin(x, program.mean(largest(program.pieces(scores))) + problem.penalty(x))
     descent = _Descent(x, jnp.ones_like(typical), jnp.zeros_like(scores))
-    memory = _Memory(
-        descent, _Rounding(_resting(program, scores), typical, zero), run.optimality, zero
-    )
+    rounding = _Rounding(_resting(program, scores), _first_width(program, typical), zero)
+    memory = _Memory(descent, rounding, run.optimality, zero)
     run = iterate(advance, run.replace(memory=memory), max_iter).replace(memory=None)
     converged = run.optimality <= tol, Status.CONVERGED
     return run.replace(status=first_status(converged, otherwise=run.status))
 
 
-def _moved_on(last: _Rounding, mixture: Array, settled: Array, narrowest: Array) -> _Rounding:
-    narrowed = jnp.minimum(jnp.maximum(_NARROWING * last.width, narrowest), last.width)
-    moved = _Rounding(
-        mixture, jnp.where(last.age <= _FEW_STEPS, narrowed, last.width), jnp.int32(1)
+def _standing(
+    program: Pieces, x: Array, rounding: _Rounding, typical: Array, reach: Array
+) -> _Standing:
+    scores, penalty = program.scores(x), program.problem.penalty(x)
+    pieces = program.pieces(scores)
+    mixture, usual = _mixture(rounding, pieces), program.usual_spread(pieces, typical)
+    slopes, slack = _slopes(program, scores, mixture), _slack(program, scores, pieces, mixture)
+    # A weak ridge may have far to move the coefficients of a fit that is all but exact.
+    move = jnp.where(program.problem.ridge[:, None] > 0, jnp.maximum(usual, typical), usual)
+    unsolved = _unsolved(program, x, slopes, safe_divide(move, reach))
+    # A penalty gives an exact fit a size of its own, however far below the scores' rounding.
+    floor = jnp.where(penalty > 0, 0, scores)
+    # While the kinks are wide, the slack can dwarf all that a weak penalty has to gain.
+    lagrangian = jnp.where(penalty > 0, penalty + abs(program.mean(mixture * pieces)), jnp.inf)
+    return _Standing(
+        scores,
+        mixture,
+        value=program.mean(largest(pieces)) + penalty,
+        gap=program.relative(slack + unsolved, floor, pieces, penalty, typical),
+        settled=unsolved <= _SETTLED * jnp.minimum(slack, lagrangian),
+        move=usual.clip(epsilon(x) * typical, typical),
+        slope=safe_divide(program.mean(slopes.T**2), program.mean(jnp.abs(slopes.T))),
     )
-    return select(settled | (last.age >= _MANY_STEPS), moved, last._replace(age=last.age + 1))
+
+
+def _moved_on(last: _Rounding, here: _Standing) -> _Rounding:
+    # Any narrower, and the rounding of the scores would swamp the multipliers.
+    narrowest = epsilon(here.move) ** (1 / 3) * safe_divide(here.move, here.slope)
+    width = jnp.where(last.age <= _FEW_STEPS, _NARROWING, 1) * last.width
+    moved = _Rounding(here.mixture, jnp.maximum(width, narrowest), jnp.int32(1))
+    return select(here.settled | (last.age >= _MANY_STEPS), moved, last._replace(age=last.age + 1))
 
 
 def _descended(
-    program: Pieces, last: _Descent, scores: Array, rounding: _Rounding, active: Array
+    program: Pieces, last: _Descent, here: _Standing, rounding: _Rounding, active: Array
 ) -> _Descent:
     """One Newton step on the rounded losses."""
-    problem, (multipliers, width, _) = program.problem, rounding
+    problem, scores, (multipliers, width, _) = program.problem, here.scores, rounding
 
     def model(scores: Array) -> tuple[Array, Array]:
         pieces = program.pieces(scores)
@@ -135,10 +161,19 @@ def _descended(
     stiffness = jnp.maximum(rows.diagonal * width, _LINGERING * last.stiffness)
     # A row away from its kinks has no curvature, so it borrows that of a parabola through them.
     distance = spread(program.pieces(scores))[0].min(axis=0) + width
-    borrowed = _MOST_DAMPING * last.damping * problem.shares / distance
+    borrowed = _MOST_DAMPING * last.damping * here.slope * problem.shares / distance
     rows = rows.stiffened(borrowed[:, None] + (stiffness / width - rows.diagonal).clip(0))
     step = truncated_step(problem, rows, last.x, scores, _FORCING, active)
     return _Descent(step.x, next_damping(last.damping, step.trial.step), stiffness)
+
+
+def _first_width(program: Pieces, typical: Array) -> Array:
+    """Wide enough that a weak ridge is not lost beside the curvature of the kinks."""
+    problem = program.problem
+    squares = problem.design.absolute_moment(problem.shares[:, None] ** 2, 2)[:, 0]
+    ratios = safe_divide(squares, problem.ridge)
+    usual = jnp.exp(jnp.mean(jnp.log(ratios), where=ratios > 0))
+    return jnp.fmax(typical, _FIRST_WIDTH * usual * jnp.sum(ratios > 0, dtype=usual.dtype))
 
 
 def _resting(program: Pieces, scores: Array) -> Array:
@@ -165,6 +200,12 @@ def _mixture(rounding: _Rounding, pieces: Array) -> Array:
     is_used = wishes > ((jnp.cumsum(ranked, axis=0) - 1) / counts).max(axis=0, keepdims=True)
     total = functools.partial(jnp.sum, axis=0, keepdims=True, where=is_used)
     return jnp.where(is_used, wishes - (total(wishes) - 1) / total(jnp.ones_like(wishes)), 0)
+
+
+def _slack(program: Pieces, scores: Array, pieces: Array, mixture: Array) -> Array:
+    """How far the mixture is below the loss, where that is more than a score's rounding."""
+    rounding = 4 * epsilon(scores) * jnp.abs(scores).max(axis=1)
+    return program.mean(mixture * (largest(pieces) - pieces - rounding[None, None]).clip(0))
 
 
 def _unsolved(program: Pieces, x: Array, slopes: Array, move: Array) -> Array:
