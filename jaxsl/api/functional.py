@@ -14,7 +14,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.precision import full_precision, poison_unless
 from jaxsl.core.schema import Schema
-from jaxsl.inputs.arrays import rounded, working_dtype
+from jaxsl.inputs.arrays import arranged, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
@@ -42,7 +42,7 @@ def apply(model: Model | Fit, params: Any, X: Any, *, offset: Any = None) -> Arr
     """The scores that `params` give to the rows of X: (n,) or (n, K)."""
     model, schema = _model_and_schema(model)
     require_aligned(X=X, offset=offset)
-    X = model.arrange(read_table(X, schema)[0])
+    X = arranged(model, read_table(X, schema)[0])
     dtype = working_dtype(X)
     params = read_params("params", params, dtype, allow_nan=True)
     offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)

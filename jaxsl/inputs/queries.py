@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.inputs.arrays import AnyArray, is_traced, rounded
+from jaxsl.inputs.arrays import AnyArray, arranged, is_traced, rounded
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_new_rows
 from jaxsl.inputs.training import read_offset
@@ -24,7 +24,7 @@ def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray |
     """Encode X as the training rows were, whatever else is in the batch of queries."""
     require_fit(result)
     require_aligned(X=X, offset=offset)
-    X = result.model.arrange(read_new_rows(X, result._schema))
+    X = arranged(result.model, read_new_rows(X, result._schema))
     batch_ndim = result.info.status.ndim
     expected = result._origin.shape[batch_ndim:]
     if X.shape[1:] != expected:

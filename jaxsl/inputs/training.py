@@ -13,7 +13,7 @@ from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.inputs.arrays import AnyArray, describe, is_traced, rounded, working_dtype
+from jaxsl.inputs.arrays import AnyArray, arranged, describe, is_traced, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
@@ -48,7 +48,7 @@ def admit(
     if schema is None:
         require_apart(X, y)
     X, schema = read_table(X, schema, sample_weight)
-    X = model.arrange(X)
+    X = arranged(model, X)
     if not len(X):
         raise ValueError("X has no rows.")
     dtype = working_dtype(X)
