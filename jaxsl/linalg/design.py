@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.core.parts import count_parts, scan_parts
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
 
@@ -18,6 +19,7 @@ _CPU_GRAM_BLOCK_ELEMENTS = 2**19
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**20
 _ACCELERATOR_BLOCK_ELEMENTS = 2**27
+_BLOCK_SCRATCH_ELEMENTS = 2**26
 
 _add = functools.partial(jax.tree.map, jnp.add)
 
@@ -34,6 +36,8 @@ class Design(Pytree):
     basis: Array | None = None
     intercept: bool = static(default=False)
     cpu_block_elements: int = static(default=_CPU_BLOCK_ELEMENTS)
+    # How many numbers a visitor makes of each row, which may call for shorter blocks.
+    row_scratch: int = static(default=1)
 
     @property
     def n_rows(self) -> int:
@@ -49,7 +53,8 @@ class Design(Pytree):
 
     @property
     def is_one_block(self) -> bool:
-        return self.n_rows <= self._block_rows()
+        """Whether each device reads all of its rows at once."""
+        return self._device_rows() <= self._block_rows()
 
     def dense(self) -> Array:
         matrix = jnp.pad(self._centred(), ((0, 0), (int(self.intercept), 0)), constant_values=1)
@@ -111,7 +116,7 @@ class Design(Pytree):
 
     def for_gram(self) -> Self:
         """The same matrix, read in the blocks that suit a Gram matrix."""
-        return self.replace(cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS)
+        return self.replace(cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS, row_scratch=1)
 
     def take(self, rows: Array) -> "Design":
         return self.replace(values=self.values[rows])
@@ -130,11 +135,36 @@ class Design(Pytree):
         """Read the matrix once, calling `visit(block, weight, rows)` on each block of rows.
 
         `visit` returns two pytrees: totals, which are summed and must get nothing from a row of
-        zero weight, and arrays with an entry for each row, which are joined.
+        zero weight, and arrays with an entry for each row, which are joined. Where the rows
+        are spread over devices, each reads its own.
         """
         if self.is_one_block:
             return visit(self, weight, rows)
         size = self._block_rows()
+
+        def on_part(part: tuple[Array, Array, Any]) -> Any:
+            return self.replace(values=part[0])._scan_blocks(visit, *part[1:], combine, size)
+
+        return scan_parts(
+            on_part, (self.values, weight, rows), None if combine is _add else combine
+        )
+
+    def total(self, visit: Callable[[Self, Array, Any], Any], weight: Array, rows: Any = ()) -> Any:
+        """`scan` for a `visit` that returns totals alone."""
+        return self.scan(lambda *block: (visit(*block), ()), weight, rows)[0]
+
+    def per_row(self, visit: Callable[[Self], Any]) -> Any:
+        """`scan` for a `visit(block)` that returns an entry for each row."""
+        return self.scan(lambda block, *_: ((), visit(block)), jnp.ones(self.n_rows))[1]
+
+    def _scan_blocks(
+        self,
+        visit: Callable[[Self, Array, Any], Any],
+        weight: Array,
+        rows: Any,
+        combine: Callable[[Any, Any], Any],
+        size: int,
+    ) -> Any:
         n_blocks = -(-self.n_rows // size)
 
         def visit_block(index: Array) -> tuple[Array, Any]:
@@ -168,14 +198,6 @@ class Design(Pytree):
         # Backwards, so that the repeated rows are last written by the block that owns them.
         return lax.scan(accumulate, empty, jnp.arange(n_blocks, dtype=jnp.int32), reverse=True)[0]
 
-    def total(self, visit: Callable[[Self, Array, Any], Any], weight: Array, rows: Any = ()) -> Any:
-        """`scan` for a `visit` that returns totals alone."""
-        return self.scan(lambda *block: (visit(*block), ()), weight, rows)[0]
-
-    def per_row(self, visit: Callable[[Self], Any]) -> Any:
-        """`scan` for a `visit(block)` that returns an entry for each row."""
-        return self.scan(lambda block, *_: ((), visit(block)), jnp.ones(self.n_rows))[1]
-
     def _centred(self) -> Array:
         if self.centre is None:
             return self.values
@@ -185,12 +207,20 @@ class Design(Pytree):
         product = (rows.T @ matrix).T
         return jnp.concatenate([rows.sum(axis=0)[None], product]) if self.intercept else product
 
+    def _device_rows(self) -> int:
+        return self.n_rows // count_parts(self.values)
+
     def _block_rows(self) -> int:
+        if self.row_scratch == 1:
+            return self._quickest_rows()
+        return min(self._quickest_rows(), max(1, _BLOCK_SCRATCH_ELEMENTS // self.row_scratch))
+
+    def _quickest_rows(self) -> int:
         width = max(1, self.values.shape[1])
         if jax.default_backend() != "cpu":
             return max(1, _ACCELERATOR_BLOCK_ELEMENTS // width)
-        if self.n_rows * width <= _CPU_WHOLE_ELEMENTS:
-            return self.n_rows
+        if self._device_rows() * width <= _CPU_WHOLE_ELEMENTS:
+            return self._device_rows()
         return max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
 
 

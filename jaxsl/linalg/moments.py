@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.core.parts import sum_parts
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.tiles import tile_size
@@ -66,6 +67,20 @@ class Classes(Pytree):
 
     def scatters(self, diagonal: bool) -> Array:
         """The same sum for each class: (K, d, d) or (K, d). Each row is multiplied only once."""
+        scatters = self._over_devices(lambda own: own._upper_scatters(diagonal))
+        return scatters if diagonal else jax.vmap(_mirrored)(scatters)
+
+    def scatter_times(self, directions: Array, only: Array | None = None) -> Array:
+        """The pooled scatter, or that of one class, times (d, m) directions, without forming it."""
+
+        def product(residuals: Array, index: Array, weight: Array) -> Array:
+            weight = weight if only is None else jnp.where(index == only, weight, 0)
+            counted = jnp.where(weight[:, None] > 0, weight[:, None] * (residuals @ directions), 0)
+            return (counted.T @ residuals).T
+
+        return self._total(product)
+
+    def _upper_scatters(self, diagonal: bool) -> Array:
         (count, width), n_rows = self.anchor.shape, len(self.index)
         size = min(_CLASS_BLOCK_ROWS, -(-n_rows // count))
         order = jnp.argsort(self.index)
@@ -85,26 +100,23 @@ class Classes(Pytree):
 
         zero = jnp.zeros((count, width) if diagonal else (count, width, width), self.values.dtype)
         blocks = jnp.arange(n_rows // size + count, dtype=block_ends.dtype)
-        scatters = lax.scan(add_block, zero, blocks)[0]
-        return scatters if diagonal else jax.vmap(_mirrored)(scatters)
-
-    def scatter_times(self, directions: Array, only: Array | None = None) -> Array:
-        """The pooled scatter, or that of one class, times (d, m) directions, without forming it."""
-
-        def product(residuals: Array, index: Array, weight: Array) -> Array:
-            weight = weight if only is None else jnp.where(index == only, weight, 0)
-            counted = jnp.where(weight[:, None] > 0, weight[:, None] * (residuals @ directions), 0)
-            return (counted.T @ residuals).T
-
-        return self._total(product)
+        return lax.scan(add_block, zero, blocks)[0]
 
     def _residuals(self, values: Array, index: Array) -> Array:
         # Masking first also keeps XLA from fusing a product that made the rows into the difference,
         # which would leave a constant column with its rounding error for a spread.
         return (jnp.where(jnp.isfinite(values), values, 0) - self.anchor[index]) - self.shift[index]
 
+    def _over_devices(self, total: Callable[[Self], Any]) -> Any:
+        """Sum `total` over the rows that each device holds."""
+        rows = self.values, self.index, self.weight
+        return sum_parts(lambda p: total(self.replace(values=p[0], index=p[1], weight=p[2])), rows)
+
     def _total(self, visit: Callable[[Array, Array, Array], Any]) -> Any:
         """Sum `visit(residuals, index, weight)` over blocks of rows."""
+        return self._over_devices(lambda own: own._total_blocks(visit))
+
+    def _total_blocks(self, visit: Callable[[Array, Array, Array], Any]) -> Any:
         n_rows = len(self.index)
         size = tile_size(n_rows, max(256, *self.anchor.shape), _BLOCK_ELEMENTS)
 

@@ -2,9 +2,12 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+
+from jaxsl.core.parts import count_parts, in_parts
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _CENTRE_ROWS = 15
@@ -17,9 +20,17 @@ def spread_rows(shares: Array, count: int) -> Array:
     """
     slices = np.arange(count)
     places = ((slices + (0.5 + slices * _GOLDEN_RATIO) % 1) / count).astype(shares.dtype)
-    running = jnp.cumsum(shares)
     method = "compare_all" if count * len(shares) < 2**14 else "scan"
-    rows = jnp.searchsorted(running, places * running[-1], method=method)
+    search = functools.partial(jnp.searchsorted, method=method)
+    if (n_parts := count_parts(shares)) == 1:
+        running = jnp.cumsum(shares)
+        rows = search(running, places * running[-1])
+    else:
+        # Each device counts its own rows that come before each place.
+        running = jnp.cumsum(in_parts(shares, n_parts), axis=1)
+        ends = jnp.cumsum(running[:, -1])
+        within = (places * ends[-1])[None] - (ends - running[:, -1])[:, None]
+        rows = jax.vmap(search)(running, within).sum(axis=0, dtype=jnp.int32)
     # Rounding in the running sum can land on a row that has no share.
     return jnp.where(shares[rows] > 0, rows, jnp.argmax(shares).astype(rows.dtype))
 
