@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxsl.core.limits import require_batch_room, total_bytes
+
 T = TypeVar("T")
 
 
@@ -47,4 +49,5 @@ def _map_chunks(mapped: Callable[..., T], args: Any, is_mapped: Any, total: int,
         return mapped(*jax.tree.map(lambda arg, on: arg[entries] if on else arg, args, is_mapped))
 
     chunks = lax.map(run, jnp.arange(n_chunks, dtype=jnp.int32) * size)
+    require_batch_room(total, total_bytes(chunks) // (n_chunks * size))
     return jax.tree.map(lambda part: part.reshape(n_chunks * size, *part.shape[2:])[:total], chunks)

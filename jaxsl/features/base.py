@@ -6,10 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns
+from jaxsl.core.limits import require_row_room
+from jaxsl.core.parts import row_at
 from jaxsl.core.pytree import Pytree
-
-MAX_COLUMNS = 2**15
-MAX_ENTRIES = 2**30
 
 
 class Transform(Pytree):
@@ -26,12 +25,9 @@ class Transform(Pytree):
         """The names of the new columns, if they have natural ones."""
         return None
 
-    def require_room(self, n_rows: int, n_columns: int, remedy: str) -> None:
-        if n_columns > MAX_COLUMNS or n_rows * n_columns > MAX_ENTRIES:
-            raise ValueError(
-                f"{type(self).__name__} would make {n_rows:,} x {n_columns:,} features, and the "
-                f"limits are {MAX_COLUMNS:,} columns and {MAX_ENTRIES:,} entries; {remedy}."
-            )
+    def require_room(self, X: Columns, n_columns: int, remedy: str, learned: Any = None) -> None:
+        work, shape = f"{type(self).__name__} would make {{}} features", (X.shape[0], n_columns)
+        require_row_room(work, shape, X, remedy, varies_with=(self, learned))
 
     def require_key(self, key: Array | None) -> Array:
         if key is None:
@@ -45,5 +41,5 @@ def plain(values: Array) -> Columns:
 
 def mean_row(X: Columns, shares: Array) -> Columns:
     """The weighted mean, summed about a live row so that a constant column stays exact."""
-    anchor = X.values[jnp.argmax(shares)]
+    anchor = row_at(X.values, jnp.argmax(shares))
     return Columns(anchor + shares @ (X.values - anchor[None]), X.origin)

@@ -11,6 +11,8 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns
+from jaxsl.core.limits import require_matrix_room, require_room
+from jaxsl.core.parts import map_parts
 from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import FINITE, POSITIVE, Pytree, number, require_count, static
 from jaxsl.features.base import Transform, mean_row, plain
@@ -48,7 +50,7 @@ class RBF(Transform):
         if self.n_centres is not None:
             return sampled_rows(X, shares, self.n_centres, self.require_key(key))
         if self.centres is None:
-            self.require_room(X.shape[0], X.shape[0], "pass centres=, or use Nystroem")
+            self.require_room(X, X.shape[0], "pass centres=, or use Nystroem")
             return every_row(X, shares)
         centres = jnp.asarray(self.centres)
         if centres.shape[1:] != X.shape[1:]:
@@ -58,7 +60,7 @@ class RBF(Transform):
         return Landmarks(plain(centres), jnp.ones(len(centres), bool))
 
     def apply(self, learned: Landmarks, X: Columns) -> Columns:
-        self.require_room(X.shape[0], len(learned.active), "use fewer centres or rows")
+        self.require_room(X, len(learned.active), "use fewer centres or rows", learned)
         return plain(_kernel(X, learned, self.bandwidth))
 
 
@@ -78,7 +80,9 @@ class Nystroem(Transform):
         require_count("n_components", self.n_components, least=1)
 
     def learn(self, X: Columns, shares: Array, key: Array | None) -> NystroemBasis:
-        self.require_room(X.shape[0], self.n_components, "use fewer components")
+        self.require_room(X, self.n_components, "use fewer components")
+        work, remedy = "Nystroem would factorise a {} kernel matrix", "use fewer components"
+        require_matrix_room(work, self.n_components, X.dtype, remedy)
         landmarks = sampled_rows(X, shares, self.n_components, self.require_key(key))
         active = landmarks.active
         gram = jnp.where(active[:, None], _kernel(landmarks.rows, landmarks, self.bandwidth), 0)
@@ -91,7 +95,7 @@ class Nystroem(Transform):
         )
 
     def apply(self, learned: NystroemBasis, X: Columns) -> Columns:
-        self.require_room(X.shape[0], self.n_components, "use fewer components or rows")
+        self.require_room(X, self.n_components, "use fewer components or rows", learned)
         return plain(_kernel(X, learned.landmarks, self.bandwidth) @ learned.whitener)
 
 
@@ -112,7 +116,9 @@ class RandomFourier(Transform):
         require_count("n_components", self.n_components, least=1)
 
     def learn(self, X: Columns, shares: Array, key: Array | None) -> Waves:
-        self.require_room(X.shape[0], self.n_components, "use fewer components")
+        self.require_room(X, self.n_components, "use fewer components")
+        work, shape = "RandomFourier would draw {} frequencies", (X.shape[1], self.n_components)
+        require_room(work, shape, X.dtype, "use fewer components", varies_with=key)
         for_frequencies, for_phases = jax.random.split(self.require_key(key))
         return Waves(
             mean_row(X, shares),
@@ -121,7 +127,7 @@ class RandomFourier(Transform):
         )
 
     def apply(self, learned: Waves, X: Columns) -> Columns:
-        self.require_room(X.shape[0], self.n_components, "use fewer components or rows")
+        self.require_room(X, self.n_components, "use fewer components or rows", learned)
         scaled = X.relative_to(learned.centre) / _widths(self.bandwidth, X)[None]
         waves = jnp.cos(scaled @ learned.frequencies + learned.phases[None])
         return plain(math.sqrt(2 / self.n_components) * waves)
@@ -136,7 +142,9 @@ def _kernel(X: Columns, landmarks: Landmarks, bandwidth: ArrayLike) -> Array:
         return jnp.where(landmarks.active, jnp.exp(-jnp.sum(gaps**2, axis=1) / 2), 0)
 
     tile = max(1, _TILE_ELEMENTS // max(1, centres.values.size))
-    return lax.map(one_row, X.values, batch_size=min(tile, max(1, X.shape[0])))
+    return map_parts(
+        lambda rows: lax.map(one_row, rows, batch_size=min(tile, max(1, len(rows)))), X.values
+    )
 
 
 def _widths(bandwidth: ArrayLike, X: Columns) -> Array:

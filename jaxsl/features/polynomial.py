@@ -9,10 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.dataset import Columns
+from jaxsl.core.limits import require_room
 from jaxsl.core.pytree import require_count, static
 from jaxsl.features.base import Transform
 
 Term = tuple[int, ...]
+
+# What Python spends on a term, apart from its factors.
+_TERM_BYTES = 200
 
 
 class Polynomial(Transform):
@@ -30,13 +34,16 @@ class Polynomial(Transform):
         require_count("degree", self.degree, least=1)
 
     def apply(self, learned: None, X: Columns) -> Columns:
-        n_rows, n_inputs = X.shape
+        n_inputs = X.shape[1]
         count = (
             math.comb(n_inputs + self.degree, n_inputs) - 1
             if self.interactions
             else n_inputs * self.degree
         )
-        self.require_room(n_rows, count, "lower the degree, or use Nystroem")
+        remedy = "lower the degree, or use Nystroem"
+        self.require_room(X, count, remedy)
+        work, term_bytes = "Polynomial would list {} products", _TERM_BYTES + 8 * self.degree
+        require_room(work, (count,), np.uint8, remedy, copies=term_bytes)
         blocks, whole = [X], X.dense()
         for lower, terms in itertools.pairwise(self._terms(n_inputs)):
             position = {term: index for index, term in enumerate(lower)}

@@ -31,6 +31,7 @@ class Standardize(Transform):
         )
 
     def apply(self, learned: Moments, X: Columns) -> Columns:
+        self.require_room(X, X.origin.size, "standardize X beforehand", learned)
         return plain(X.relative_to(learned.mean) / learned.scale[None])
 
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:

@@ -7,6 +7,7 @@ import scipy.linalg
 from jax import Array, lax
 
 from jaxsl.core.dataset import replace_rows
+from jaxsl.core.limits import require_matrix_room, require_row_room
 from jaxsl.core.model import Task
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
@@ -15,8 +16,6 @@ from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.losses.base import unusable_rows
 from jaxsl.losses.classification import Softmax
-
-_MAX_PARAMETERS = 8192
 
 
 class Information(Pytree):
@@ -70,11 +69,7 @@ class Information(Pytree):
 def information_of(view: View, kind: str) -> Information:
     """`kind` is "observed", "expected", or "pooled" for the mean curvature on every row."""
     problem = view.problem
-    if problem.n_parameters > _MAX_PARAMETERS:
-        raise ValueError(
-            f"Inference would invert a matrix of side {problem.n_parameters:,}, and its limit is "
-            f"{_MAX_PARAMETERS:,}; use fewer columns, or a bootstrap."
-        )
+    _require_room(view)
     scores, shares = problem.scores(view.x), problem.shares
     shaped = scores.reshape(len(scores), *problem.rows.score_shape)
     unusable = unusable_rows(view.loss, shaped, problem.y, shares)
@@ -99,6 +94,14 @@ def information_of(view: View, kind: str) -> Information:
     return Information(
         design, basis, free, y, losses, slopes, curvatures, data, jnp.linalg.inv(data + penalty)
     )
+
+
+def _require_room(view: View) -> None:
+    problem, remedy = view.problem, "use fewer columns or classes, or a bootstrap"
+    work, side = "Inference would invert a {} matrix", problem.n_parameters
+    require_matrix_room(work, side, view.x.dtype, remedy, varies_with=view.x)
+    work, shape = "Inference would hold {} curvatures", (len(view.weight), *2 * view.x.shape[1:])
+    require_row_room(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
 
 
 def _gram(design: Design, rows: Array) -> Array:

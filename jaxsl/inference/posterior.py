@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.fit import Fit
+from jaxsl.core.limits import require_room
 from jaxsl.core.model import Task
 from jaxsl.core.precision import full_precision, poison_unless
 from jaxsl.core.pytree import Pytree, require_count, static
@@ -145,7 +146,7 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[Posterior, Arr
 def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
     def for_one(posterior: Posterior) -> LinearParams:
         root, mean = posterior._root, posterior.mean
-        noise = jax.random.normal(key, (n_draws, root.shape[-1]), root.dtype)
+        noise = _noise(key, n_draws, root)
         draws = mean[None] + jnp.einsum("ikp,np->nik", root, noise).reshape(n_draws, *mean.shape)
         if posterior._has_intercept:
             return LinearParams(draws[:, 1:], draws[:, 0])
@@ -167,7 +168,7 @@ def _predict_proba(
             spread = jnp.linalg.norm(rows @ root[:, 0], axis=1)
             points, masses = jnp.asarray(_NODES, X.dtype), jnp.asarray(_MASSES, X.dtype)
         else:
-            points = jax.random.normal(key, (n_draws, root.shape[-1]), X.dtype)
+            points = _noise(key, n_draws, root)
             masses = jnp.full(n_draws, 1 / n_draws, X.dtype)
 
         def add(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
@@ -177,3 +178,9 @@ def _predict_proba(
         return lax.scan(add, 0 * result.model.probabilities(scores), (points, masses))[0]
 
     return posterior._map(for_one)
+
+
+def _noise(key: Array, n_draws: int, root: Array) -> Array:
+    work, shape = "The posterior would draw {} numbers", (n_draws, root.shape[-1])
+    require_room(work, shape, root.dtype, "ask for fewer at a time", copies=2, varies_with=root)
+    return jax.random.normal(key, shape, root.dtype)

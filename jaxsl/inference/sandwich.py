@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Task
 from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import Pytree
@@ -67,7 +68,7 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
             n_obs / usable_df if method.cov == "HC1" else 1
         )
     else:
-        meat, n_groups = _cluster_meat(view, information, method.groups)
+        meat, n_groups = _cluster_meat(view, information, method.groups, method.most_groups)
         meat *= n_groups / (n_groups - 1) * (n_obs - 1) / usable_df
         meat, df = poison_unless(n_groups > 1, meat), n_groups - 1 if estimates else df
     matrix = information.inverse @ meat @ information.inverse
@@ -106,9 +107,14 @@ def _row_meat(view: View, information: Information, method: Method) -> Array:
     return information.gram(factor[:, None, None] * slopes[:, :, None] * slopes[:, None])
 
 
-def _cluster_meat(view: View, information: Information, groups: Array) -> tuple[Array, Array]:
+def _cluster_meat(
+    view: View, information: Information, groups: Array, most_groups: int | None
+) -> tuple[Array, Array]:
     shares = view.problem.shares
+    work, shape = "Cluster errors would hold {} gradients", (len(shares), len(information.data))
+    require_row_room(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
+    room = most_groups or len(shares)
     pulls = information.design.dense()[:, :, None] * (shares[:, None] * information.slopes)[:, None]
-    totals = jax.ops.segment_sum(pulls.reshape(len(shares), -1), groups, len(shares))
-    n_groups = jnp.sum(jax.ops.segment_sum(shares, groups, len(shares)) > 0, dtype=shares.dtype)
+    totals = jax.ops.segment_sum(pulls.reshape(len(shares), -1), groups, room)
+    n_groups = jnp.sum(jax.ops.segment_sum(shares, groups, room) > 0, dtype=shares.dtype)
     return totals.T @ totals, n_groups

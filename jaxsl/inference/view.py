@@ -10,6 +10,7 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
+from jaxsl.core.parts import row_at
 from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import Status
@@ -148,7 +149,8 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
     )
     coef = jnp.concatenate([params.intercept[None], params.coef]).reshape(zeros.shape)
     to_user = form.basis.to_powers(Doubled.of(jnp.eye(len(zeros), dtype=zeros.dtype)), form.origin)
-    response = (y - y[jnp.argmax(data.shares), None]).high
+    heaviest = jax.tree.map(lambda part: row_at(part, jnp.argmax(data.shares))[None], y)
+    response = (y - heaviest).high
     ok = jnp.int32(Status.CONVERGED)
     return View(problem, zeros, coef, to_user, data.row_weights, response, None, ok, True)
 

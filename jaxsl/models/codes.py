@@ -9,17 +9,23 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsl.core.limits import require_room
+
 Code = tuple[tuple[int, ...], ...]
 
 _MAX_EXHAUSTIVE_CLASSES = 7
+# A code is structure, so Python holds it, and each compiled program has copies as floats.
+_BYTES_PER_ENTRY = 32
 
 
 def one_vs_rest(n_classes: int) -> np.ndarray:
+    _require_room("OneVsRest", n_classes, n_classes)
     return 2 * np.eye(n_classes, dtype=np.int8) - 1
 
 
 def one_vs_one(n_classes: int) -> np.ndarray:
     """The pairs (0, 1), (0, 2), ..., (1, 2), ..., each with its later class positive."""
+    _require_room("OneVsOne", n_classes, n_classes * (n_classes - 1) // 2)
     earlier, later = np.triu_indices(n_classes, 1)
     identity = np.eye(n_classes, dtype=np.int8)
     return identity[:, later] - identity[:, earlier]
@@ -35,6 +41,7 @@ def error_correcting(n_classes: int) -> np.ndarray:
         splits = itertools.product((-1, 1), repeat=n_classes - 1)
         return np.array([(-1, *split) for split in splits][1:], np.int8).T
     columns = np.arange(1, 1 << (n_classes - 1).bit_length())
+    _require_room("OutputCode", n_classes, len(columns))
     parity = np.bitwise_count(np.arange(n_classes)[:, None] & columns[None]) % 2
     return 2 * parity.astype(np.int8) - 1
 
@@ -75,6 +82,14 @@ def read_code(given: Any) -> Code:
     return frozen(code)
 
 
+def _require_room(wrapper: str, n_classes: int, n_members: int) -> None:
+    work = f"{wrapper} would fit {n_members:,} members, by a {{}} code"
+    remedy = "use OneVsRest or LDA" if n_members > n_classes else "use LDA or KNNClassifier"
+    require_room(work, (n_classes, n_members), np.int8, remedy, copies=_BYTES_PER_ENTRY)
+
+
 def _opposed(code: np.ndarray) -> np.ndarray:
+    work, shape = "The code would be checked on {} pairs of classes", (len(code), len(code))
+    require_room(work, shape, float, "use LDA or KNNClassifier", copies=3)
     one_way = (code > 0).astype(float) @ (code < 0).T
     return one_way + one_way.T

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.domains import PROBABILITIES, UNIT_INTERVAL
+from jaxsl.core.limits import require_matrix_room, require_room, require_row_room
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree, number, static
 from jaxsl.linalg.moments import Classes
@@ -81,6 +82,8 @@ class GaussianDiscriminant(Direct):
 
     def log_densities(self, params: Any, state: GaussianState | None, X: Columns) -> Array:
         """`log N(x; mean[k], covariance[k])`: (n, K)."""
+        work, shape = "The classes would have {} densities", (X.shape[0], len(params.means))
+        require_row_room(work, shape, X, "pass the rows in batches", varies_with=params)
         gaussians = self.gaussians(params, state)
         squares = self.squared_distances(gaussians, X.relative_to(gaussians.centre))
         whitener = gaussians.whitener
@@ -92,6 +95,10 @@ class GaussianDiscriminant(Direct):
         self, params: Any, state: GaussianState | None, count: int, key: Array
     ) -> tuple[Array, Array]:
         """Draw rows, and their positions in the classes."""
+        # A class is drawn as the best of K random numbers.
+        work, shape = "sample would draw {} numbers", (count, sum(params.means.shape))
+        remedy, dtype = "ask for fewer at a time", params.means.dtype
+        require_room(work, shape, dtype, remedy, copies=2, varies_with=(params, key))
         class_key, row_key = jax.random.split(key)
         index = jax.random.categorical(class_key, log_of(params.priors)[None], shape=(count,))
         noise = jax.random.normal(row_key, (count, params.means.shape[1]), params.means.dtype)
@@ -144,9 +151,22 @@ class GaussianDiscriminant(Direct):
     def classes_of(self, data: Dataset) -> tuple[Classes, Array]:
         """The rows in their classes, with weights of at most one, and the weight of one row."""
         assert data.n_classes is not None
+        if not self.diagonal:
+            self._require_room(data, self.count_covariances(data.n_classes))
         weight = data.row_weights
         unit = 1 / lax.stop_gradient(weight.max())
         return Classes.of(data.X.values, data.y, weight * unit, data.n_classes), unit
+
+    def count_covariances(self, n_classes: int) -> int:
+        return 1
+
+    def _require_room(self, data: Dataset, count: int) -> None:
+        name, width, dtype = type(self).__name__, data.X.shape[1], data.X.dtype
+        work = f"{name} would factorise a {{}} covariance"
+        require_matrix_room(work, width, dtype, "use diagonal=True")
+        work, shape = f"{name} would hold {{}} covariances", (count, width, width)
+        remedy = "use diagonal=True, or LDA"
+        require_room(work, shape, dtype, remedy, copies=4, varies_with=(self, data))
 
     def priors_of(self, classes: Classes) -> Array:
         """The given priors or the classes' shares, over the classes that have rows."""

@@ -92,6 +92,9 @@ class QDA(GaussianDiscriminant):
         scores = self.log_densities(params, state, X) + log_of(params.priors)[None]
         return scores[:, 1] - scores[:, 0] if len(params.priors) == 2 else scores
 
+    def count_covariances(self, n_classes: int) -> int:
+        return n_classes
+
     def whitener(self, params: QDAParams) -> Whitener:
         whitener = lax.map(find_whitener, params.covariances)
         has_density = (whitener.rank == params.means.shape[1]) | (params.priors == 0)

@@ -1,6 +1,7 @@
 """Mapping over a batch of fits in chunks that stay within a memory budget."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from tqdm import tqdm
 
+from jaxsl.core.limits import TooLargeError, current_limit, require_batch_room, total_bytes
 from jaxsl.inputs.arrays import is_traced
 
 T = TypeVar("T")
@@ -28,7 +30,7 @@ def map_within(memory: float, function: Callable[..., T], shared: Any, batch: An
         raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
     total = len(jax.tree.leaves(batch)[0])
     mapped = jax.vmap(function, (None, 0))
-    most = max(1, int(memory // (_LIVE_ARRAYS * _largest_array(function, shared, batch))))
+    most = _chunk_size(min(memory, current_limit()), function, shared, batch)
     if total <= most:
         return mapped(shared, batch)
     n_chunks = math.ceil(total / most)
@@ -36,6 +38,8 @@ def map_within(memory: float, function: Callable[..., T], shared: Any, batch: An
     chunks = (
         np.arange(n_chunks * math.ceil(total / n_chunks)).clip(max=total - 1).reshape(n_chunks, -1)
     )
+    outline = jax.eval_shape(lambda chunk: mapped(shared, chunk), _take(batch, chunks[0]))
+    require_batch_room(total, total_bytes(outline) // chunks.shape[1])
     if is_traced((shared, batch)):
         stacked = jax.lax.map(
             lambda rows: mapped(shared, _take(jax.tree.map(jnp.asarray, batch), rows)), chunks
@@ -49,6 +53,15 @@ def map_within(memory: float, function: Callable[..., T], shared: Any, batch: An
             results.append(jax.block_until_ready(mapped(shared, _take(batch, rows))))
             progress.update(len(set(rows)))
     return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
+
+
+def _chunk_size(memory: float, function: Callable[..., Any], shared: Any, batch: Any) -> int:
+    try:
+        largest = _largest_array(function, shared, batch)
+    except TooLargeError:
+        # The probe is a batch of several. If even one is too large, running it will say so.
+        return 1
+    return max(1, int(min(memory, sys.maxsize) // (_LIVE_ARRAYS * largest)))
 
 
 def _take(batch: Any, rows: Any) -> Any:

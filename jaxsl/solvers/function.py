@@ -7,12 +7,15 @@ from jax.tree_util import Partial
 
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
+from jaxsl.core.tiles import map_rows
 from jaxsl.linalg.cholesky import equilibrate
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.solvers.point import Evaluate, Point
 
 # The most parameters for which a Hessian is written out unasked.
 MAX_DENSE_HESSIAN = 2048
+# Each row of a Hessian has its own copy of the function's scratch memory.
+_HESSIAN_ROWS_AT_ONCE = 64
 
 
 class FunctionProblem(Pytree):
@@ -30,11 +33,17 @@ class FunctionProblem(Pytree):
 
         return evaluate
 
+    def hessian(self, x: Array) -> Array:
+        if x.size <= _HESSIAN_ROWS_AT_ONCE:
+            return jax.hessian(self.objective)(x)
+        product = jax.linearize(jax.grad(self.objective), x)[1]
+        return map_rows(product, jnp.eye(x.size, dtype=x.dtype), _HESSIAN_ROWS_AT_ONCE)
+
     def solve_hessian(self, x: Array, vector: Array) -> Array:
         if x.size > MAX_DENSE_HESSIAN:
             product = jax.linearize(jax.grad(self.objective), x)[1]
             return conjugate_gradients(product, vector, jnp.ones_like(x))
-        hessian = jax.hessian(self.objective)(x)
+        hessian = self.hessian(x)
         scale = equilibrate(jax.lax.stop_gradient(hessian))[1]
         unit = hessian * scale[:, None] * scale[None]
         return scale * (

@@ -1,12 +1,12 @@
 """Newton's method."""
 
 from dataclasses import KW_ONLY
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status
@@ -17,8 +17,6 @@ from jaxsl.solvers.linear.newton import exact_newton
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status, iterate
 from jaxsl.solvers.point import Point, line_through
-
-_MAX_PARAMETERS = 8192
 
 
 class _Memory(NamedTuple):
@@ -42,7 +40,7 @@ class Newton(Iterative):
         require_line_search(self.line_search)
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        _require_room(problem.n_parameters)
+        _require_room(problem.n_parameters, problem.shares)
         x = problem.textbook_start(start)
         run, rank = exact_newton(
             problem,
@@ -54,13 +52,13 @@ class Newton(Iterative):
         return run.x, run.report(rank)
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
-        _require_room(start.size)
+        _require_room(start.size, start, (start, problem))
         evaluate, eps = problem.evaluator(start), epsilon(start)
         tol = self.tolerance(gradient_tolerance(start))
 
         def advance(run: Run, active: Array) -> Run:
             point, last_decrement, unit = run.memory
-            hessian = jax.hessian(problem.objective)(point.x)
+            hessian = problem.hessian(point.x)
             direction, escape = _directions(hessian, point.gradient)
             decrement = jnp.sqrt(jnp.abs(jnp.vdot(point.gradient, direction)))
             unit = jnp.where(run.n_iter == 0, jnp.minimum(1, decrement), unit)
@@ -113,9 +111,6 @@ def _directions(hessian: Array, gradient: Array) -> tuple[Array, Array]:
     return -scale * step, jnp.where(curvatures[0] < -(eps**0.5) * largest, scale * downhill, 0)
 
 
-def _require_room(n_parameters: int) -> None:
-    if n_parameters > _MAX_PARAMETERS:
-        raise ValueError(
-            f"Newton would factorise a {n_parameters:,} x {n_parameters:,} Hessian, and its limit "
-            f"is {_MAX_PARAMETERS:,} parameters; use Auto or LBFGS."
-        )
+def _require_room(side: int, like: Array, varies_with: Any = ()) -> None:
+    work, remedy = "Newton would factorise a {} Hessian", "use Auto or LBFGS"
+    require_matrix_room(work, side, like.dtype, remedy, varies_with=varies_with)
