@@ -1,0 +1,127 @@
+"""The door for rows that are spread over devices, some of which may be other processes'.
+
+Every process takes the same path and raises the same error, so none is left waiting for another.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxsl.core.model import Model, Task
+from jaxsl.inputs.arrays import is_spread, is_traced
+
+Door = TypeVar("Door", bound=Callable[..., Any])
+
+
+def across_devices(admit: Door) -> Door:
+    """Make `admit` leave y, the weights and the offset spread as X is."""
+
+    @functools.wraps(admit)
+    def door(
+        model: Model,
+        X: Any,
+        y: Any,
+        sample_weight: Any = None,
+        offset: Any = None,
+        classes: Any = None,
+        **options: Any,
+    ) -> Any:
+        _refuse_explicit_axes(X)
+        rows = y, sample_weight, offset
+        if not is_spread(X):
+            return admit(model, X, *rows, classes, **options)
+        admitted = _admit_in_place(admit, model, X, rows, classes, options)
+        if admitted is None:
+            admitted = admit(model, X, *map(on_host, rows), classes, **options)
+        data, names = admitted.data, ("y", "y_remainder", "weight", "offset")
+        spread = {name: _spread_like(X, getattr(data, name)) for name in names}
+        return admitted._replace(data=data.replace(**spread))
+
+    return door  # type: ignore[return-value]
+
+
+def on_host(array: Any) -> Any:
+    """A spread array, whole and in NumPy; anything else as it is. Every process must ask."""
+    if not is_spread(array):
+        return array
+    if array.is_fully_addressable:
+        return np.asarray(array)
+    with jax.ensure_compile_time_eval():
+        return multihost_utils.process_allgather(array, tiled=True)
+
+
+def from_each_process(values: np.ndarray) -> list[np.ndarray]:
+    """Every process's vector, in their order. They share a dtype, and may differ in length."""
+    # As bytes, which JAX does not narrow.
+    raw = np.ascontiguousarray(values).view(np.uint8)
+    lengths = multihost_utils.process_allgather(np.int32(len(raw)))
+    table = multihost_utils.process_allgather(np.pad(raw, (0, lengths.max() + 1 - len(raw))))
+    return [row[:n].copy().view(values.dtype) for row, n in zip(table, lengths, strict=True)]
+
+
+def _admit_in_place(
+    admit: Callable[..., Any], model: Any, X: Array, rows: Any, classes: Any, options: Any
+) -> Any:
+    """Check other processes' rows where they are, by tracing the door.
+
+    None leaves it to the host, which can say what is wrong but must gather y and the weights.
+    """
+    if X.is_fully_addressable or not isinstance(model, Model) or is_traced((model, rows, classes)):
+        return None
+    y, weight, _ = rows
+    if not all(is_spread(a) and a.shape == X.shape[:1] for a in (y, weight)):
+        return None
+    if classes is None and model.task is not Task.REGRESSION:
+        classes = _live_labels(y, weight)
+    if classes is not None and not _are_plain(classes := np.asarray(classes)):
+        return None
+    admitted = _traced(admit, tuple(options.items()), model, X, rows, classes)
+    columns = admitted.data.X.replace(values=X.astype(admitted.data.X.origin.dtype))
+    is_valid = admitted.data.valid
+    return admitted._replace(data=admitted.data.replace(X=columns)) if is_valid else None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _traced(admit: Any, options: Any, model: Model, X: Array, rows: Any, classes: Any) -> Any:
+    """All but the values of X, which to return would be to copy."""
+    admitted = admit(model, X, *rows, classes, **dict(options))
+    return admitted._replace(data=admitted.data.replace(X=admitted.data.X.replace(values=None)))
+
+
+def _live_labels(y: Array, weight: Array) -> np.ndarray:
+    weight = jax.device_put(weight, y.sharding)
+    pieces = zip(y.addressable_shards, weight.addressable_shards, strict=True)
+    own = np.concatenate([np.asarray(a.data)[np.asarray(w.data) > 0] for a, w in pieces])
+    return np.unique(np.concatenate(from_each_process(np.unique(own))))
+
+
+def _are_plain(classes: np.ndarray) -> bool:
+    """Whether these are two or more different whole numbers, which need none of the host's care."""
+    if classes.ndim != 1 or classes.dtype.kind not in "biuf":
+        return False
+    is_small = np.all(np.abs(classes.astype(float)) < 2**24)
+    return bool(
+        is_small and not (classes % 1).any() and 2 <= len(np.unique(classes)) == len(classes)
+    )
+
+
+def _spread_like(X: Array, array: Any) -> Any:
+    if not isinstance(array, np.ndarray) or not isinstance(X.sharding, NamedSharding):
+        return array
+    sharding = NamedSharding(X.sharding.mesh, PartitionSpec(X.sharding.spec[0]))
+    with jax.ensure_compile_time_eval():
+        return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def _refuse_explicit_axes(X: Any) -> None:
+    if isinstance(X, Array) and any(jax.typeof(X).sharding.spec):
+        raise TypeError(
+            "X is spread over a mesh with Explicit axes, and jaxsl needs Auto ones. Spread it with "
+            "scale.shard, or make the mesh with axis_types=(jax.sharding.AxisType.Auto,)."
+        )
