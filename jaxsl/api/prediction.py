@@ -11,9 +11,11 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.fit import Fit
+from jaxsl.core.limits import require_row_room
 from jaxsl.core.precision import full_precision
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.inputs.arrays import is_spread, is_traced
 from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.inputs.spread import on_host
 
 Reading = Callable[[Fit, Array], Array]
 
@@ -34,8 +36,8 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
     if labels is None:
         return _read(_mean, result, *queries)
     index = _read(_index, result, *queries)
-    if not is_traced(index):
-        _refuse_undecided(np.asarray(index))
+    if not is_traced(index) and (not is_spread(index) or index.min() < 0):
+        _refuse_undecided(np.asarray(on_host(index)))
     if labels.numbers is not None:
         return _look_up(labels.numbers, index)
     if is_traced(index):
@@ -43,7 +45,7 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
             "JAX cannot hold these labels, so predict cannot be traced. Use predict_index, and "
             "look its answer up in result.classes afterwards."
         )
-    return labels.values[np.asarray(index)]
+    return labels.values[np.asarray(on_host(index))]
 
 
 def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
@@ -63,6 +65,8 @@ def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
 def _read(reading: Reading, result: Fit, X: Columns, offset: Array | None) -> Array:
     def read_one(result: Fit) -> Array:
         scores = result.model.apply_fitted(result.params, result._state, X)
+        work, remedy = "The rows would have {} scores", "pass them in batches"
+        require_row_room(work, scores.shape, X, remedy, varies_with=scores)
         return reading(result, add_offset(scores, offset))
 
     return result.map(read_one)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.core.limits import require_row_room
+from jaxsl.core.parts import row_at
 from jaxsl.core.pytree import Pytree, static
 
 
@@ -76,6 +78,8 @@ class Dataset(Pytree):
         if self.weight is None:
             return self.X
         values = self.X.values
+        work = "This model would copy all {} of X"
+        require_row_room(work, values.shape, values, "use fewer rows", varies_with=self.weight)
         is_tame = jnp.abs(values) < jnp.finfo(values.dtype).max ** 0.25
         wild = (self.weight == 0) & ~is_tame.reshape(len(values), -1).all(axis=1)
         return self.X.replace(values=replace_rows(wild, values, self.weight))
@@ -92,5 +96,5 @@ def add_offset(scores: Array, offset: Array | None) -> Array:
 
 def replace_rows(unusable: Array, array: Array, shares: Array) -> Array:
     """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
-    stand_in = lax.stop_gradient(array[jnp.argmax(shares)])
+    stand_in = lax.stop_gradient(row_at(array, jnp.argmax(shares)))
     return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)

@@ -13,6 +13,7 @@ from optax.assignment import hungarian_algorithm
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.domains import UNIT_INTERVAL
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.precision import full_precision, poison_unless
 from jaxsl.core.pytree import (
     NON_NEGATIVE,
@@ -29,7 +30,6 @@ from jaxsl.distances.outline import Outline, is_point_set, outline, sketch, unit
 from jaxsl.distances.spline import Spline, fit_spline, squared_distances
 
 # Matching and the spline both take time in the cube of the number of points.
-MAX_POINTS = 1000
 # The first matches are rough, so the first spline is all but affine.
 _FIRST_STIFFENING = 1000.0
 # At most this share of the points may go unmatched.
@@ -106,8 +106,6 @@ class ShapeContext(Distance):
     def __post_init__(self) -> None:
         for name, least in (("n_points", 3), ("n_radii", 1), ("n_angles", 1), ("n_iter", 1)):
             require_count(name, getattr(self, name), least)
-        if self.n_points > MAX_POINTS:
-            raise ValueError(f"n_points must be at most {MAX_POINTS}, not {self.n_points}.")
 
     def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
         return super().__call__(_near_origin(as_row(a)), _near_origin(as_row(b)))
@@ -141,8 +139,9 @@ class ShapeContext(Distance):
                 "A shape must be (points, 2) with two or more points, or a (height, width) image, "
                 f"but this one is {shape}. Reshape flattened images first."
             )
-        if is_point_set(shape) and shape[0] > MAX_POINTS:
-            raise ValueError(f"A shape may have at most {MAX_POINTS} points, not {shape[0]}.")
+        n_points = shape[0] if is_point_set(shape) else self.n_points
+        work, dtype = "ShapeContext would match {} pairs of points", jnp.result_type(float)
+        require_matrix_room(work, n_points, dtype, "use fewer points")
 
     def check_pair(self, a: tuple[int, ...], b: tuple[int, ...]) -> None:
         """Any two shapes can be compared."""

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.domains import AT_LEAST_ONE
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import number
 from jaxsl.distances.base import Distance, safe_sqrt
@@ -109,6 +110,11 @@ class Mahalanobis(Distance):
         rows, divisor = rows.reshape(len(rows), -1), weight.sum() - 1
         # Weights that sum to one or less cannot be counts, and the divisor changes no ranking.
         divisor = jnp.where(divisor > 1e-3, divisor, weight.sum())
+        work, remedy = (
+            "Mahalanobis would factorise a {} covariance",
+            "use Standardize and Euclidean",
+        )
+        require_matrix_room(work, rows.shape[1], rows.dtype, remedy)
         group = Classes.of(rows, jnp.zeros(len(rows), jnp.int32), weight / divisor, 1)
         covariance = group.pooled_scatter(diagonal=False)
         return _Whitened(find_whitener(covariance, group.scatter_times, jnp.abs(group.anchor[0])))

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
+from jaxsl.core.parts import count_parts
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status
 from jaxsl.inference.view import served_model
@@ -18,6 +19,7 @@ from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import group_numbers
 from jaxsl.inputs.queries import admit_queries
+from jaxsl.inputs.spread import on_host
 from jaxsl.inputs.training import admit, one_for_each_row
 
 _CHOICES = {
@@ -38,6 +40,7 @@ class Method(Pytree):
     dispersion: ArrayLike | None = number(POSITIVE, default=None)
     level: ArrayLike = number(FRACTION, default=0.95)
     groups: Array | None = None
+    most_groups: int | None = static(default=None)
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -72,7 +75,10 @@ def admit_training_rows(
         if dispersion != "pearson":
             raise ValueError(f'dispersion must be a number or "pearson", not {dispersion!r}.')
         dispersion, choices["pearson"] = None, True
-    groups = None if groups is None else _group_numbers(groups, len(X))
+    groups = None if groups is None else _group_numbers(on_host(groups), len(X))
+    if isinstance(groups, np.ndarray) and count_parts(data.X) > 1:
+        # Devices exchange a total for each group. Powers of two keep the programs few.
+        choices["most_groups"] = 1 << int(groups.max()).bit_length()
     return data, checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
 
 

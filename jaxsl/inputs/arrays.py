@@ -13,6 +13,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_spread(array: Any) -> bool:
+    """Whether this is a concrete array of which no one device holds the whole."""
+    return isinstance(array, Array) and not is_traced(array) and not array.is_fully_replicated
+
+
 def as_array(name: str, value: Any) -> AnyArray:
     if isinstance(value, Array):
         return value
@@ -48,7 +53,7 @@ def working_dtype(array: AnyArray) -> np.dtype:
 
 def rounded(array: AnyArray, dtype: np.dtype) -> AnyArray:
     """The array in `dtype`: on the host if it is concrete, so that it can be checked."""
-    if is_traced(array):
+    if is_traced(array) or is_spread(array):
         return array.astype(dtype)
     with np.errstate(over="ignore"):
         return np.asarray(array).astype(dtype, copy=False)

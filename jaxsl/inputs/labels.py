@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
+from jaxsl.core.parts import row_at
 from jaxsl.inputs.arrays import AnyArray, as_array, is_traced
 
 # Fractional labels, nearly all different and more than this many, are a regression's y.
@@ -144,7 +145,7 @@ def _traced_classes(y: AnyArray, task: Task, weight: AnyArray | None) -> Labels:
 @jax.jit
 def _extreme_labels(y: Array, weight: Array | None) -> Array:
     if weight is not None:
-        y = jnp.where(weight > 0, y, y[jnp.argmax(weight)])
+        y = jnp.where(weight > 0, y, row_at(y, jnp.argmax(weight)))
     return jax.lax.stop_gradient(jnp.stack([y.min(), y.max()]))
 
 

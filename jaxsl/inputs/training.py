@@ -25,6 +25,7 @@ from jaxsl.inputs.columns import as_columns, finite_rows, refuse_row
 from jaxsl.inputs.frames import Names, read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
+from jaxsl.inputs.spread import across_devices, on_host
 
 
 class Admitted(NamedTuple):
@@ -34,6 +35,7 @@ class Admitted(NamedTuple):
     names: Names | None
 
 
+@across_devices
 def admit(
     model: Model,
     X: Any,
@@ -61,7 +63,7 @@ def admit(
     finite = None
     if not is_traced(X):
         with jax.ensure_compile_time_eval():
-            finite = np.asarray(finite_rows(columns.values))
+            finite = np.asarray(on_host(finite_rows(columns.values)))
         if (bad := required & ~finite).any():
             refuse_row(X, columns, int(bad.argmax()), names)
         model.check_rows(X, required)

@@ -7,6 +7,8 @@ largest. That is Gaussian elimination with partial pivoting on the Vandermonde m
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.core.limits import require_row_room
+from jaxsl.core.parts import row_at
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.doubled import Doubled
 
@@ -20,7 +22,7 @@ class NewtonBasis(Pytree):
     @classmethod
     def on(cls, x: Array, shares: Array, degree: int) -> "NewtonBasis":
         def eliminate(column: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-            node = x[jnp.argmax(jnp.abs(column))]
+            node = row_at(x, jnp.argmax(jnp.abs(column)))
             column *= x - node
             scale = jnp.ldexp(jnp.ones_like(node), -jnp.frexp(jnp.abs(column).max())[1])
             return column * scale, (node, scale)
@@ -30,6 +32,8 @@ class NewtonBasis(Pytree):
 
     def columns(self, x: Array) -> Doubled:
         """(rows, degree + 1), from the constant up."""
+        work, shape = "The polynomial would have {} powers", (len(x), len(self.nodes) + 1)
+        require_row_room(work, shape, x, "lower the degree", copies=4, varies_with=self)
 
         def raise_degree(column: Doubled, factor: NewtonBasis) -> tuple[Doubled, Doubled]:
             gap = Doubled.of(x * factor.scales, -factor.nodes * factor.scales)

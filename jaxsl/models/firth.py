@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.losses.base import Loss
 from jaxsl.losses.classification import Logistic
 from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear, LinearParams
-from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.trees import minimize_tree
 
@@ -61,11 +61,10 @@ class FirthRegression(Linear):
 
 
 def _basis(problem: LinearProblem) -> Basis:
-    if problem.rows.score_shape or problem.n_parameters > MAX_DENSE_HESSIAN:
-        raise ValueError(
-            f"FirthRegression takes one response and at most {MAX_DENSE_HESSIAN:,} coefficients, "
-            f"but this problem has shape {problem.shape}; use l2 in its place."
-        )
+    if problem.rows.score_shape:
+        raise ValueError(f"FirthRegression takes one response, not {problem.rows.n_outputs}.")
+    work, remedy = "FirthRegression would factorise a {} matrix", "use LogisticRegression with l2"
+    require_matrix_room(work, problem.n_parameters, problem.design.dtype, remedy)
     return find_basis(*lax.stop_gradient((problem.design, problem.shares, problem.ridge)))
 
 

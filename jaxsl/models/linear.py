@@ -29,6 +29,7 @@ from jaxsl.solvers.lasso.path import along_paths
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.linear.feasible import feasible_start
 from jaxsl.solvers.linear.problem import Centring, LinearProblem
+from jaxsl.solvers.linear.room import with_room
 from jaxsl.solvers.linear.rows import RowLoss
 from jaxsl.solvers.suitability import guard_kinks, require_served
 
@@ -169,7 +170,9 @@ class Linear(LossBased):
             offset = add_offset(jnp.zeros((len(y), *shape), X.dtype), offset).reshape(len(y), -1)
         ridge = jnp.pad(self._l2(data), (int(self.fit_intercept), 0))
         rows = RowLoss(loss, shape)
-        return LinearProblem(design, rows, y, shares, offset, ridge, centring, data.valid)
+        return with_room(
+            LinearProblem(design, rows, y, shares, offset, ridge, centring, data.valid)
+        )
 
     def stack(self, params: LinearParams) -> Array:
         """The parameters as one (columns, K) matrix, with any intercept first."""

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.limits import require_room
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
@@ -180,6 +181,11 @@ class LocalRegression(Direct):
     def _tile(self, table: _Table, n_queries: int, n_rows: int) -> int:
         n_inputs = len(table.inputs)
         width = count_terms(n_inputs, self.degree) + n_inputs + len(table.outputs)
+        work, remedy = (
+            "Each local fit would have {} terms",
+            "lower the degree, or use fewer columns",
+        )
+        require_room(work, (n_rows, width), table.inputs.dtype, remedy, copies=3)
         return tile_size(n_queries, n_rows * width, _TILE_ELEMENTS)
 
     def _neighbours(self, rows: Memory) -> Array:

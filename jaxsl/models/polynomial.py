@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree, require_count, static
@@ -19,7 +20,6 @@ from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import LinearParams
 from jaxsl.solvers.loop import first_status
 
-_MAX_DEGREE = 2047
 _CORRECTIONS = 3
 
 
@@ -50,8 +50,6 @@ class PolynomialRegression(Model):
 
     def __post_init__(self) -> None:
         require_count("degree", self.degree, least=0)
-        if self.degree > _MAX_DEGREE:
-            raise ValueError(f"degree must be at most {_MAX_DEGREE:,}, not {self.degree:,}.")
 
     @property
     def task(self) -> Task:
@@ -74,6 +72,8 @@ class PolynomialRegression(Model):
             raise ValueError(
                 f"degree must be below the number of rows, {len(data.y)}, not {self.degree}."
             )
+        work = "PolynomialRegression would factorise a {} matrix"
+        require_matrix_room(work, self.degree + 1, data.X.dtype, "lower the degree")
         x, shares = data.tamed().values[:, 0], data.shares
         basis = NewtonBasis.on(x, shares, self.degree)
         columns, target = basis.columns(x), exact_response(data)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import FINITE, Pytree, static
@@ -115,6 +116,7 @@ class Reduction(Model):
             return as_scores(base.apply_fitted(params, state, X))
 
         _require_params(params)
+        self._require_room(X, params.code, "pass the rows in batches")
         scores = self._gathered(map_members(score, self.base, None, params.members, state)).T
         has_say = _two_sided(params.code, params.present)[None]
         code = jnp.asarray(params.code, scores.dtype)
@@ -130,6 +132,7 @@ class Reduction(Model):
     def _map(self, function: Any, data: Dataset, params: Any, key: Array | None) -> Any:
         """`function(base, its data, its params, its key)` for each member. All of them share X."""
         code = self.code_for(data.n_classes or 0)
+        self._require_room(data.X, code, "use fewer rows, or SoftmaxRegression or LDA")
         # A member with one side empty has nothing to learn, and some bases would fail on it.
         usable = _two_sided(code, _present(data))
         sides = jnp.where(usable[:, None], code.T, jnp.asarray(code.T)[usable.argmax()][None])
@@ -141,6 +144,10 @@ class Reduction(Model):
             return function(base, rows, params, key)
 
         return map_members(on_member, self.base, (sides, self.member_offsets(data), keys), params)
+
+    def _require_room(self, X: Columns, code: np.ndarray, remedy: str) -> None:
+        work = f"{type(self).__name__} would hold {{}} numbers, one for each row and member"
+        require_row_room(work, (X.shape[0], code.shape[1]), X, remedy, copies=3)
 
     def _gathered(self, results: Any) -> Array:
         return jnp.stack(results) if isinstance(self.base, tuple) else results

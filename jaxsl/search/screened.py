@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import any_entry
+from jaxsl.core.limits import require_row_room
 from jaxsl.core.precision import epsilon
 from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import Distance
@@ -40,6 +41,8 @@ class _Layout(NamedTuple):
 
 def exact_search(distance: Distance, rows: Array, live: Array, queries: Array, k: int) -> Array:
     """What `direct_search` gives, by the quickest way that the distance allows."""
+    work, remedy = "The search would list {} neighbours", "lower k, or pass the rows in batches"
+    require_row_room(work, (len(queries), k), queries, remedy, copies=4, varies_with=(rows, live))
     layout = _layout(len(rows), rows[0].size, k)
     is_large = len(queries) >= _FEWEST_QUERIES and len(queries) * rows.size >= _WORTH_SCREENING
     if not (distance.embeds and is_large and 4 * layout.chosen * layout.group <= len(rows)):

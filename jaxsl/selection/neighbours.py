@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Model
 from jaxsl.core.precision import full_precision
 from jaxsl.distances.base import Distance
@@ -83,4 +84,6 @@ def left_out_scores(study: Study, model: KNN, every_k: bool) -> tuple[Array, Arr
     found = model.neighbors(result.params, None, model.k)
     ks = jnp.arange(1 if every_k else model.k, model.k + 1, dtype=jnp.int32)
     scores = lax.map(lambda k: model.scores_from(result.params, found, k), ks)
+    work = "leave_one_out would keep {} scores"
+    require_row_room(work, scores.shape, study.data.X, "lower k, or leave every_k out")
     return scores if every_k else scores[0], result.info.status

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
+from jaxsl.core.limits import require_room
 from jaxsl.core.model import Model, Task
 from jaxsl.core.status import ConvergenceWarning, FitError, Status
 from jaxsl.inputs.arrays import is_traced
@@ -26,6 +27,8 @@ from jaxsl.selection.validation import validate_models
 
 Settings = dict[str, Any]
 
+# What Python spends on a candidate's settings and its model.
+_CANDIDATE_BYTES = 2000
 # Which way each hyperparameter makes a model more flexible.
 _FLEXIBILITY = dict.fromkeys(("l1", "l2", "k", "bandwidth", "span", "shrinkage"), -1)
 _FLEXIBILITY |= dict.fromkeys(("degree", "n_components"), 1)
@@ -93,6 +96,8 @@ def grid_search(
     if rule not in ("best", "one_se"):
         raise ValueError(f'rule must be "best" or "one_se", not {rule!r}.')
     lists = read_grid(grid)
+    work, shape = "The grid would have {} candidates", [len(values) for values in lists.values()]
+    require_room(work, shape, np.uint8, "use a coarser grid, or tune", copies=_CANDIDATE_BYTES)
     candidates = [
         dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
     ]

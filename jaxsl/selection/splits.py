@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.limits import require_room
 from jaxsl.core.pytree import Pytree, require_count
 from jaxsl.inputs.arrays import as_numbers, is_traced
 from jaxsl.inputs.labels import group_numbers
@@ -72,6 +73,7 @@ def forward(n: int, k: int, *, gap: int = 0) -> Splits:
     """
     require_count("k", k, least=1)
     require_count("gap", gap, least=0)
+    _require_room(k, n)
     size, rows = n // (k + 1), np.arange(n)[None]
     starts = n - size * np.arange(k, 0, -1)[:, None]
     if size < 1 or starts[0, 0] <= gap:
@@ -86,6 +88,7 @@ def bootstrap(n: int, b: int, *, key: Array) -> Splits:
     """b resamples of n rows: train on the counts, and test on the rows that were not drawn."""
     require_count("n", n, least=1)
     require_count("b", b, least=1)
+    _require_room(b, n)
     counts = jax.vmap(resample_counts, (0, None))(jax.random.split(key, b), n)
     return Splits(counts, (counts == 0).astype(counts.dtype))
 
@@ -113,6 +116,7 @@ def read_splits(splits: Any, n_rows: int, dtype: np.dtype) -> Splits:
 
 @functools.partial(jax.jit, static_argnames="k")
 def _held_out(folds: Array, k: int) -> Splits:
+    _require_room(k, len(folds))
     test = jax.nn.one_hot(folds, k, axis=0)
     return Splits(1 - test, test)
 
@@ -128,3 +132,9 @@ def _concrete_numbers(name: str, labels: Any) -> np.ndarray:
 def _require_folds(k: int, available: int, unit: str) -> None:
     require_count("k", k, least=2)
     require_count(f"the number of {unit}", available, least=k)
+
+
+def _require_room(n_splits: int, n_rows: int) -> None:
+    remedy = "use fewer splits, or leave_one_out or bootstrap_interval, which store none"
+    shape, dtype = (n_splits, n_rows), jnp.result_type(float)
+    require_room("The splits would hold {} weights", shape, dtype, remedy, copies=2)

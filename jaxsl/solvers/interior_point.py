@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.batching import select
+from jaxsl.core.limits import require_matrix_room, require_row_room
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status
@@ -21,7 +22,6 @@ from jaxsl.solvers.linear.piecewise import Program, over_pieces
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status, iterate
 
-_MAX_PARAMETERS = 4096
 _TO_BOUNDARY = 0.99
 _PATIENCE = 12
 # A loss above this many typical ones is an outlier's.
@@ -192,9 +192,8 @@ def _require_program(problem: LinearProblem) -> None:
             "InteriorPoint serves Absolute, Quantile, Hinge and MulticlassHinge, not "
             f"{type(problem.rows.loss).__name__}; use Auto."
         )
-    if problem.n_parameters > _MAX_PARAMETERS:
-        raise ValueError(
-            f"InteriorPoint would factorise a matrix of side {problem.n_parameters:,}, and its "
-            f"limit is {_MAX_PARAMETERS:,}; use a smooth loss, such as SquaredHinge or Huber, or "
-            "GradientDescent."
-        )
+    remedy = "use a smooth loss, such as SquaredHinge or Huber, or GradientDescent"
+    work = "InteriorPoint would factorise a {} matrix"
+    require_matrix_room(work, problem.n_parameters, problem.design.dtype, remedy)
+    work, shape = "InteriorPoint would hold {} slopes", (len(problem.y), *2 * problem.shape[1:])
+    require_row_room(work, shape, problem.design.values, remedy, copies=15)

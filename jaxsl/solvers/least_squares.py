@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import any_entry, repeat_while
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import RANK_ROUNDINGS, find_basis
@@ -38,11 +39,9 @@ class LeastSquares(Solver):
         if type(problem.rows.loss) is not Squared:
             name = type(problem.rows.loss).__name__
             raise TypeError(f"LeastSquares serves the Squared loss alone, not {name}; use Auto.")
-        if not self.serves(problem):
-            raise ValueError(
-                f"LeastSquares would factorise a matrix of side {_side(problem.design):,}, and "
-                f"its limit is {_MAX_SIDE:,}; use Auto or LBFGS."
-            )
+        work, remedy = "LeastSquares would factorise a {} matrix", "use Auto or LBFGS"
+        require_matrix_room(work, _side(problem.design), problem.design.dtype, remedy)
+        problem = problem.replace(design=problem.design.replace(row_scratch=1))  # No curvatures.
         return _solve_wide(problem) if _is_wide(problem.design) else _solve(problem)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import any_entry, select
+from jaxsl.core.limits import require_room
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import History, Info, Status
 
@@ -29,6 +30,9 @@ class Run(Pytree):
     @classmethod
     def start(cls, x: Array, value: Array, max_iter: int, keep_history: bool) -> Self:
         rows = max_iter + 1
+        if keep_history:
+            work, remedy = "The history would hold {} parameters", "lower max_iter"
+            require_room(work, (rows, x.size), x.dtype, remedy, copies=2, varies_with=value)
         history = History(jnp.broadcast_to(x, (rows, *x.shape)), jnp.full(rows, value))
         return cls(
             x,

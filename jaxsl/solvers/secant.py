@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import select
+from jaxsl.core.limits import require_room
 from jaxsl.core.precision import inner, safe_divide, tiny
 from jaxsl.solvers.point import Point
 
@@ -20,6 +21,8 @@ class Secants(NamedTuple):
 
     @classmethod
     def empty(cls, size: int, like: Array) -> Self:
+        work, remedy = "L-BFGS would remember {} parameters", "use LBFGS with a shorter memory"
+        require_room(work, (size, like.size), like.dtype, remedy, copies=4)
         return cls(*2 * [jnp.zeros((size, *like.shape), like.dtype)])
 
     @property

@@ -124,7 +124,7 @@ def test_an_empty_image_is_refused_wherever_it_is_concrete():
 
 
 @pytest.mark.parametrize(
-    ("shape", "message"), [((784,), "Reshape flattened"), ((1001, 2), "at most 1000 points")]
+    ("shape", "message"), [((784,), "Reshape flattened"), ((20_000, 2), "use fewer points")]
 )
 def test_other_shapes_are_refused(shape, message, rng):
     with pytest.raises(ValueError, match=message):

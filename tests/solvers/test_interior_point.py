@@ -203,8 +203,8 @@ def test_a_solver_that_cannot_serve_names_one_that_can(model, message):
 
 
 def test_too_many_parameters_are_refused():
-    with pytest.raises(ValueError, match="limit is 4,096"):
-        sl.fit(sl.Linear(Hinge()), np.eye(2, 5000), [0, 1])
+    with pytest.raises(ValueError, match="50,001 x 50,001 matrix"):
+        sl.fit(sl.Linear(Hinge()), np.eye(2, 50_000), [0, 1])
 
 
 @pytest.mark.parametrize(

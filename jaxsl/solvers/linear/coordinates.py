@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsl.core.batching import only_if
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import column_scales, find_basis
@@ -66,8 +67,13 @@ def _diagnosed(problem: LinearProblem, run: Run) -> Run:
     """A small gradient cannot tell a minimum from separation, so let Newton's method look."""
     if not can_separate(problem) or problem.n_parameters > MAX_DENSE_HESSIAN:
         return with_separation(problem, run)
-    x = problem.informed_start(None)
-    probe = Run.start(x, problem.value(x), _DIAGNOSIS_STEPS, keep_history=False)
-    probe, _ = exact_newton(problem, probe, Backtracking(), epsilon(x) ** 0.5, _DIAGNOSIS_STEPS)
-    separated = (probe.status == Status.SEPARATED.value) & jnp.isfinite(run.value)
+
+    def probe() -> Array:
+        x = problem.informed_start(None)
+        start = Run.start(x, problem.value(x), _DIAGNOSIS_STEPS, keep_history=False)
+        end, _ = exact_newton(problem, start, Backtracking(), epsilon(x) ** 0.5, _DIAGNOSIS_STEPS)
+        return end.status == Status.SEPARATED.value
+
+    # After the descent: on CPU devices, two loops that exchange totals at once can deadlock.
+    separated = only_if(jnp.isfinite(run.value), probe, jnp.array(False))
     return run.replace(status=first_status((separated, Status.SEPARATED), otherwise=run.status))

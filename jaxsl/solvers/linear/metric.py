@@ -13,6 +13,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import spread_rows
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
+from jaxsl.solvers.linear.room import require_block_room
 from jaxsl.solvers.linear.rows import Sizes
 from jaxsl.solvers.point import Point
 
@@ -112,6 +113,7 @@ def _factors(
     if n_outputs > 1 and problem.n_parameters <= _MAX_COUPLED:
         factor = _factor(_coupled_gram(problem, x, weight), moment.ravel(), ridge.ravel())
         return jax.tree.map(lambda leaf: leaf[None], factor)
+    require_block_room(problem)
     affordable = _MAX_GRAM_PRODUCTS // n_columns**2
     count = max(min(sample_size(problem) // n_outputs, affordable), 8 * n_columns)
 

@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxsl.core.batching import select
 from jaxsl.core.dataset import replace_rows
+from jaxsl.core.limits import require_row_room
 from jaxsl.core.precision import inner, poison_unless
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import find_basis
@@ -153,6 +154,8 @@ class LinearProblem(Pytree):
 
     def curvature(self, x: Array) -> Array:
         """Each row's share of the Hessian in its scores, safe to differentiate: (n, K, K)."""
+        work, shape = "The derivative would hold {} curvatures", (len(self.y), *2 * x.shape[1:])
+        require_row_room(work, shape, self.design.values, "use fewer rows or classes", copies=2)
         scores = self._shaped_scores(x)
         unusable = unusable_rows(self.rows.loss, scores, self.y, self.shares)
         scores, y = (replace_rows(unusable, array, self.shares) for array in (scores, self.y))
