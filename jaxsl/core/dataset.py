@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.core.limits import require_row_room
+from jaxsl.core.parts import row_at
 from jaxsl.core.pytree import Pytree, static
 
 
@@ -40,6 +42,8 @@ class Columns(Pytree):
 
     def tamed(self, weight: Array) -> "Columns":
         """With a live row in place of each deleted one that could poison a derivative."""
+        work = "This model would copy all {} of X"
+        require_row_room(work, self.shape, self.values, "use fewer rows", varies_with=weight)
         is_tame = jnp.abs(self.values) < tame_limit(self.dtype)
         wild = (weight == 0) & ~is_tame.reshape(len(weight), -1).all(axis=1)
         return self.replace(values=replace_rows(wild, self.values, weight))
@@ -110,5 +114,5 @@ def add_offset(scores: Array, offset: Array | None) -> Array:
 
 def replace_rows(unusable: Array, array: Array, shares: Array) -> Array:
     """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
-    stand_in = lax.stop_gradient(array[jnp.argmax(shares)])
+    stand_in = lax.stop_gradient(row_at(array, jnp.argmax(shares)))
     return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)

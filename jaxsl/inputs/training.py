@@ -18,6 +18,7 @@ from jaxsl.inputs.columns import as_columns, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
+from jaxsl.inputs.spread import across_devices, on_host
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
 
 
@@ -28,6 +29,7 @@ class Admitted(NamedTuple):
     schema: Schema | None
 
 
+@across_devices
 def admit(
     model: Model,
     X: Any,
@@ -62,7 +64,7 @@ def admit(
     finite = None
     if not is_traced(X):
         with jax.ensure_compile_time_eval():
-            finite = np.asarray(finite_rows(columns.values))
+            finite = np.asarray(on_host(finite_rows(columns.values)))
         if (bad := required & ~finite).any():
             refuse_row(X, columns, int(bad.argmax()), feature_names(schema or ()))
         model.check_rows(X, required)

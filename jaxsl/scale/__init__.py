@@ -1,5 +1,7 @@
-"""Data that is sparse, spread over devices, or larger than memory."""
+"""Data that is sparse, spread over devices or larger than memory, and the limit on memory."""
 
+from jaxsl.core.limits import memory_limit
+from jaxsl.scale.sharding import shard
 from jaxsl.scale.sparse_input import sparse
 
-__all__ = ["sparse"]
+__all__ = ["memory_limit", "shard", "sparse"]
