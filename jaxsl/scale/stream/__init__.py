@@ -1,0 +1,1 @@
+"""Fitting rows that arrive in batches: stages, each of which reads all of them once."""

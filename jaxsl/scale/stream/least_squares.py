@@ -1,0 +1,115 @@
+"""Least squares in one pass: the objective depends on the rows through their moments alone.
+
+So a few rows with the same moments go to the ordinary fit, with its penalties and solvers.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+import scipy.linalg
+
+from jaxsl.api.fitting import fit_admitted
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.model import Solution
+from jaxsl.inputs.columns import as_columns
+from jaxsl.inputs.hyperparameters import checked
+from jaxsl.inputs.training import Admitted
+from jaxsl.linalg.basis import RANK_ROUNDINGS
+from jaxsl.models.linear import Anchor, Linear
+from jaxsl.scale.stream.layout import Layout
+from jaxsl.scale.stream.moments import Moments, equivalent_rows
+from jaxsl.scale.stream.stage import Answer, Stage, require_summary_fits
+
+
+@dataclass
+class LeastSquaresPass(Stage):
+    """The moments are those of X and, beside it, y less any offset."""
+
+    moments: Moments
+
+    @classmethod
+    def begin(cls, model: Linear, layout: Layout) -> Self:
+        side = layout.n_columns + layout.n_responses
+        require_summary_fits(
+            side**2, f"a matrix of side {side:,}", "Use fit, on sparse X or on fewer rows."
+        )
+        return cls(Moments.empty(side))
+
+    def add(self, model: Linear, layout: Layout, table: np.ndarray) -> None:
+        _, y, offset, weight = layout.split(table)
+        if offset is not None:
+            y -= offset if offset.ndim == y.ndim else offset[:, None]
+        self.moments.add(table[:, : layout.n_columns + layout.n_responses], weight)
+
+    def conclude(self, model: Linear, layout: Layout) -> Answer:
+        n_columns, dtype = layout.n_columns, layout.dtype
+        # In float64 whatever the precision: the rounding of so few rows would not average out.
+        with jax.enable_x64(True):
+            admitted = Admitted(
+                checked(model, np.dtype(float)), self._data(model, layout), None, None
+            )
+            result = fit_admitted(admitted, None, None)
+            params, info, state = jax.device_get((result.params, result.info, result._state))
+        typical = self.moments.anchor[:, :n_columns].astype(layout.source)
+        row = as_columns(typical, dtype)
+        if state is not None:
+            state = self._anchor(state, params.coef, row, dtype)
+        return Answer(_rounded(Solution(params, info, state), dtype), row.origin)
+
+    def _data(self, model: Linear, layout: Layout) -> Dataset:
+        n_columns, moments = layout.n_columns, self.moments
+        anchor, shift = moments.anchor[0], moments.shift[0]
+        root = moments.roots[0] / np.sqrt(moments.total[0])
+        if not model.fit_intercept:
+            root = np.vstack([anchor + shift, root])
+            anchor = shift = np.zeros_like(anchor)
+        rows = equivalent_rows(without_rounding(root, n_columns, _rank_floor(model, layout)))
+        above = (rows + shift)[:, n_columns:]
+        y = anchor[n_columns:] + above
+        remainder = (anchor[n_columns:] - y) + above
+        y, remainder = (part.reshape(len(rows), *layout.y_shape) for part in (y, remainder))
+        X = Columns(*jax.device_put((rows[:, :n_columns], (anchor + shift)[:n_columns])))
+        return Dataset(X, *jax.device_put((y, remainder, None, None, True)))
+
+    def _anchor(self, state: Anchor, coef: np.ndarray, row: Columns, dtype: np.dtype) -> Anchor:
+        """Move the anchor from near the mean, which an outlier drags away, to the typical `row`."""
+        anchor, shift = (part[0, : len(coef)] for part in (self.moments.anchor, self.moments.shift))
+        values, origin = np.asarray(row.values)[0], np.asarray(row.origin)
+        from_mean = (origin - anchor) + values - shift
+        above = state.above_level + (from_mean - state.row.values) @ coef
+        level = (state.level + above).astype(dtype)
+        return Anchor(row.replace(values=values), level, (state.level - level) + above)
+
+
+def without_rounding(root: np.ndarray, n_columns: int, floor: float) -> np.ndarray:
+    """An equivalent root, in which the first columns are exactly dependent where nearly so.
+
+    Nearly is when a column is within `floor` of its length from a combination of the others.
+    """
+    columns, others = root[:, :n_columns], root[:, n_columns:]
+    lengths = np.hypot.reduce(columns, axis=0)
+    unit = columns / np.where(lengths > 0, lengths, 1)
+    turn, triangle, order = scipy.linalg.qr(unit, pivoting=True, check_finite=False)
+    triangle[np.sum(np.abs(np.diagonal(triangle)) > floor) :] = 0
+    return np.hstack([triangle[:, np.argsort(order)] * lengths, turn.T @ others])
+
+
+def gathered_rounding(layout: Layout) -> float:
+    """The relative error that a root picks up from the rows, one rounding at a time."""
+    return np.finfo(float).eps * (RANK_ROUNDINGS + np.sqrt(layout.n_rows) / 4)
+
+
+def _rank_floor(model: Linear, layout: Layout) -> float:
+    """Rank is judged at the data's precision, as in memory, unless a penalty makes it full."""
+    if np.all(np.asarray(model.l2) > 0):
+        return gathered_rounding(layout)
+    return max(gathered_rounding(layout), RANK_ROUNDINGS * float(np.finfo(layout.dtype).eps))
+
+
+def _rounded(tree: Any, dtype: np.dtype) -> Any:
+    def hold(leaf: Any) -> Any:
+        return leaf.astype(dtype) if leaf.dtype.kind == "f" else leaf
+
+    return jax.device_put(jax.tree.map(hold, tree))

@@ -1,0 +1,116 @@
+"""A sample of bounded size that stands for a stream of unknown length, in any order.
+
+A row's chance of being kept is in proportion to its share of the weight, of its class or response,
+and of the columns' sizes. So a rare class, a rare indicator and a far-off row are all seen. Those
+shares only fall as rows arrive, and a row that has been dropped is never wanted again.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from jaxsl.scale.stream.layout import Layout
+from jaxsl.scale.stream.moments import typical_values
+
+_ROWS_PER_COLUMN = 256
+_LEAST_ROWS = 2**13
+_MOST_ELEMENTS = 2**24
+# The expected size as a fraction of the capacity, which leaves room to grow between thinnings.
+_FILL = 0.8
+# 2**64 over the golden ratio. Its multiples spread evenly, and echo no period in the rows.
+_GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+@dataclass
+class Sample:
+    """The first `count` rows of `table`, each kept while its draw is below its chance.
+
+    Attributes:
+        sizes: each column's weighted absolute distances from `centre`, summed over the stream.
+        class_weights: likewise, the weight of each class. A regression has one class.
+    """
+
+    table: np.ndarray
+    draws: np.ndarray
+    centre: np.ndarray
+    sizes: np.ndarray
+    class_weights: np.ndarray
+    count: int = 0
+    n_seen: int = 0
+
+    @classmethod
+    def empty(cls, layout: Layout) -> Self:
+        wanted = min(_ROWS_PER_COLUMN * layout.n_columns, _MOST_ELEMENTS // layout.width)
+        capacity, zeros = max(_LEAST_ROWS, wanted), np.zeros((2, layout.width - 1))
+        return cls(np.zeros((capacity, layout.width)), np.zeros(capacity), *zeros, np.zeros(1))
+
+    @property
+    def is_whole(self) -> bool:
+        return self.n_seen <= len(self.table)
+
+    def add(self, layout: Layout, table: np.ndarray) -> None:
+        if not self.n_seen:
+            self.centre = typical_values(table[:, :-1])
+        places = np.arange(self.n_seen, self.n_seen + len(table), dtype=np.uint64)
+        draws, distances = (places * _GOLDEN_STEP) / 2.0**64, self._distances(table)
+        self.n_seen += len(table)
+        self.sizes = self.sizes + table[:, -1] @ distances
+        weights = np.bincount(_classes(layout, table), table[:, -1], len(self.class_weights))
+        self.class_weights = weights + np.pad(
+            self.class_weights, (0, len(weights) - len(self.class_weights))
+        )
+        kept = np.flatnonzero(draws < self._chances(layout, table, distances))
+        if self.count + len(kept) > len(self.table):
+            self._thin(layout)
+        self._append(table[kept], draws[kept])
+
+    def rows(self, layout: Layout) -> np.ndarray:
+        """All the rows, or else a table of the full capacity, weighted to stand for them."""
+        if self.is_whole:
+            return self.table[: self.count]
+        chances = self._thin(layout)
+        weight = self.table[: self.count, -1] / chances
+        rows = self.table.copy()
+        rows[:, -1] = np.pad(weight / weight.max(), (0, len(rows) - self.count))
+        return rows
+
+    def _distances(self, table: np.ndarray) -> np.ndarray:
+        distances = table[:, :-1] - self.centre
+        return np.abs(distances, out=distances)
+
+    def _chances(self, layout: Layout, table: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        if self.is_whole:
+            return np.ones(len(table))
+        # Half for the columns, a quarter for the classes, and a quarter for y and any offset.
+        parts = np.where(np.arange(len(self.sizes)) < layout.n_columns, 0.5, 0.25)
+        parts[: layout.n_columns] /= max(1, layout.n_columns)
+        if layout.classes is not None:
+            parts[layout.n_columns] = 0
+        for_classes = 0.25 if layout.classes is None else 0.5
+        per_size = np.divide(parts, self.sizes, out=np.zeros_like(parts), where=self.sizes > 0)
+        own_class = self.class_weights[_classes(layout, table)] * len(self.class_weights)
+        shares = table[:, -1] * (distances @ per_size + for_classes / own_class)
+        return np.fmin(1, _FILL * len(self.table) * shares / (parts.sum() + for_classes))
+
+    def _thin(self, layout: Layout) -> np.ndarray:
+        """Drop the rows whose chance has fallen below their draw; give the others' chances."""
+        held = self.table[: self.count]
+        chances = self._chances(layout, held, self._distances(held))
+        kept = np.flatnonzero(self.draws[: self.count] < chances)
+        self.count = 0
+        self._append(held[kept], self.draws[kept])
+        return chances[kept]
+
+    def _append(self, rows: np.ndarray, draws: np.ndarray) -> None:
+        # The capacity is twenty standard deviations above the expected size, but it is a bound.
+        count = min(len(rows), len(self.table) - self.count)
+        places = slice(self.count, self.count + count)
+        self.table[places], self.draws[places] = rows[:count], draws[:count]
+        self.count += count
+
+
+def _classes(layout: Layout, table: np.ndarray) -> np.ndarray:
+    if layout.classes is None:
+        return np.zeros(len(table), int)
+    return layout.split(table).y.astype(int)
