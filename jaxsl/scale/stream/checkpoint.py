@@ -23,11 +23,11 @@ from jaxsl.scale.stream.discriminants import DiscriminantPass
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.least_squares import LeastSquaresPass
 from jaxsl.scale.stream.moments import Moments
-from jaxsl.scale.stream.newton import NewtonPass
+from jaxsl.scale.stream.newton import NewtonPass, Reference
 from jaxsl.scale.stream.pilot import PilotPass, Recheck
 from jaxsl.scale.stream.progress import Progress
 from jaxsl.scale.stream.sample import Sample
-from jaxsl.scale.stream.survey import Peaks, Probe, Reference, Sums
+from jaxsl.scale.stream.survey import Peaks, Probe, Sums
 from jaxsl.solvers.linear.rows import Sizes
 
 _FORMAT = "jaxsl stream checkpoint 1"

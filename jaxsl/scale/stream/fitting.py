@@ -89,7 +89,7 @@ class _Run:
     def finish(self, bar: tqdm) -> Answer:
         progress = self.progress
         while True:
-            bar.set_description(f"pass {progress.n_passes + 1}", refresh=False)
+            bar.set_description_str(f"pass {progress.n_passes + 1}", refresh=False)
             bar.reset(progress.layout.n_rows if progress.has_ended and progress.layout else None)
             self._read_pass(bar)
             progress.end_pass(self.model)

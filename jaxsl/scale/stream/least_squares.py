@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import jax
 import numpy as np
-import scipy.linalg
 
 from jaxsl.api.fitting import fit_admitted
 from jaxsl.core.dataset import Columns, Dataset
@@ -19,7 +18,7 @@ from jaxsl.inputs.training import Admitted
 from jaxsl.linalg.basis import RANK_ROUNDINGS
 from jaxsl.models.linear import Anchor, Linear
 from jaxsl.scale.stream.layout import Layout
-from jaxsl.scale.stream.moments import Moments, equivalent_rows
+from jaxsl.scale.stream.moments import Moments, equivalent_rows, without_rounding
 from jaxsl.scale.stream.stage import Answer, Stage, require_summary_fits
 
 
@@ -61,17 +60,22 @@ class LeastSquaresPass(Stage):
     def _data(self, model: Linear, layout: Layout) -> Dataset:
         n_columns, moments = layout.n_columns, self.moments
         anchor, shift = moments.anchor[0], moments.shift[0]
-        root = moments.roots[0] / np.sqrt(moments.total[0])
+        root = moments.root
         if not model.fit_intercept:
             root = np.vstack([anchor + shift, root])
             anchor = shift = np.zeros_like(anchor)
-        rows = equivalent_rows(without_rounding(root, n_columns, _rank_floor(model, layout)))
+        rows = equivalent_rows(without_rounding(root, n_columns, self._floor(model, layout)))
         above = (rows + shift)[:, n_columns:]
         y = anchor[n_columns:] + above
         remainder = (anchor[n_columns:] - y) + above
         y, remainder = (part.reshape(len(rows), *layout.y_shape) for part in (y, remainder))
         X = Columns(*jax.device_put((rows[:, :n_columns], (anchor + shift)[:n_columns])))
         return Dataset(X, *jax.device_put((y, remainder, None, None, True)))
+
+    def _floor(self, model: Linear, layout: Layout) -> float:
+        """Rank is judged at the data's precision, as in memory, unless a penalty makes it full."""
+        eps = 0 if np.all(np.asarray(model.l2) > 0) else float(np.finfo(layout.dtype).eps)
+        return max(self.moments.rounding, RANK_ROUNDINGS * eps)
 
     def _anchor(self, state: Anchor, coef: np.ndarray, row: Columns, dtype: np.dtype) -> Anchor:
         """Move the anchor from near the mean, which an outlier drags away, to the typical `row`."""
@@ -81,31 +85,6 @@ class LeastSquaresPass(Stage):
         above = state.above_level + (from_mean - state.row.values) @ coef
         level = (state.level + above).astype(dtype)
         return Anchor(row.replace(values=values), level, (state.level - level) + above)
-
-
-def without_rounding(root: np.ndarray, n_columns: int, floor: float) -> np.ndarray:
-    """An equivalent root, in which the first columns are exactly dependent where nearly so.
-
-    Nearly is when a column is within `floor` of its length from a combination of the others.
-    """
-    columns, others = root[:, :n_columns], root[:, n_columns:]
-    lengths = np.hypot.reduce(columns, axis=0)
-    unit = columns / np.where(lengths > 0, lengths, 1)
-    turn, triangle, order = scipy.linalg.qr(unit, pivoting=True, check_finite=False)
-    triangle[np.sum(np.abs(np.diagonal(triangle)) > floor) :] = 0
-    return np.hstack([triangle[:, np.argsort(order)] * lengths, turn.T @ others])
-
-
-def gathered_rounding(layout: Layout) -> float:
-    """The relative error that a root picks up from the rows, one rounding at a time."""
-    return np.finfo(float).eps * (RANK_ROUNDINGS + np.sqrt(layout.n_rows) / 4)
-
-
-def _rank_floor(model: Linear, layout: Layout) -> float:
-    """Rank is judged at the data's precision, as in memory, unless a penalty makes it full."""
-    if np.all(np.asarray(model.l2) > 0):
-        return gathered_rounding(layout)
-    return max(gathered_rounding(layout), RANK_ROUNDINGS * float(np.finfo(layout.dtype).eps))
 
 
 def _rounded(tree: Any, dtype: np.dtype) -> Any:

@@ -4,14 +4,23 @@ A scatter matrix would square the condition number. Its triangular root, updated
 reflections, is as accurate as a QR factorisation of all the rows at once.
 """
 
+import functools
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-from scipy.linalg import lapack
+from scipy.linalg import lapack, qr
+from threadpoolctl import ThreadpoolController
+
+from jaxsl.linalg.basis import RANK_ROUNDINGS
 
 _PANEL_COLUMNS = 16
 _TYPICAL_ROWS = 15
+# A narrow update is hundreds of tiny products. Threads gain it nothing, and on a busy machine they
+# wait for each other and make it fifty times slower.
+_LEAST_THREADED_COLUMNS = 1024
+
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 @dataclass
@@ -32,11 +41,22 @@ class Moments:
     anchor: np.ndarray
     shift: np.ndarray
     roots: np.ndarray
+    n_rows: int = 0
 
     @classmethod
     def empty(cls, width: int, *, pooled: bool = True, diagonal: bool = False) -> Self:
         roots = np.zeros((1, width) if diagonal else (1, width, width))
         return cls(pooled, np.zeros(1), np.zeros((1, width)), np.zeros((1, width)), roots)
+
+    @property
+    def root(self) -> np.ndarray:
+        """Of the only group's covariance."""
+        return self.roots[0] / np.sqrt(self.total[0])
+
+    @property
+    def rounding(self) -> float:
+        """The relative error that a root has picked up, one row at a time."""
+        return float(np.finfo(float).eps * (RANK_ROUNDINGS + np.sqrt(self.n_rows) / 4))
 
     def add(self, rows: np.ndarray, weight: np.ndarray) -> None:
         """Take in rows of the only group."""
@@ -70,7 +90,7 @@ class Moments:
             self.anchor[group] = typical_values(rows)
         residuals = np.empty((len(rows) + 1, rows.shape[1]))
         own = np.subtract(rows, self.anchor[group], out=residuals[:-1])
-        mean = (weight / added) @ own
+        mean = np.einsum("n,nj->j", weight / added, own)
         own -= mean
         if (weight != 1).any():
             own *= np.sqrt(weight)[:, None]
@@ -79,6 +99,7 @@ class Moments:
         residuals[-1] = np.sqrt(before * share) * gap
         self.shift[group] += share * gap
         self.total[group] += added
+        self.n_rows += len(rows)
         return residuals
 
     def _absorb(self, which: int, residuals: np.ndarray) -> None:
@@ -86,7 +107,9 @@ class Moments:
         if root.ndim == 1:
             root[:] = np.hypot(root, np.linalg.norm(residuals, axis=0))
         elif root.size:
-            root[:] = lapack.dtpqrt(0, min(_PANEL_COLUMNS, len(root)), root, residuals)[0]
+            threads = 1 if len(root) < _LEAST_THREADED_COLUMNS else None
+            with _thread_pools().limit(limits=threads, user_api="blas"):
+                root[:] = lapack.dtpqrt(0, min(_PANEL_COLUMNS, len(root)), root, residuals)[0]
 
 
 def typical_values(rows: np.ndarray) -> np.ndarray:
@@ -98,3 +121,16 @@ def typical_values(rows: np.ndarray) -> np.ndarray:
 def equivalent_rows(root: np.ndarray) -> np.ndarray:
     """Rows of equal weight with a mean of zero and second moments of `root.T @ root`."""
     return np.sqrt(len(root)) * np.concatenate([root, -root])
+
+
+def without_rounding(root: np.ndarray, n_columns: int, floor: float) -> np.ndarray:
+    """An equivalent root, in which the first columns are exactly dependent where nearly so.
+
+    Nearly is when a column is within `floor` of its length from a combination of the others.
+    """
+    columns, others = root[:, :n_columns], root[:, n_columns:]
+    lengths = np.hypot.reduce(columns, axis=0)
+    unit = columns / np.where(lengths > 0, lengths, 1)
+    turn, triangle, order = qr(unit, pivoting=True, check_finite=False)
+    triangle[np.sum(np.abs(np.diagonal(triangle)) > floor) :] = 0
+    return np.hstack([triangle[:, np.argsort(order)] * lengths, turn.T @ others])

@@ -1,7 +1,7 @@
 """Newton's method with one pass for each step, on the stopping rules of the one in memory."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ from jaxsl.core.model import Task
 from jaxsl.core.status import Info, Status
 from jaxsl.inputs.columns import as_columns
 from jaxsl.linalg.basis import Basis
-from jaxsl.models.linear import Linear
+from jaxsl.models.linear import Anchor, Linear
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.stage import Answer, Stage, rows_that_fit
 from jaxsl.scale.stream.survey import (
@@ -19,7 +19,6 @@ from jaxsl.scale.stream.survey import (
     LONG_STEP,
     Peaks,
     Probe,
-    Reference,
     Report,
     Sums,
     assess,
@@ -33,15 +32,56 @@ _FIRST_DAMPING = 1e-4
 _PATIENCE = 8
 
 
+class Reference(NamedTuple):
+    """What every block is measured from, and the `mean` of all the rows less the `origin`."""
+
+    origin: np.ndarray
+    anchor: Anchor | None
+    mean: np.ndarray
+
+    def block(self, model: Linear, layout: Layout, table: np.ndarray, size: int) -> Dataset:
+        """Padded with copies of no weight, so that all blocks have one shape."""
+        count, dtype = len(table), layout.dtype
+        if count < size:
+            table = np.concatenate([table, np.tile(table[:1], (size - count, 1))])
+            table[count:, -1] = 0
+        X, y, offset, weight = layout.split(table)
+        if model.task is not Task.REGRESSION:
+            y = layout.positions(y)
+        else:
+            y = (y if self.anchor is None else y - np.asarray(self.anchor.level)).astype(dtype)
+        shares = (weight / layout.total_weight).astype(dtype)
+        rows = y, None, shares, None if offset is None else offset.astype(dtype), True
+        X = as_columns(X, dtype, origin=self.origin)
+        return Dataset(X, *jax.device_put(rows), layout.n_classes)
+
+    def mean_row(self, model: Linear, layout: Layout) -> Dataset:
+        """One row, for the work that needs only the problem's form and the columns' means."""
+        kind = layout.dtype if model.task is Task.REGRESSION else np.dtype(np.int32)
+        rows = np.ones((1, *layout.y_shape), kind), None, np.ones(1, layout.dtype), None, True
+        X = Columns(*jax.device_put((self.mean[None], self.origin)))
+        return Dataset(X, *jax.device_put(rows), layout.n_classes)
+
+
+class Ending(NamedTuple):
+    """Where the steps stopped."""
+
+    coordinates: np.ndarray
+    status: Status
+    n_iter: int
+    value: float
+    optimality: float
+
+
 @dataclass
 class NewtonPass(Stage):
     """Try the step in `probe`, and gather what the next one needs.
 
     Attributes:
         fraction: of Newton's step that `probe` holds, after any shortening.
-        decrement, rounding: as reported at the probe's base. The first step is not Newton's, but
-            goes from a constant score to the pilot's answer, and its decrement is infinite.
-        first_value: the objective at that constant score.
+        decrement, rounding: as reported at the probe's base.
+        first_value: the objective at the best constant score.
+        n_iter: the steps before this one. Step -1 goes from that constant to the pilot's answer.
         idle: how many steps in a row have gained nothing but rounding.
     """
 
@@ -53,24 +93,22 @@ class NewtonPass(Stage):
     decrement: float = np.inf
     rounding: float = 0.0
     first_value: float = 0.0
-    n_iter: int = 0
+    n_iter: int = -1
     idle: int = 0
 
     @classmethod
-    def towards(
-        cls, start: np.ndarray, null: np.ndarray, reference: Reference, basis: Basis
-    ) -> Self:
-        damping, one = (np.array(number, start.dtype) for number in (_FIRST_DAMPING, 1))
-        return cls(reference, basis, Probe(null, start - null, damping, one, one, 0 * start))
+    def towards(cls, start: Any, null: Any, reference: Reference, basis: Basis) -> Self:
+        base, end = np.asarray(basis.inverse) @ null, np.asarray(basis.inverse) @ start
+        damping, one = (np.array(number, base.dtype) for number in (_FIRST_DAMPING, 1))
+        return cls(reference, basis, Probe(base, end - base, damping, one, one, 0 * base))
 
     def block_rows(self, model: Linear, layout: Layout) -> int:
         return rows_that_fit(max(layout.width, self.probe.base.shape[1] ** 2))
 
     def add(self, model: Linear, layout: Layout, table: np.ndarray) -> None:
-        block = self._block(model, layout, table)
-        sums, peaks = jax.device_get(
-            survey(model, block, self.reference.anchor, self.basis, self.probe)
-        )
+        block = self.reference.block(model, layout, table, self.block_rows(model, layout))
+        found = survey(_plain(model, layout), block, self.reference.anchor, self.basis, self.probe)
+        sums, peaks = jax.device_get(found)
         if self.totals is None:
             self.totals = jax.tree.map(lambda part: part.astype(float), sums), peaks
         else:
@@ -78,84 +116,81 @@ class NewtonPass(Stage):
             self.totals = sums, jax.tree.map(np.maximum, self.totals[1], peaks)
 
     def conclude(self, model: Linear, layout: Layout) -> Stage | Answer:
+        solver = model.solver if isinstance(model.solver, Iterative) else Auto()
+        end = self.advance(model, layout, solver)
+        if isinstance(end, Stage):
+            return end
+        counts = np.array([end.status, end.n_iter], np.int32)
+        figures = np.array([end.value, end.optimality], layout.dtype)
+        info, origin = jax.device_put((Info(*counts, *figures), self.reference.origin))
+        return Answer(solution_at(*self._problem(model, layout), end.coordinates, info), origin)
+
+    def advance(self, model: Linear, layout: Layout, limits: Iterative) -> Self | Ending:
+        """Judge the step by the totals."""
         assert self.totals is not None
         sums, peaks = self.totals
         sums = jax.tree.map(lambda part: part.astype(layout.dtype), sums)
-        fixed = model, self._mean_row(model, layout), self.reference.anchor, self.basis
-        report = jax.device_get(assess(*fixed, self.probe, (sums, peaks)))
-        solver = model.solver if isinstance(model.solver, Iterative) else Auto()
-        outcome = self._judge(report, peaks, solver)
-        if isinstance(outcome, Stage):
-            return outcome
-        return Answer(solution_at(*fixed, *outcome), jax.device_put(self.reference.origin))
-
-    def _judge(self, report: Report, peaks: Peaks, solver: Iterative) -> Any:
-        """The next stage, or the last coordinates and their `Info`."""
-        eps = float(np.finfo(report.values.dtype).eps)
-        tol = float(np.asarray(solver.tolerance(eps**0.5)))
-        if self.decrement == np.inf:
-            return self._after_pilot(report, peaks, solver.max_iter, tol)
+        report = jax.device_get(assess(*self._problem(model, layout), self.probe, (sums, peaks)))
+        tol = float(np.asarray(limits.tolerance(np.finfo(layout.dtype).eps ** 0.5)))
+        if self.n_iter < 0:
+            return self._after_pilot(report, peaks, limits.max_iter, tol)
         change = float(peaks.change) / self.fraction
         if change <= tol and np.isfinite(report.values[0]):
-            return self._end(report, Status.CONVERGED, change, self.n_iter + 1)
+            return self._at_end(report, Status.CONVERGED, change)
         if report.improves[0]:
-            return self._onward(report, peaks, change, solver.max_iter, tol)
-        if self.decrement <= self.rounding and change <= LONG_STEP:
-            return self._end(report, Status.CONVERGED, change, self.n_iter, which=-1)
-        if report.improves[:-1].any():
-            return self._shortened(FRACTIONS[report.improves.argmax()])
-        if eps < peaks.change * FRACTIONS[-2] < np.inf:
-            return self._shortened(FRACTIONS[-2] / 16)
-        return self._end(report, Status.STALLED, change, self.n_iter, which=-1)
+            return self._onward(report, peaks, change, limits.max_iter, tol)
+        return self._back(report, change)
 
-    def _after_pilot(self, report: Report, peaks: Peaks, max_iter: int, tol: float) -> Any:
+    def _after_pilot(
+        self, report: Report, peaks: Peaks, max_iter: int, tol: float
+    ) -> Self | Ending:
         """A row that the sample missed can make the pilot's answer worse than a constant."""
         values = np.asarray(report.values)
         usable = np.isfinite(values) & ~(values > values[-1] + 1e-3 * abs(values[-1]))
         if not usable.any():
-            return self._end(report, Status.NONFINITE, np.inf, 0)
+            return self._at_end(report, Status.NONFINITE, np.inf)
         if not usable[0]:
             return self._shortened(FRACTIONS[usable.argmax()])
-        first_value = float(np.abs(values[usable][-1]))
-        started = replace(self, first_value=first_value, fraction=1.0, n_iter=-1)
+        started = replace(self, first_value=float(np.abs(values[usable][-1])), fraction=1.0)
         return started._onward(report, peaks, np.inf, max_iter, tol)
+
+    def _back(self, report: Report, change: float) -> Self | Ending:
+        """The step was no improvement: try a shorter one, unless only rounding is left."""
+        is_settled = self.decrement <= self.rounding and change <= LONG_STEP
+        shortest = change * self.fraction * FRACTIONS[-2]
+        if not is_settled and report.improves[:-1].any():
+            return self._shortened(FRACTIONS[report.improves.argmax()])
+        if not is_settled and np.finfo(report.values.dtype).eps < shortest < np.inf:
+            return self._shortened(FRACTIONS[-2] / 16)
+        status = Status.CONVERGED if is_settled else Status.STALLED
+        return Ending(np.asarray(self.probe.base), status, self.n_iter, report.values[-1], change)
 
     def _onward(
         self, report: Report, peaks: Peaks, change: float, max_iter: int, tol: float
-    ) -> Any:
+    ) -> Self | Ending:
         """Stand at the end of the step, which moved the scores by `change`."""
         decrement, rounding = float(report.decrement), float(report.rounding)
-        at_floor = 0.8 * self.decrement <= decrement <= rounding
-        idle, n_iter = (self.idle + 1) * at_floor, self.n_iter + 1
+        idle = self.idle + 1 if 0.8 * self.decrement <= decrement <= rounding else 0
         # The coefficients that stay finite should reach their limits first.
         has_settled = decrement <= np.finfo(report.values.dtype).eps ** 0.5 * self.first_value
         recedes = peaks.rises and not peaks.falls and change > LONG_STEP
-        if not peaks.overlaps or (recedes and has_settled):
-            return self._end(report, Status.SEPARATED, change, n_iter)
-        if not np.isfinite(decrement):
-            return self._end(report, Status.NONFINITE, change, n_iter)
-        if at_floor and change <= LONG_STEP:
-            return self._end(report, Status.CONVERGED, change, n_iter)
-        if n_iter >= max_iter or idle >= _PATIENCE:
-            status = Status.STALLED if idle >= _PATIENCE else Status.MAX_ITER
-            return self._end(report, status, change, n_iter)
-        probe = report.following
+        for holds, status in (
+            (not peaks.overlaps or (recedes and has_settled), Status.SEPARATED),
+            (not np.isfinite(decrement), Status.NONFINITE),
+            (idle and change <= LONG_STEP, Status.CONVERGED),
+            (idle >= _PATIENCE, Status.STALLED),
+            (self.n_iter + 1 >= max_iter, Status.MAX_ITER),
+        ):
+            if holds:
+                return self._at_end(report, status, change)
+        probe, n_iter = report.following, self.n_iter + 1
         if report.bound <= tol:
             # The last step is too short to be worth another pass.
-            value = report.values[0] - report.decrement / 2
-            return probe.base + probe.step, _info(Status.CONVERGED, n_iter + 1, value, report.bound)
-        if self.fraction < 1:
-            probe = probe._replace(damping=self.probe.damping)
-        return NewtonPass(
-            self.reference,
-            self.basis,
-            probe,
-            decrement=decrement,
-            rounding=rounding,
-            first_value=self.first_value,
-            n_iter=n_iter,
-            idle=idle,
-        )
+            at, value = np.add(probe.base, probe.step), report.values[0] - decrement / 2
+            return Ending(at, Status.CONVERGED, n_iter + 1, value, float(report.bound))
+        probe = probe if self.fraction == 1 else probe._replace(damping=self.probe.damping)
+        moved = replace(self, probe=probe, totals=None, fraction=1.0, n_iter=n_iter, idle=idle)
+        return replace(moved, decrement=decrement, rounding=rounding)
 
     def _shortened(self, by: float) -> Self:
         step, damping = self.probe.step, self.probe.damping
@@ -164,40 +199,15 @@ class NewtonPass(Stage):
         probe = self.probe._replace(step=step, damping=damping)
         return replace(self, probe=probe, totals=None, fraction=float(by * self.fraction))
 
-    def _end(
-        self, report: Report, status: Status, optimality: float, n_iter: int, which: int = 0
-    ) -> tuple[Any, Info]:
-        """Stop at the step's end, or with `which=-1` at its start."""
-        at = self.probe.base if which else report.following.base
-        return at, _info(status, n_iter, report.values[which], optimality)
+    def _at_end(self, report: Report, status: Status, optimality: float) -> Ending:
+        at = np.asarray(report.following.base)
+        return Ending(at, status, self.n_iter + 1, report.values[0], optimality)
 
-    def _block(self, model: Linear, layout: Layout, table: np.ndarray) -> Dataset:
-        """Padded with rows of no weight, so that all blocks have one shape."""
-        count, dtype, anchor = len(table), layout.dtype, self.reference.anchor
-        if missing := self.block_rows(model, layout) - count:
-            table = np.concatenate([table, np.tile(table[:1], (missing, 1))])
-            table[count:, -1] = 0
-        X, y, offset, weight = layout.split(table)
-        if model.task is not Task.REGRESSION:
-            y = layout.positions(y)
-        else:
-            y = (y if anchor is None else y - np.asarray(anchor.level)).astype(dtype)
-        offset = None if offset is None else offset.astype(dtype)
-        shares = (weight / layout.total_weight).astype(dtype)
-        columns = as_columns(X, dtype, origin=self.reference.origin)
-        return Dataset(columns, y, None, shares, offset, np.array(True), layout.n_classes)  # type: ignore[arg-type]
-
-    def _mean_row(self, model: Linear, layout: Layout) -> Dataset:
-        """One row, for the work that needs only the problem's form and the columns' means."""
-        origin, _, mean = self.reference
-        is_label = model.task is not Task.REGRESSION
-        y = np.ones((1, *layout.y_shape), np.int32 if is_label else layout.dtype)
-        X, y, weight, valid = jax.device_put(
-            ((mean[None], origin), y, np.ones(1, layout.dtype), True)
-        )
-        return Dataset(Columns(*X), y, None, weight, None, valid, layout.n_classes)
+    def _problem(self, model: Linear, layout: Layout) -> tuple[Any, ...]:
+        row = self.reference.mean_row(model, layout)
+        return _plain(model, layout), row, self.reference.anchor, self.basis
 
 
-def _info(status: Status, n_iter: int, value: Any, optimality: Any) -> Info:
-    numbers = np.int32(status), np.int32(n_iter), value, np.asarray(optimality, value.dtype)
-    return Info(*jax.device_put(numbers))
+def _plain(model: Linear, layout: Layout) -> Linear:
+    """In one form whatever its limits and its kind of `l2`, so that it is compiled once."""
+    return model.replace(solver=None, l2=np.full(layout.n_columns, model.l2, layout.dtype))

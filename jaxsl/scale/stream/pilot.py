@@ -1,7 +1,11 @@
-"""The first pass for a smooth loss: the ordinary fit to a sample, and a basis from all the rows."""
+"""The first pass for a smooth loss: a start from a sample, and a basis from all the rows.
 
-from dataclasses import dataclass
-from typing import Self
+The sample is fitted by the passes that will read the stream, so that nothing more is compiled: the
+solver in memory takes half a gigabyte to compile for a sample of this size.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -9,25 +13,40 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.fitting import fit_admitted
-from jaxsl.core.dataset import Dataset
-from jaxsl.core.fit import Fit
+from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.precision import full_precision, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.inputs.training import Admitted, admit
 from jaxsl.linalg.basis import Basis, column_scales, find_basis
 from jaxsl.linalg.design import Design
-from jaxsl.models.linear import Linear
+from jaxsl.models.linear import Anchor, Linear
 from jaxsl.scale.stream.layout import Layout
-from jaxsl.scale.stream.least_squares import gathered_rounding, without_rounding
-from jaxsl.scale.stream.moments import Moments, equivalent_rows
-from jaxsl.scale.stream.newton import NewtonPass
+from jaxsl.scale.stream.moments import Moments, equivalent_rows, without_rounding
+from jaxsl.scale.stream.newton import Ending, NewtonPass, Reference
 from jaxsl.scale.stream.sample import Sample
 from jaxsl.scale.stream.stage import Answer, Stage
-from jaxsl.scale.stream.survey import Reference, centred_problem
+from jaxsl.solvers.auto import Auto
+from jaxsl.solvers.linear.feasible import feasible_start
 
 # A Hessian of this side takes 134 MB in float64, and 34 million operations for each row.
 MAX_PARAMETERS = 4096
+_PILOT_SOLVER = Auto(max_iter=100, tol=0.01)
+
+
+class _Start(NamedTuple):
+    """What the sample shows before any step.
+
+    Attributes:
+        null, null_value: the coefficients of the best constant score, and its objective.
+        prior: a penalty worth about one of the rows that have each column.
+    """
+
+    anchor: Anchor | None
+    null: Array
+    null_value: Array
+    ridge: Array
+    prior: Array
 
 
 @dataclass
@@ -48,30 +67,16 @@ class PilotPass(Stage):
         self.sample.add(layout, table)
 
     def conclude(self, model: Linear, layout: Layout) -> Stage:
+        table = self.sample.rows(layout)
         if self.sample.is_whole:
-            return Recheck(self.sample.rows(layout))
-        l2 = np.full(layout.n_columns, model.l2, layout.dtype)
-        admitted = _admit(model.replace(l2=l2, solver=None), layout, self.sample.rows(layout))
-        pilot = fit_admitted(admitted, None, None)
-        if int(pilot.info.status) == Status.SEPARATED:
-            # The rows left out may not be, and a start far out on the way to infinity is no help.
-            held = pilot.model.replace(l2=l2 + np.asarray(_prior(admitted.model, admitted.data)))
-            pilot = fit_admitted(admitted._replace(model=held), None, None)
-        reference, columns = self._reference(layout, pilot)
-        basis, null, start = jax.device_get(_start(pilot, l2, admitted.data, columns))
-        return NewtonPass.towards(start, null, reference, basis)
-
-    def _reference(self, layout: Layout, pilot: Fit) -> tuple[Reference, np.ndarray]:
-        """What the later passes measure from, and rows with the moments of all of X."""
-        moments, origin = self.moments, np.asarray(pilot._origin)
-        mean = (moments.anchor[0] - origin) + moments.shift[0]
-        root = moments.roots[0] / np.sqrt(moments.total[0])
-        rows = equivalent_rows(without_rounding(root, len(root), gathered_rounding(layout)))
-        anchor = jax.device_get(pilot._state)
-        centre = -origin if anchor is None else anchor.row.values
-        # Centred before they are rounded, and with the mean among them in case there are no others.
-        rows = np.vstack([rows, np.zeros_like(mean)]) + (mean - centre)
-        return Reference(origin, anchor, mean.astype(layout.dtype)), rows.astype(layout.dtype)
+            return Recheck(table)
+        data = _admit(model, layout, table).data
+        start, origin = jax.device_get((_start(model, data), data.X.origin))
+        mean = (self.moments.anchor[0] - origin) + self.moments.shift[0]
+        reference = Reference(origin, start.anchor, mean.astype(layout.dtype))
+        x = _pilot_fit(model, layout, table[table[:, -1] > 0], reference, start)
+        basis = _basis(model, self.moments, reference, start.ridge)
+        return NewtonPass.towards(x, start.null, reference, basis)
 
 
 @dataclass
@@ -91,9 +96,34 @@ class Recheck(Stage):
         return Answer(Solution(result.params, result.info, result._state), result._origin)
 
 
+def _pilot_fit(
+    model: Linear, layout: Layout, table: np.ndarray, reference: Reference, start: _Start
+) -> np.ndarray:
+    # The sample has a basis of its own, as it may lack the few rows that tell two columns apart.
+    moments = Moments.empty(layout.n_columns)
+    moments.add(table[:, : layout.n_columns], table[:, -1])
+    layout = replace(layout, total_weight=moments.total[0])
+    basis = _basis(model, moments, reference, start.ridge)
+
+    def minimise(model: Linear) -> Ending:
+        stage: NewtonPass | Ending = NewtonPass.towards(start.null, start.null, reference, basis)
+        while isinstance(stage, NewtonPass):
+            size = stage.block_rows(model, layout)
+            for first in range(0, len(table), size):
+                stage.add(model, layout, table[first : first + size])
+            stage = stage.advance(model, layout, _PILOT_SOLVER)
+        return stage
+
+    ending = minimise(model)
+    if ending.status == Status.SEPARATED and ending.value > 0.01 * start.null_value:
+        # In part only, as by an indicator. The rows left out may well pull its coefficient back.
+        ending = minimise(model.replace(l2=model.l2 + start.prior))
+    return np.asarray(basis.matrix) @ ending.coordinates
+
+
 def _admit(model: Linear, layout: Layout, table: np.ndarray) -> Admitted:
     X, y, offset, weight = layout.split(table)
-    X = X.astype(np.float32) if np.dtype(layout.source) in (np.float16, np.float32) else X
+    X = X.astype(layout.source, copy=False)
     classes = None
     if layout.n_classes is not None:
         y, classes = layout.positions(y), np.arange(layout.n_classes)
@@ -103,34 +133,38 @@ def _admit(model: Linear, layout: Layout, table: np.ndarray) -> Admitted:
 
 @jax.jit
 @full_precision
-def _prior(model: Linear, data: Dataset) -> Array:
-    """A penalty worth about one of the sample's rows that have each column."""
-    problem = model.problem(data)
+def _start(model: Linear, sample: Dataset) -> _Start:
+    problem, anchor = model.problem(sample), None
     design, shares = problem.design, problem.shares[:, None]
-    curvature = problem.evaluate(problem.informed_start(None))[1].curvature / problem.shape[1]
+    null = problem.rows.without_shifts(problem.informed_start(feasible_start(problem, None)))
+    if problem.centring is not None and design.centre is not None:
+        level = problem.centring.response.reshape(problem.rows.score_shape)
+        anchor = Anchor(Columns(design.centre, sample.X.origin), level, jnp.zeros_like(level))
+    point, sizes = problem.evaluate(null)
+    curvature = sizes.curvature / problem.shape[1]
     first, second = (design.absolute_moment(jnp.sign(shares), power) for power in (1, 2))
     prior = curvature * design.absolute_moment(shares, 2) * safe_divide(second, first**2)
-    return jnp.nan_to_num(prior[int(design.intercept) :, 0], posinf=0)
+    prior = jnp.nan_to_num(prior[int(design.intercept) :, 0], posinf=0)
+    return _Start(anchor, null, point.value, problem.ridge, prior)
+
+
+def _basis(model: Linear, moments: Moments, reference: Reference, ridge: Array) -> Basis:
+    """The basis that the rows themselves would give, from a few with the same moments."""
+    origin, anchor, _ = reference
+    centre = -origin if anchor is None else anchor.row.values
+    mean = (moments.anchor[0] - origin) - centre + moments.shift[0]
+    root = without_rounding(moments.root, len(mean), moments.rounding)
+    # The mean is among them in case there are no columns, and so no others.
+    rows = np.vstack([equivalent_rows(root) + mean, mean]).astype(origin.dtype)
+    find = _whitening if model.l1 is None else _scaling
+    shares = np.full(len(rows), 1 / len(rows), rows.dtype)
+    return jax.device_get(find(Design(rows, intercept=model.fit_intercept), shares, ridge))  # type: ignore[arg-type]
+
+
+_whitening = jax.jit(full_precision(find_basis))
 
 
 @jax.jit
-@full_precision
-def _start(pilot: Fit, l2: Array, sample: Dataset, columns: Array) -> tuple[Basis, Array, Array]:
-    """The basis, and in it the best constant score and the pilot's answer."""
-    model, anchor = pilot.model.replace(l2=l2), pilot._state
-    assert isinstance(model, Linear)
-    if anchor is not None and model.loss.depends_on_residual:
-        sample = sample.replace(y=sample.y - anchor.level[None])
-    problem = centred_problem(model, sample.replace(weight=sample.shares), anchor)
-    params = pilot.params if anchor is None else pilot.params.replace(intercept=anchor.above_level)
-    null, start = problem.informed_start(None), model.stack(params)
-    design = problem.design.replace(values=columns, centre=None)
-    shares = jnp.full(len(columns), 1 / len(columns), columns.dtype)
-    basis = (find_basis if model.l1 is None else _scaling)(design, shares, problem.ridge)
-    start = jnp.where(jnp.isfinite(start).all(), start, null)
-    return basis, basis.inverse @ problem.rows.without_shifts(null), basis.inverse @ start
-
-
 def _scaling(design: Design, shares: Array, ridge: Array) -> Basis:
     """A basis that keeps zeros zero, as an L1 penalty needs."""
     scale = column_scales(design, shares, ridge)

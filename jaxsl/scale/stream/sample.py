@@ -14,7 +14,7 @@ from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import typical_values
 
 _ROWS_PER_COLUMN = 256
-_LEAST_ROWS = 2**13
+_LEAST_ROWS = 2**15
 _MOST_ELEMENTS = 2**24
 # The expected size as a fraction of the capacity, which leaves room to grow between thinnings.
 _FILL = 0.8
@@ -55,7 +55,7 @@ class Sample:
         places = np.arange(self.n_seen, self.n_seen + len(table), dtype=np.uint64)
         draws, distances = (places * _GOLDEN_STEP) / 2.0**64, self._distances(table)
         self.n_seen += len(table)
-        self.sizes = self.sizes + table[:, -1] @ distances
+        self.sizes = self.sizes + np.einsum("n,nj->j", table[:, -1], distances)
         weights = np.bincount(_classes(layout, table), table[:, -1], len(self.class_weights))
         self.class_weights = weights + np.pad(
             self.class_weights, (0, len(weights) - len(self.class_weights))
@@ -90,7 +90,9 @@ class Sample:
         for_classes = 0.25 if layout.classes is None else 0.5
         per_size = np.divide(parts, self.sizes, out=np.zeros_like(parts), where=self.sizes > 0)
         own_class = self.class_weights[_classes(layout, table)] * len(self.class_weights)
-        shares = table[:, -1] * (distances @ per_size + for_classes / own_class)
+        shares = table[:, -1] * (
+            np.einsum("nj,j->n", distances, per_size) + for_classes / own_class
+        )
         return np.fmin(1, _FILL * len(self.table) * shares / (parts.sum() + for_classes))
 
     def _thin(self, layout: Layout) -> np.ndarray:

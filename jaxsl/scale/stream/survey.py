@@ -33,14 +33,6 @@ FRACTIONS = np.array([1, 2**-1, 2**-2, 2**-3, 2**-5, 2**-7, 2**-10, 2**-14, 0])
 LONG_STEP = 0.02
 
 
-class Reference(NamedTuple):
-    """What every block is measured from, and the `mean` of all the rows less the `origin`."""
-
-    origin: np.ndarray
-    anchor: Anchor | None
-    mean: np.ndarray
-
-
 class Probe(NamedTuple):
     """A step from `base`, in the basis.
 

@@ -1,0 +1,114 @@
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxsl as sl
+from tests.streams import Source, fit_stream, logistic_rows
+
+LOGISTIC = sl.LogisticRegression()
+KILLED_IN_BATCH_3 = """
+import os, sys
+import numpy as np
+import jaxsl as sl
+
+def batches():
+    for number, (X, y) in enumerate(zip(*np.load(sys.argv[1]).values())):
+        if number == 3:
+            os.kill(os.getpid(), 9)
+        yield X, y
+
+sl.scale.fit_stream(sl.LogisticRegression(), batches, checkpoint=sys.argv[2])
+"""
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "fit.checkpoint"
+
+
+def interrupt(model, source, path, after):
+    source.n_served, source.fails_after = 0, after
+    with pytest.raises(KeyboardInterrupt):
+        fit_stream(model, source, checkpoint=path)
+    source.n_passes, source.fails_after = 0, None
+
+
+def assert_identical(result, other):
+    jax.tree.map(np.testing.assert_array_equal, result, other)
+
+
+@pytest.mark.parametrize(("n_passes", "n_batches"), [(0, 4), (1, 0), (1, 6), (2, 3)])
+def test_an_interrupted_run_resumes_to_the_same_bits(rng, path, n_passes, n_batches):
+    X, y = logistic_rows(rng)
+    source = Source(X, np.where(y, "a", "b"))
+    whole, passes_in_all = fit_stream(LOGISTIC, source), source.n_passes
+    interrupt(LOGISTIC, source, path, n_passes * len(source.batches) + n_batches)
+    assert_identical(fit_stream(LOGISTIC, source, checkpoint=path), whole)
+    assert source.n_passes == passes_in_all - n_passes
+    # A finished run's checkpoint gives the answer again, after one pass to check the source.
+    assert_identical(fit_stream(LOGISTIC, source, checkpoint=str(path)), whole)
+    assert source.n_passes == passes_in_all - n_passes + 1
+    assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("model", [sl.LinearRegression(), sl.LDA()], ids=["squares", "lda"])
+def test_a_run_resumes_once_its_bad_batch_is_mended(rng, path, model):
+    source = Source(*logistic_rows(rng))
+    whole, good = fit_stream(model, source), source.batches[-1]
+    source.batches[-1] = good | {"X": good["X"] * np.nan}
+    with pytest.raises(ValueError, match="batch 6"):
+        fit_stream(model, source, checkpoint=path)
+    source.batches[-1] = good
+    assert_identical(fit_stream(model, source, checkpoint=path), whole)
+
+
+def test_a_killed_process_leaves_a_checkpoint_that_another_resumes(rng, path):
+    X, y = logistic_rows(rng)
+    X, y, rows = X.reshape(5, -1, 3), y.reshape(5, -1), path.with_name("rows.npz")
+    np.savez(rows, X, y)
+    command = [sys.executable, "-c", KILLED_IN_BATCH_3, rows, path]
+    assert subprocess.run(command, capture_output=True).returncode == -9
+    assert path.exists()
+    batches = list(zip(X, y, strict=True))
+    assert_identical(fit_stream(LOGISTIC, batches, checkpoint=path), fit_stream(LOGISTIC, batches))
+
+
+def assert_refused(path, message, model, source):
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=message):
+        fit_stream(model, source, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_another_model_is_refused(rng, path):
+    def model(scale, l2=0.0):
+        return sl.Linear(lambda score, y: jnp.hypot(scale, score - y), l2=l2)
+
+    source = Source(*logistic_rows(rng))
+    interrupt(model(1.0), source, path, 3)
+    for other in (model(2.0), model(1.0, l2=0.1), LOGISTIC):
+        assert_refused(path, "another model", other, source)
+    interrupt(model(1.0), source, path, 4)
+
+
+def test_another_source_is_refused(rng, path):
+    X, y = logistic_rows(rng)
+    interrupt(LOGISTIC, Source(X, y), path, 8)
+    assert_refused(path, "another source: batch 0", LOGISTIC, Source(X + 1, y))
+    assert_refused(path, "had 7 batches, and now has 5", LOGISTIC, Source(X, y).batches[:5])
+    X[-1, 0] += 1e-6
+    assert_refused(path, "another source: batch 6", LOGISTIC, Source(X, y))
+
+
+def test_a_damaged_file_is_refused(rng, path):
+    source = Source(*logistic_rows(rng))
+    interrupt(LOGISTIC, source, path, 3)
+    sound, middle = path.read_bytes(), path.stat().st_size // 2
+    flipped = sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :]
+    for damaged in (b"", b"my notes", sound[:middle], flipped):
+        path.write_bytes(damaged)
+        assert_refused(path, "is damaged", LOGISTIC, source)
