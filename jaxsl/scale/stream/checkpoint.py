@@ -87,7 +87,7 @@ def _read(path: Path) -> tuple[str, Progress]:
     with path.open("rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
-                if damaged := arrays.zip.testzip():
+                if damaged := zipfile.ZipFile(file).testzip():
                     raise zipfile.BadZipFile(f"{damaged} fails its checksum")
                 kind, fingerprint, tree = json.loads(arrays["manifest"].tobytes())
                 if kind != _FORMAT:

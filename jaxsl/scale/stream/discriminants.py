@@ -69,7 +69,9 @@ class DiscriminantPass(Stage):
         sizes = np.abs(roots).max(axis=1) if roots.ndim == 3 else roots
         summary = roots, unit * moments.total[order], moments.shift[order], sizes, np.array(unit)
         index = np.arange(len(order), dtype=np.int32)
-        data = Dataset(X, *jax.device_put((index, None, None, None, True)), len(order))
+        data = Dataset(X, *jax.device_put((index, None, None, None, True))).replace(
+            n_classes=len(order)
+        )
         return Answer(_learn(model, data, *(part.astype(dtype) for part in summary)), X.origin)
 
 

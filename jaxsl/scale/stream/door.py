@@ -39,7 +39,7 @@ class Batch(NamedTuple):
         for array in self[:-1]:
             checksum = zlib.crc32(repr(None if array is None else array.shape).encode(), checksum)
             if array is not None:
-                checksum = zlib.crc32(np.ravel(array).view(np.uint8), checksum)
+                checksum = zlib.crc32(np.ravel(array).view(np.uint8).data, checksum)
         return checksum
 
 

@@ -105,7 +105,7 @@ class _Run:
             jax.device_put(checked(self.model, layout.dtype)),
             params,
             info,
-            feature_names=self.door.names,
+            self.door.names,
             _labels=layout.labels,
             _state=state,
             _origin=answer.origin,

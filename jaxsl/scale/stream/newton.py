@@ -52,15 +52,15 @@ class Reference(NamedTuple):
             y = (y if self.anchor is None else y - np.asarray(self.anchor.level)).astype(dtype)
         shares = (weight / layout.total_weight).astype(dtype)
         rows = y, None, shares, None if offset is None else offset.astype(dtype), True
-        X = as_columns(X, dtype, origin=self.origin)
-        return Dataset(X, *jax.device_put(rows), layout.n_classes)
+        columns = as_columns(X, dtype, origin=self.origin)
+        return Dataset(columns, *jax.device_put(rows)).replace(n_classes=layout.n_classes)
 
     def mean_row(self, model: Linear, layout: Layout) -> Dataset:
         """One row, for the work that needs only the problem's form and the columns' means."""
         kind = layout.dtype if model.task is Task.REGRESSION else np.dtype(np.int32)
         rows = np.ones((1, *layout.y_shape), kind), None, np.ones(1, layout.dtype), None, True
         X = Columns(*jax.device_put((self.mean[None], self.origin)))
-        return Dataset(X, *jax.device_put(rows), layout.n_classes)
+        return Dataset(X, *jax.device_put(rows)).replace(n_classes=layout.n_classes)
 
 
 class Ending(NamedTuple):
@@ -69,7 +69,7 @@ class Ending(NamedTuple):
     coordinates: np.ndarray
     status: Status
     n_iter: int
-    value: float
+    value: Any
     optimality: float
 
 
@@ -100,7 +100,8 @@ class NewtonPass(Stage):
     def towards(cls, start: Any, null: Any, reference: Reference, basis: Basis) -> Self:
         base, end = np.asarray(basis.inverse) @ null, np.asarray(basis.inverse) @ start
         damping, one = (np.array(number, base.dtype) for number in (_FIRST_DAMPING, 1))
-        return cls(reference, basis, Probe(base, end - base, damping, one, one, 0 * base))
+        probe = Probe._make((base, end - base, damping, one, one, 0 * base))
+        return cls(reference, basis, probe)
 
     def block_rows(self, model: Linear, layout: Layout) -> int:
         return rows_that_fit(max(layout.width, self.probe.base.shape[1] ** 2))
@@ -193,9 +194,9 @@ class NewtonPass(Stage):
         return replace(moved, decrement=decrement, rounding=rounding)
 
     def _shortened(self, by: float) -> Self:
-        step, damping = self.probe.step, self.probe.damping
-        damping = np.clip(4 * damping / max(by, FRACTIONS[-2]), _FIRST_DAMPING, 1)
-        step, damping = (np.asarray(part, step.dtype) for part in (by * step, damping))
+        raised = (4 * self.probe.damping / max(by, _FIRST_DAMPING)).clip(_FIRST_DAMPING, 1)
+        dtype = self.probe.step.dtype
+        step, damping = (by * self.probe.step).astype(dtype), raised.astype(dtype)
         probe = self.probe._replace(step=step, damping=damping)
         return replace(self, probe=probe, totals=None, fraction=float(by * self.fraction))
 

@@ -5,7 +5,7 @@ solver in memory takes half a gigabyte to compile for a sample of this size.
 """
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import Moments, equivalent_rows, without_rounding
 from jaxsl.scale.stream.newton import Ending, NewtonPass, Reference
 from jaxsl.scale.stream.sample import Sample
-from jaxsl.scale.stream.stage import Answer, Stage
+from jaxsl.scale.stream.stage import Answer, Stage, blocks_of, rows_that_fit
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.linear.feasible import feasible_start
 
@@ -42,6 +42,7 @@ class _Start(NamedTuple):
         prior: a penalty worth about one of the rows that have each column.
     """
 
+    origin: Any
     anchor: Anchor | None
     null: Array
     null_value: Array
@@ -67,14 +68,14 @@ class PilotPass(Stage):
         self.sample.add(layout, table)
 
     def conclude(self, model: Linear, layout: Layout) -> Stage:
-        table = self.sample.rows(layout)
+        table = self.sample.finish(layout)
         if self.sample.is_whole:
             return Recheck(table)
-        data = _admit(model, layout, table).data
-        start, origin = jax.device_get((_start(model, data), data.X.origin))
-        mean = (self.moments.anchor[0] - origin) + self.moments.shift[0]
-        reference = Reference(origin, start.anchor, mean.astype(layout.dtype))
-        x = _pilot_fit(model, layout, table[table[:, -1] > 0], reference, start)
+        # The sample at its full capacity, so that streams of any length compile alike.
+        start = jax.device_get(_start(model, _admit(model, layout, self.sample.table).data))
+        mean = (self.moments.anchor[0] - start.origin) + self.moments.shift[0]
+        reference = Reference(start.origin, start.anchor, mean.astype(layout.dtype))
+        x = _pilot_fit(model, layout, table, reference, start)
         basis = _basis(model, self.moments, reference, start.ridge)
         return NewtonPass.towards(x, start.null, reference, basis)
 
@@ -101,16 +102,16 @@ def _pilot_fit(
 ) -> np.ndarray:
     # The sample has a basis of its own, as it may lack the few rows that tell two columns apart.
     moments = Moments.empty(layout.n_columns)
-    moments.add(table[:, : layout.n_columns], table[:, -1])
+    for block in blocks_of(table, rows_that_fit(layout.width)):
+        moments.add(block[:, : layout.n_columns], block[:, -1])
     layout = replace(layout, total_weight=moments.total[0])
     basis = _basis(model, moments, reference, start.ridge)
 
     def minimise(model: Linear) -> Ending:
         stage: NewtonPass | Ending = NewtonPass.towards(start.null, start.null, reference, basis)
         while isinstance(stage, NewtonPass):
-            size = stage.block_rows(model, layout)
-            for first in range(0, len(table), size):
-                stage.add(model, layout, table[first : first + size])
+            for block in blocks_of(table, stage.block_rows(model, layout)):
+                stage.add(model, layout, block)
             stage = stage.advance(model, layout, _PILOT_SOLVER)
         return stage
 
@@ -127,25 +128,35 @@ def _admit(model: Linear, layout: Layout, table: np.ndarray) -> Admitted:
     classes = None
     if layout.n_classes is not None:
         y, classes = layout.positions(y), np.arange(layout.n_classes)
-    weight = None if (weight == 1).all() else weight
-    return admit(model, X, y, weight, offset, classes, allow_one_class=True)
+    given = None if (weight == 1).all() else weight
+    return admit(model, X, y, given, offset, classes, allow_one_class=True)
 
 
 @jax.jit
 @full_precision
 def _start(model: Linear, sample: Dataset) -> _Start:
     problem, anchor = model.problem(sample), None
-    design, shares = problem.design, problem.shares[:, None]
+    design = problem.design
     null = problem.rows.without_shifts(problem.informed_start(feasible_start(problem, None)))
     if problem.centring is not None and design.centre is not None:
         level = problem.centring.response.reshape(problem.rows.score_shape)
         anchor = Anchor(Columns(design.centre, sample.X.origin), level, jnp.zeros_like(level))
     point, sizes = problem.evaluate(null)
-    curvature = sizes.curvature / problem.shape[1]
-    first, second = (design.absolute_moment(jnp.sign(shares), power) for power in (1, 2))
-    prior = curvature * design.absolute_moment(shares, 2) * safe_divide(second, first**2)
-    prior = jnp.nan_to_num(prior[int(design.intercept) :, 0], posinf=0)
-    return _Start(anchor, null, point.value, problem.ridge, prior)
+    prior = sizes.curvature / problem.shape[1] * _one_row_of_variance(design, problem.shares)
+    return _Start(sample.X.origin, anchor, null, point.value, problem.ridge, prior)
+
+
+def _one_row_of_variance(design: Design, shares: Array) -> Array:
+    """Each feature's mean square, over the number of rows that in effect have it."""
+
+    def moments(block: Design, shares: Array, _: Any) -> list[Array]:
+        live = jnp.sign(shares)
+        powers = (shares, 2), (live, 1), (live, 2)
+        return [block.absolute_moment(weight[:, None], power) for weight, power in powers]
+
+    variance, first, second = design.total(moments, shares)
+    one_row = variance * safe_divide(second, first**2)
+    return jnp.nan_to_num(one_row[int(design.intercept) :, 0], posinf=0)
 
 
 def _basis(model: Linear, moments: Moments, reference: Reference, ridge: Array) -> Basis:

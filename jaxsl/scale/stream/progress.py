@@ -77,8 +77,7 @@ class Progress:
         self.n_done += 1
 
     def flush(self, model: Model) -> None:
-        if self.n_waiting:
-            assert self.layout is not None and self.stage is not None and self.block is not None
+        if self.n_waiting and self.layout and self.stage and self.block is not None:
             # What overflows is reported by the fit's status, as it is in memory.
             with np.errstate(all="ignore"):
                 model = checked(model, self.layout.dtype)
@@ -94,7 +93,8 @@ class Progress:
 
     def conclude(self, model: Model) -> Answer | None:
         """The answer, or else get ready for another pass."""
-        assert self.layout is not None and self.stage is not None
+        assert self.layout is not None
+        assert self.stage is not None
         with np.errstate(all="ignore"):
             outcome = self.stage.conclude(checked(model, self.layout.dtype), self.layout)
         if isinstance(outcome, Answer):

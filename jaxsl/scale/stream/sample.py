@@ -12,8 +12,10 @@ import numpy as np
 
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import typical_values
+from jaxsl.scale.stream.stage import blocks_of, rows_that_fit
 
 _ROWS_PER_COLUMN = 256
+_LEAST_ROWS_PER_COLUMN = 8
 _LEAST_ROWS = 2**15
 _MOST_ELEMENTS = 2**24
 # The expected size as a fraction of the capacity, which leaves room to grow between thinnings.
@@ -41,9 +43,11 @@ class Sample:
 
     @classmethod
     def empty(cls, layout: Layout) -> Self:
-        wanted = min(_ROWS_PER_COLUMN * layout.n_columns, _MOST_ELEMENTS // layout.width)
-        capacity, zeros = max(_LEAST_ROWS, wanted), np.zeros((2, layout.width - 1))
-        return cls(np.zeros((capacity, layout.width)), np.zeros(capacity), *zeros, np.zeros(1))
+        wanted = max(_LEAST_ROWS, _ROWS_PER_COLUMN * layout.n_columns)
+        allowed = max(_MOST_ELEMENTS // layout.width, _LEAST_ROWS_PER_COLUMN * layout.n_columns)
+        capacity, zeros = min(wanted, allowed), np.zeros(layout.width - 1)
+        table, draws = np.zeros((capacity, layout.width)), np.zeros(capacity)
+        return cls(table, draws, centre=zeros, sizes=zeros, class_weights=np.zeros(1))
 
     @property
     def is_whole(self) -> bool:
@@ -65,15 +69,13 @@ class Sample:
             self._thin(layout)
         self._append(table[kept], draws[kept])
 
-    def rows(self, layout: Layout) -> np.ndarray:
-        """All the rows, or else a table of the full capacity, weighted to stand for them."""
-        if self.is_whole:
-            return self.table[: self.count]
-        chances = self._thin(layout)
-        weight = self.table[: self.count, -1] / chances
-        rows = self.table.copy()
-        rows[:, -1] = np.pad(weight / weight.max(), (0, len(rows) - self.count))
-        return rows
+    def finish(self, layout: Layout) -> np.ndarray:
+        """The rows, weighted in place to stand for all. The rest of `table` has no weight."""
+        if not self.is_whole:
+            chances = self._thin(layout)
+            weight = self.table[: self.count, -1] / chances
+            self.table[:, -1] = np.pad(weight / weight.max(), (0, len(self.table) - self.count))
+        return self.table[: self.count]
 
     def _distances(self, table: np.ndarray) -> np.ndarray:
         distances = table[:, :-1] - self.centre
@@ -97,12 +99,15 @@ class Sample:
 
     def _thin(self, layout: Layout) -> np.ndarray:
         """Drop the rows whose chance has fallen below their draw; give the others' chances."""
-        held = self.table[: self.count]
-        chances = self._chances(layout, held, self._distances(held))
-        kept = np.flatnonzero(self.draws[: self.count] < chances)
+        size, survivors = rows_that_fit(layout.width), []
+        held = [blocks_of(part[: self.count], size) for part in (self.table, self.draws)]
         self.count = 0
-        self._append(held[kept], self.draws[kept])
-        return chances[kept]
+        for rows, draws in zip(*held, strict=True):
+            chances = self._chances(layout, rows, self._distances(rows))
+            kept = draws < chances
+            self._append(rows[kept], draws[kept])
+            survivors.append(chances[kept])
+        return np.concatenate(survivors)
 
     def _append(self, rows: np.ndarray, draws: np.ndarray) -> None:
         # The capacity is twenty standard deviations above the expected size, but it is a bound.

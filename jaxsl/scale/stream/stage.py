@@ -44,6 +44,11 @@ def rows_that_fit(width: int) -> int:
     return int(np.clip(_BLOCK_ELEMENTS // width, _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS))
 
 
+def blocks_of(rows: np.ndarray, size: int) -> list[np.ndarray]:
+    """Views of at most `size` rows each."""
+    return np.split(rows, range(size, len(rows), size))
+
+
 def require_summary_fits(size: int, what: str, remedy: str) -> None:
     if size > MAX_SUMMARY:
         raise ValueError(

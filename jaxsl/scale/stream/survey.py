@@ -15,7 +15,6 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Solution
 from jaxsl.core.precision import epsilon, full_precision, inner, safe_divide
 from jaxsl.core.status import Info
-from jaxsl.inputs.arrays import AnyArray
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.cholesky import solve_definite
 from jaxsl.models.linear import Anchor, Linear
@@ -42,21 +41,21 @@ class Probe(NamedTuple):
         escape: the part of the step, as coefficients, along which the objective may fall for ever.
     """
 
-    base: AnyArray
-    step: AnyArray
-    damping: AnyArray
-    unit: AnyArray
-    magnitude: AnyArray
-    escape: AnyArray
+    base: Array
+    step: Array
+    damping: Array
+    unit: Array
+    magnitude: Array
+    escape: Array
 
 
 class Sums(NamedTuple):
     """The mean loss and its slope at each of `FRACTIONS`, and the rest at the step's end."""
 
-    values: AnyArray
-    slopes: AnyArray
-    gradient: AnyArray
-    hessian: AnyArray
+    values: Array
+    slopes: Array
+    gradient: Array
+    hessian: Array
     sizes: Sizes
 
 
@@ -71,12 +70,12 @@ class Peaks(NamedTuple):
         falls, rises: whether the escape lowers some margin, and whether it raises one.
     """
 
-    change: AnyArray
-    row_length: AnyArray
-    entries: AnyArray
-    overlaps: AnyArray
-    falls: AnyArray
-    rises: AnyArray
+    change: Array
+    row_length: Array
+    entries: Array
+    overlaps: Array
+    falls: Array
+    rises: Array
 
 
 class Report(NamedTuple):
@@ -88,12 +87,12 @@ class Report(NamedTuple):
         bound: on the next step's `Peaks.change`.
     """
 
-    values: AnyArray
-    improves: AnyArray
+    values: Array
+    improves: Array
     following: Probe
-    decrement: AnyArray
-    rounding: AnyArray
-    bound: AnyArray
+    decrement: Array
+    rounding: Array
+    bound: Array
 
 
 def centred_problem(model: Linear, data: Dataset, anchor: Anchor | None) -> LinearProblem:
@@ -116,7 +115,7 @@ def survey(
 ) -> tuple[Sums, Peaks]:
     problem = centred_problem(model, block, anchor)
     rows, y, shares = problem.rows, problem.y, problem.shares
-    design, end = basis.express(problem.design), jnp.add(probe.base, probe.step)
+    design, end = basis.express(problem.design), probe.base + probe.step
     products = design.matvec(jnp.hstack([probe.base, end, probe.step]))
     start, scores, change = jnp.split(products, 3, axis=1)
     start, scores = with_offset(start, problem.offset), with_offset(scores, problem.offset)
@@ -129,10 +128,12 @@ def survey(
     if model.l1 is not None:
         convex = terms.curvature + jax.vmap(jnp.diag)(jnp.maximum(-terms.diagonal, 0))
         terms = terms._replace(curvature=convex)
-    terms = terms._replace(curvature=damped_curvature(terms, jnp.asarray(probe.damping)))
+    terms = terms._replace(curvature=damped_curvature(terms, probe.damping))
     curvature = rows.pin_shifts(terms.curvature) if model.l1 is None else terms.curvature
+    values, slopes = lax.map(along, FRACTIONS.astype(scores.dtype))
     sums = Sums(
-        *lax.map(along, FRACTIONS.astype(scores.dtype)),
+        values,
+        slopes,
         gradient=design.rmatvec(terms.slope),
         hessian=design.block_gram(curvature),
         sizes=Sizes.of(terms, scores, shares),
@@ -158,7 +159,7 @@ def assess(
 ) -> Report:
     """Add the penalties to a pass's totals, judge its step, and find Newton's next."""
     (sums, peaks), problem = totals, centred_problem(model, row, anchor)
-    sizes, end, eps = sums.sizes, jnp.add(probe.base, probe.step), epsilon(probe.base)
+    sizes, end, eps = sums.sizes, probe.base + probe.step, epsilon(probe.base)
     root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
     l1 = _l1(model, problem) * jnp.abs(jnp.diagonal(basis.matrix))
     trials = _penalised(sums, probe, root, l1)
@@ -176,7 +177,7 @@ def assess(
     unit = sizes.score_unit
     negligible = eps**0.25 * LONG_STEP * unit
     either = _either_penalty(model, problem)
-    escape = free_part(either, basis.matrix @ step, jnp.asarray(peaks.entries), negligible)
+    escape = free_part(either, basis.matrix @ step, peaks.entries, negligible)
     return Report(
         trials.value,
         line.improves(trials, 1e-4),
@@ -201,8 +202,8 @@ def solution_at(
 
 def _penalised(sums: Sums, probe: Probe, root: Array, l1: Array) -> Trial:
     """The objective at each of `FRACTIONS`, with the L1 penalty's chord, which lies above it."""
-    fractions, base = FRACTIONS.astype(root.dtype), jnp.asarray(probe.base)
-    change, rise = root @ probe.step, _rise(l1, base, jnp.asarray(probe.step))
+    fractions, base = FRACTIONS.astype(root.dtype), probe.base
+    change, rise = root @ probe.step, _rise(l1, base, probe.step)
     moved = (root @ base)[None] + fractions[:, None, None] * change[None]
     values = sums.values + jnp.sum(moved**2, axis=(1, 2)) / 2 + l1_norm(l1, base) + fractions * rise
     slopes = sums.slopes + jnp.sum(moved * change[None], axis=(1, 2)) + rise
@@ -219,10 +220,10 @@ def _proximal_target(problem: LassoProblem, at: Array, gradient: Array, hessian:
     return problem.without_shifts(minimise_quadratic(quadratic, jnp.array(True)).reshape(at.shape))
 
 
-def _separation(problem: LinearProblem, x: Array, escape: AnyArray) -> tuple[Array, Array, Array]:
+def _separation(problem: LinearProblem, x: Array, escape: Array) -> tuple[Array, Array, Array]:
     if not can_separate(problem):
         return jnp.array(True), jnp.array(False), jnp.array(False)
-    return ~separates(problem, x), *margin_moves(problem, jnp.asarray(escape))
+    return ~separates(problem, x), *margin_moves(problem, escape)
 
 
 def _l1(model: Linear, problem: LinearProblem) -> Array:

@@ -120,8 +120,7 @@ def test_the_sample_stands_for_sorted_rows_and_keeps_the_rare_ones(rng):
     sample = Sample.empty(layout)
     for block in np.split(table, 20):
         sample.add(layout, block)
-    rows = sample.rows(layout)
-    rows = rows[rows[:, -1] > 0]
+    rows = sample.finish(layout)
     assert len(rows) < 2**15
     np.testing.assert_array_equal(rows[:, 1:3].sum(axis=0), table[:, 1:3].sum(axis=0))
     squares = np.average(rows[:, :3] ** 2, 0, rows[:, -1])
