@@ -1,6 +1,6 @@
 """Classical supervised learning as pure, compiled, differentiable JAX functions."""
 
-from jaxsl import distances, features, inference, losses, metrics, selection, solvers
+from jaxsl import distances, features, inference, losses, metrics, scale, selection, solvers
 from jaxsl.api.fitting import fit, minimize
 from jaxsl.api.functional import apply, init_params, objective
 from jaxsl.api.generative import class_log_density, sample
@@ -75,6 +75,7 @@ __all__ = [
     "predict_index",
     "predict_proba",
     "sample",
+    "scale",
     "selection",
     "solvers",
     "transform",

@@ -44,7 +44,7 @@ def pooled(shares: Array, *, unless_batched: Any) -> Array:
     Work that depends on the average is done once for the batch. A `vmap` that also maps one of
     the arrays in `unless_batched` has nothing to share, and is left alone.
     """
-    witnesses = jax.tree.map(lambda array: array[(0,) * array.ndim], unless_batched)
+    witnesses = jax.tree.map(lambda array: array[(slice(1),) * array.ndim], unless_batched)
     return _pool(*lax.stop_gradient((shares, witnesses)))
 
 

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.domains import PROBABILITIES, UNIT_INTERVAL
-from jaxsl.core.model import Task
+from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import Pytree, number, static
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener
@@ -70,6 +70,13 @@ class GaussianDiscriminant(Direct):
     @property
     def task(self) -> Task:
         return Task.MULTICLASS
+
+    def learn(self, data: Dataset) -> Solution:
+        return self.learn_from(data, *self.classes_of(data))
+
+    def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:
+        """Fit the `classes`. Of `data`, only the origin, the width and the types are used."""
+        raise NotImplementedError
 
     def apply(self, params: Any, X: Columns) -> Array:
         return self.apply_fitted(params, None, X)

@@ -8,6 +8,7 @@ from jaxsl.core.model import Solution
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Status
+from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener, find_whitener
 from jaxsl.models.direct import solved
 from jaxsl.models.gaussian import (
@@ -61,8 +62,7 @@ class LDA(GaussianDiscriminant):
     sigmoid(2.00 * (x - 3.50))
     """
 
-    def learn(self, data: Dataset) -> Solution:
-        classes, unit = self.classes_of(data)
+    def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:
         present, priors = classes.total > 0, self.priors_of(classes)
         divisor = classes.total.sum() - int(self.unbiased) * unit * present.sum(dtype=unit.dtype)
         pooled = classes.pooled_scatter(self.diagonal) / divisor

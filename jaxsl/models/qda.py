@@ -7,6 +7,7 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
+from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener, find_whitener
 from jaxsl.models.direct import solved
 from jaxsl.models.gaussian import (
@@ -48,8 +49,7 @@ class QDA(GaussianDiscriminant):
     ['wide', 'narrow', 'wide']
     """
 
-    def learn(self, data: Dataset) -> Solution:
-        classes, unit = self.classes_of(data)
+    def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:
         present, priors = classes.total > 0, self.priors_of(classes)
         divisors = jnp.where(present, classes.total - int(self.unbiased) * unit, 1)
         scatters = classes.scatters(self.diagonal)

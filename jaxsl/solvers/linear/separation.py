@@ -23,15 +23,27 @@ def recedes(problem: LinearProblem, direction: Array, negligible: Array | float)
     fall by the rounding of its own terms and no more: measured against the largest rise, one
     far-off row would pass for separation.
     """
-    design, live = problem.design, problem.shares[:, None] > 0
-    reach = design.largest_entries(problem.shares)[:, None]
+    reach = problem.design.largest_entries(problem.shares)
+    falls, rises = margin_moves(problem, free_part(problem, direction, reach, negligible))
+    return ~falls & rises
+
+
+def free_part(
+    problem: LinearProblem, direction: Array, reach: Array, negligible: Array | float
+) -> Array:
+    """`direction` less what is penalised, or negligible on columns of magnitude `reach`."""
     # Rivals of an absent or separated class move together, and most classes stay where they are.
     ignores = problem.rows.ignores_shifts(direction.dtype)
     if ignores is not None:
         middle = jnp.sort(direction, axis=1)[:, direction.shape[1] // 2, None]
         direction -= jnp.where(ignores, middle, 0)
-    matters = (problem.ridge[:, None] == 0) & (jnp.abs(direction) * reach > negligible)
-    direction = jnp.where(matters, direction, 0)
+    matters = (problem.ridge[:, None] == 0) & (jnp.abs(direction) * reach[:, None] > negligible)
+    return jnp.where(matters, direction, 0)
+
+
+def margin_moves(problem: LinearProblem, direction: Array) -> tuple[Array, Array]:
+    """Whether `direction` lowers some margin, and whether it raises one."""
+    design, live = problem.design, problem.shares[:, None] > 0
 
     def change(block: Design) -> tuple[Array, Array]:
         terms = jnp.abs(block.dense()) @ jnp.abs(direction).max(axis=1, keepdims=True)
@@ -41,7 +53,7 @@ def recedes(problem: LinearProblem, direction: Array, negligible: Array | float)
     margins = problem.rows.margins(scores, problem.y)
     assert margins is not None
     slack = epsilon(direction) ** 0.5 * terms
-    return jnp.all(~live | (margins >= -slack)) & jnp.any(live & (margins > 16 * slack))
+    return ~jnp.all(~live | (margins >= -slack)), jnp.any(live & (margins > 16 * slack))
 
 
 def separates(problem: LinearProblem, x: Array) -> Array:
