@@ -20,9 +20,7 @@ rng = np.random.default_rng(0)
 X = rng.normal(size=(1000, 10))
 y = (X[:, 0] + rng.normal(size=1000) > 0).astype(int)
 """
-OURS = (
-    f"import jaxsl as sl; sl.predict(sl.fit(sl.LogisticRegression(l2={L2}), X, y), X).tolist()"
-)
+OURS = f"import jaxsl as sl; sl.predict(sl.fit(sl.LogisticRegression(l2={L2}), X, y), X).tolist()"
 THEIRS = "from sklearn.linear_model import LogisticRegression as L; L().fit(X, y).predict(X)"
 
 

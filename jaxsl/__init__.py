@@ -1,6 +1,9 @@
 """Classical supervised learning as pure, compiled, differentiable JAX functions."""
 
-from jaxsl import distances, features, inference, losses, metrics, scale, selection, solvers
+import importlib as _importlib
+import typing as _typing
+
+from jaxsl import distances, features, losses, solvers
 from jaxsl.api.fitting import fit, minimize
 from jaxsl.api.functional import apply, init_params, objective
 from jaxsl.api.generative import class_log_density, sample
@@ -31,6 +34,9 @@ from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.qda import QDA
 from jaxsl.storage.files import load, save
+
+if _typing.TYPE_CHECKING:
+    from jaxsl import inference, metrics, scale, selection
 
 __all__ = [
     "LDA",
@@ -83,3 +89,14 @@ __all__ = [
     "solvers",
     "transform",
 ]
+
+
+def __getattr__(name: str) -> _typing.Any:
+    """The namespaces that a first fit does not need are imported when they are first used."""
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxsl' has no attribute {name!r}")
+    return _importlib.import_module(f"jaxsl.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -15,7 +15,6 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
-from tqdm import tqdm
 
 from jaxsl.core.parts import count_parts
 
@@ -132,6 +131,8 @@ class _Demand(NamedTuple):
         mark(given, others)
 
     def _refusal(self) -> str:
+        from tqdm import tqdm  # Slow to import.
+
         work = self.work.format(" x ".join(f"{side:,}" for side in self.shape))
         remedy = self.remedy
         if self.n_entries > 1:

@@ -1,15 +1,14 @@
 """Reading anything array-like, on the host unless it is JAX's already."""
 
+import sys
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
-from scipy.sparse import issparse
 
 from jaxsl.core.model import Model
 from jaxsl.core.sparse import SparseColumns
-from jaxsl.inputs.sparse import read_sparse
 
 AnyArray = Array | np.ndarray
 
@@ -24,7 +23,9 @@ def is_spread(array: Any) -> bool:
 
 
 def is_sparse(value: Any) -> bool:
-    return issparse(value) or isinstance(value, SparseColumns)
+    # It is slow to import, and whoever holds one of its matrices has imported it.
+    scipy_sparse = sys.modules.get("scipy.sparse")
+    return isinstance(value, SparseColumns) or bool(scipy_sparse and scipy_sparse.issparse(value))
 
 
 def arranged(model: Model, X: Any) -> Any:
@@ -51,7 +52,9 @@ def as_array(name: str, value: Any) -> AnyArray:
     if is_sparse(value):
         if name != "X":
             raise TypeError(f"{name} is sparse, and only X may be; pass {name}.toarray().")
-        return read_sparse(value) if issparse(value) else value
+        from jaxsl.inputs.sparse import read_sparse
+
+        return value if isinstance(value, SparseColumns) else read_sparse(value)
     if value is None:
         raise TypeError(f"{name} must be an array, not None.")
     try:

@@ -1,5 +1,7 @@
 """Bringing X to the device without losing the digits of an off-centre column."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,9 +9,11 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.sparse import SparseColumns, SparseMatrix
-from jaxsl.inputs.arrays import AnyArray, describe, working_dtype
+from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
-from jaxsl.inputs.sparse import HostSparse, lay_out, split_filled
+from jaxsl.inputs.spread import on_host
+
+_CHECKED_ON_HOST = 2**21
 
 
 def as_columns(
@@ -18,7 +22,7 @@ def as_columns(
     """Subtract `origin`, or one found from the `live` rows, before any rounding to `dtype`."""
     if isinstance(X, SparseColumns):
         return X if X.dtype == dtype else _cast(X, dtype)
-    if isinstance(X, HostSparse):
+    if is_sparse(X):
         return _sparse_columns(X, dtype, live, origin)
     zero = np.zeros(X.shape[1:], dtype)
     if isinstance(X, Array):
@@ -46,6 +50,15 @@ def finite_rows(values: Array | SparseMatrix) -> Array:
     )
 
 
+def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
+    """`finite_rows` of a concrete X, on the host. A small one is not worth a compilation."""
+    if isinstance(X, np.ndarray) and X.size <= _CHECKED_ON_HOST:
+        finite = np.isfinite(np.asarray(columns.values))
+        return np.ones(len(X), bool) if finite.all() else finite.reshape(len(X), -1).all(axis=1)
+    with jax.ensure_compile_time_eval():
+        return np.asarray(on_host(finite_rows(columns.values)))
+
+
 def refuse_row(X: AnyArray, columns: Columns, row: int, names: tuple[str, ...] | None) -> None:
     with jax.ensure_compile_time_eval():
         held = np.ravel(columns.take(jnp.array([row])).values)
@@ -58,14 +71,16 @@ def refuse_row(X: AnyArray, columns: Columns, row: int, names: tuple[str, ...] |
     )
 
 
-def _given_row(X: AnyArray, row: int) -> np.ndarray:
-    return X[[row]].toarray() if isinstance(X, HostSparse) else np.asarray(X[row])
+def _given_row(X: Any, row: int) -> np.ndarray:
+    return X[[row]].toarray() if is_sparse(X) else np.asarray(X[row])
 
 
 def _sparse_columns(
-    X: HostSparse, dtype: np.dtype, live: np.ndarray | None, origin: np.ndarray | None
+    X: Any, dtype: np.dtype, live: np.ndarray | None, origin: np.ndarray | None
 ) -> SparseColumns:
     """An `origin` marks rows that are to be scored, which need no layout by column."""
+    from jaxsl.inputs.sparse import lay_out, split_filled  # It imports scipy.sparse.
+
     numbers, values, rest = split_filled(X)
     filled = as_columns(values, dtype, live, None if origin is None else origin[numbers])
     whole_origin = np.zeros(X.shape[1], dtype)

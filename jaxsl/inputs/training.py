@@ -14,11 +14,11 @@ from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
 from jaxsl.inputs.arrays import AnyArray, arranged, describe, is_traced, rounded, working_dtype
-from jaxsl.inputs.columns import as_columns, finite_rows, refuse_row
+from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
-from jaxsl.inputs.spread import across_devices, on_host
+from jaxsl.inputs.spread import across_devices
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
 
 
@@ -63,8 +63,7 @@ def admit(
     columns = as_columns(X, dtype, live)
     finite = None
     if not is_traced(X):
-        with jax.ensure_compile_time_eval():
-            finite = np.asarray(on_host(finite_rows(columns.values)))
+        finite = find_finite_rows(X, columns)
         if (bad := required & ~finite).any():
             refuse_row(X, columns, int(bad.argmax()), feature_names(schema or ()))
         model.check_rows(X, required)

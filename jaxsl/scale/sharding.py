@@ -9,10 +9,9 @@ import narwhals as nw
 import numpy as np
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
-from scipy.sparse import issparse
 
 from jaxsl.core.pytree import NON_NEGATIVE
-from jaxsl.inputs.arrays import as_array, as_numbers, is_traced, rounded, working_dtype
+from jaxsl.inputs.arrays import as_array, as_numbers, is_sparse, is_traced, rounded, working_dtype
 from jaxsl.inputs.labels import plain_labels
 from jaxsl.inputs.spread import from_each_process
 from jaxsl.inputs.training import within
@@ -96,7 +95,7 @@ def _read(X: Any, y: Any, sample_weight: Any, more_rows: tuple[Any, ...]) -> Row
             "X is a data frame, and a sharded array cannot keep its column names; pass "
             "X.to_numpy(), and give predict the columns in the same order."
         )
-    if issparse(X):
+    if is_sparse(X):
         raise TypeError("shard needs dense input, and X is sparse; fit it on one device.")
     if is_traced((X, y, sample_weight, more_rows)):
         raise TypeError(
