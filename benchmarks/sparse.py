@@ -57,6 +57,11 @@ def hinge(X, y):
     model = sl.Linear(sl.losses.Hinge(), l2=1 / len(y), fit_intercept=False)
     error = excess(model, X, y, lambda margin: np.maximum(0, 1 - margin))
     yield ours("jaxsl", lambda: sl.fit(model, X, y).params.coef, error, TOLERANCE)
+    quick, wide = model.replace(solver=sl.solvers.Auto(tol=TOLERANCE)), X.astype(float)
+    with jax.enable_x64(True):
+        name = f"jaxsl, float64, {TOLERANCE}"
+        double = ours(name, lambda: sl.fit(quick, wide, y).params.coef, error, TOLERANCE)
+    yield double
 
     def svc(tol):
         options = {"fit_intercept": False, "max_iter": 10**6, "random_state": 0}

@@ -141,4 +141,6 @@ def test_the_optima_of_sms_spam(name, loss):
     answer = expected("sms_spam")["sklearn"][name]
     result = sl.fit(sl.Linear(loss, l2=1 / len(y), fit_intercept=False), X, y)
     assert_close(len(y) * result.info.objective, answer["objective"], 1e-5)
-    assert np.sum(sl.predict(result, X_test) != y_test) == answer["test_errors"]
+    # One message has four words and an exact score of zero, which counts as not spam.
+    is_spam = sl.decision_function(result, X_test) > 1e-6
+    assert np.sum(is_spam != (y_test > 0)) == answer["test_errors"]
