@@ -11,23 +11,26 @@ import jax
 
 from benchmarks._harness import report
 
+SUITES = [s.name for s in pkgutil.iter_modules([str(Path(__file__).parent)]) if s.name[0] != "_"]
 
-def all_cases():
-    suites = pkgutil.iter_modules([str(Path(__file__).parent)])
-    return {
-        f"{suite.name}.{case.__name__}": case
-        for suite in suites
-        if not suite.name.startswith("_")
-        for case in importlib.import_module(f"benchmarks.{suite.name}").CASES
+
+def cases_named(prefixes):
+    """Only the chosen suites are imported, so only their peers need be installed."""
+    heads = tuple(prefix.partition(".")[0] for prefix in prefixes)
+    cases = {
+        f"{suite}.{case.__name__}": case
+        for suite in SUITES
+        if suite.startswith(heads)
+        for case in importlib.import_module(f"benchmarks.{suite}").CASES
     }
+    return {name: case for name, case in cases.items() if name.startswith(prefixes)}
 
 
 def main():
-    cases = all_cases()
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"prefixes of: {', '.join(cases)}")
+    parser.add_argument("names", nargs="*", help=f"prefixes of suite.case: {', '.join(SUITES)}")
     names = tuple(parser.parse_args().names) or ("",)
-    chosen = {name: case for name, case in cases.items() if name.startswith(names)}
+    chosen = cases_named(names)
     if not chosen:
         parser.error(f"no benchmark starts with any of {names}")
     print(

@@ -52,6 +52,12 @@ def largest_difference(reference):
     return lambda answer: float(np.abs(np.asarray(answer) - reference).max())
 
 
+def in_reads(timing, X):
+    product, vector = jax.jit(jax.numpy.matmul), jax.numpy.ones(X.shape[1])
+    read = ours("", lambda: product(X, vector), lambda _: 0, 0)
+    return f"the fit takes as long as {timing.seconds / read.seconds:.1f} products X @ w"
+
+
 def report(rows):
     """Print timings, each of ours against the fastest accurate peer, and any plain notes."""
     timings = [row for row in rows if isinstance(row, Timing)]

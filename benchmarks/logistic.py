@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import KFold
 
 import jaxsl as sl
-from benchmarks._harness import largest_difference, ours, peer
+from benchmarks._harness import in_reads, largest_difference, ours, peer
 from benchmarks._mnist import load_mnist
 from benchmarks._peers import LOGISTIC_SOLVERS, TOLERANCE, TOLS, glum_coef, logistic_cv
 from benchmarks._synthetic import logistic_data
@@ -44,9 +44,7 @@ def large():
     yield peer("glum", lambda tol: glum_coef("binomial", X, y, tol), error, TOLERANCE, TOLS)
     scratch = jax.jit(our_coef).lower(*on_device).compile().memory_analysis().temp_size_in_bytes
     yield f"scratch memory of the compiled fit: {scratch / X.nbytes:.2f} of X"
-    product, vector = jax.jit(jnp.matmul), jnp.ones(128)
-    read = ours("", lambda: product(on_device[0], vector), lambda _: 0, 0)
-    yield f"the fit takes as long as {timing.seconds / read.seconds:.1f} products X @ w"
+    yield in_reads(timing, on_device[0])
 
 
 def growth():

@@ -5,22 +5,17 @@ The error is the share of 200 queries whose neighbours differ from those of a fl
 
 import faiss
 import numpy as np
-from scipy.spatial.distance import cdist
 from sklearn.neighbors import NearestNeighbors
 from threadpoolctl import threadpool_info
 
 import jaxsl as sl
 from benchmarks._harness import ours, peer
 from benchmarks._mnist import MISSING, PATH, load_mnist
-
-CHECKED = 200
+from benchmarks._peers import wrong_neighbours
 
 
 def compare(X, queries, k):
-    exact = np.sort(reference(X, queries, k))
-
-    def error(index):
-        return float((np.sort(np.asarray(index)[:CHECKED]) != exact).any(axis=1).mean())
+    error = wrong_neighbours(X, queries, k)
 
     def with_jaxsl():
         return sl.neighbors(sl.fit(sl.KNNRegressor(k), X, X[:, 0]), queries).index
@@ -41,11 +36,6 @@ def compare(X, queries, k):
         for pool in threadpool_info()
     ):
         yield "faiss's BLAS did not recognise this CPU: set OPENBLAS_CORETYPE=SkylakeX or Haswell"
-
-
-def reference(X, queries, k):
-    blocks = [cdist(queries[:CHECKED], block, "sqeuclidean") for block in np.array_split(X, 256)]
-    return np.hstack(blocks).argpartition(k)[:, :k]
 
 
 def mnist():

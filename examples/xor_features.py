@@ -15,7 +15,7 @@ X, y = corners + 0.4 * rng.normal(size=(200, 2)), corners.prod(axis=1)
 features = {
     "raw": [],
     "quadratic": [sl.features.Polynomial(2)],
-    "20 RBFs": [sl.features.RBF(0.7, centres=20)],
+    "20 RBFs": [sl.features.RBF(0.7, centers=20)],
 }
 figure, panels = plt.subplots(1, 3, figsize=(11, 3.7), layout="constrained")
 for ax, (name, transforms) in zip(panels, features.items(), strict=True):

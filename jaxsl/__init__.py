@@ -13,6 +13,7 @@ from jaxsl.api.prediction import decision_function, predict, predict_index, pred
 from jaxsl.api.transforming import transform
 from jaxsl.core.fit import Fit
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
+from jaxsl.models import terms as _terms  # noqa: F401  # It registers the names that fits print.
 from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.lda import LDA

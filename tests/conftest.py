@@ -1,7 +1,15 @@
+import os
+
 import jax
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
+
+# Nearly all of a run is compilation, so XLA spends no effort on fast code, unless XLA_FLAGS is set.
+_QUICK = "--xla_backend_optimization_level=0"
+if jax.__version_info__ <= (0, 10, 2):
+    _QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", _QUICK)
 
 # An accidental broadcast between ranks is a fault, and users may run with this set.
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -4,10 +4,17 @@ import sys
 
 import pytest
 
+FIRST_USE = """
+import sys, jaxsl as sl
+print(sl.fit(sl.LinearRegression(), [[0], [1]], [1, 3]))
+print({"pandas", "sklearn", "matplotlib"} & sys.modules.keys())
+"""
 
-def test_importing_jaxsl_loads_no_extra():
-    code = "import sys, jaxsl; print({'pandas', 'sklearn', 'matplotlib'} & sys.modules.keys())"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+def test_a_first_fit_prints_its_terms_and_loads_no_extra():
+    *table, extras = subprocess.check_output([sys.executable, "-c", FIRST_USE]).splitlines()
+    assert [line.split() for line in table[-2:]] == [[b"intercept", b"1"], [b"feature0", b"2"]]
+    assert extras == b"set()"
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,12 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxsl.api.outcome import raise_if_invalid, void_unless, warn_unless_converged
-from jaxsl.core.compiling import compiled, compiled_with, is_eager
+from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.status import Info, Status
+from jaxsl.core.tracing import is_eager
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
@@ -56,8 +57,8 @@ def fit(
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", params, admitted.data.X.dtype)
     result = fit_admitted(admitted, init, key)
-    raise_if_invalid(result.model, result._state, result.info, result._labels)
-    warn_unless_converged(result.info)
+    raise_if_invalid(result)
+    warn_unless_converged(result.info, result.model)
     return result
 
 

@@ -6,20 +6,20 @@ a Fit in place of its model, and then encode a frame as that fit's was.
 
 from typing import Any
 
-import jax
 from jax import Array
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.fit import Fit
-from jaxsl.core.model import Model
-from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.model import Model, require_model
+from jaxsl.core.precision import poison_unless
 from jaxsl.core.schema import Schema
 from jaxsl.inputs.arrays import arranged, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.parameters import read_params
-from jaxsl.inputs.training import admit, read_offset, require_model
+from jaxsl.inputs.training import admit, read_offset
 from jaxsl.inputs.vectors import require_aligned
 
 
@@ -78,19 +78,16 @@ def _model_and_schema(given: Model | Fit) -> tuple[Model, Schema | None]:
     return given, None
 
 
-@jax.jit
-@full_precision
+@compiled
 def _init_params(model: Model, data: Dataset, key: Array | None) -> Any:
     return model.init_params(data, key)
 
 
-@jax.jit
-@full_precision
+@compiled
 def _apply(model: Model, params: Any, X: Columns, offset: Array | None) -> Array:
     return add_offset(model.apply(params, X), offset)
 
 
-@jax.jit
-@full_precision
+@compiled
 def _objective(model: Model, params: Any, data: Dataset) -> Array:
     return poison_unless(data.valid, model.objective(params, data))

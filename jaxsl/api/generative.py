@@ -1,17 +1,15 @@
 """The densities and the samples of a model of how the rows arise."""
 
-import functools
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.precision import full_precision
 from jaxsl.core.pytree import require_count
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.models.gaussian import GaussianDiscriminant
 
@@ -47,8 +45,7 @@ def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarra
     return X, labels.values[np.asarray(y)]
 
 
-@jax.jit
-@full_precision
+@compiled
 def _log_densities(result: Fit, X: Columns) -> Array:
     def read(one: Any) -> Array:
         return one.model.log_densities(one.params, one._state, X)
@@ -56,8 +53,7 @@ def _log_densities(result: Fit, X: Columns) -> Array:
     return result.map(read)
 
 
-@functools.partial(jax.jit, static_argnames="n")
-@full_precision
+@compiled_with("n")
 def _sample(result: Fit, n: int, key: Array) -> tuple[Array, Array]:
     def draw(one: Any) -> tuple[Array, Array]:
         X, index = one.model.sample(one.params, one._state, n, key)

@@ -7,11 +7,10 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.fit import Fit
-from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 from jaxsl.solvers.loop import first_status
 
 Checked = TypeVar("Checked", Fit, Info)
@@ -47,7 +46,8 @@ def check(result: Checked) -> Checked:
     """
     if not isinstance(result, Fit | Info):
         raise TypeError(f"check takes a Fit or an Info, not {type(result).__name__}.")
-    status = (result.info if isinstance(result, Fit) else result).status
+    info, model = (result.info, result.model) if isinstance(result, Fit) else (result, None)
+    status = info.status
     if is_traced(status):
         raise TypeError("check runs on the host; call it on the result, outside jit and vmap.")
     statuses = np.asarray(status)
@@ -55,25 +55,29 @@ def check(result: Checked) -> Checked:
     if not failures:
         return result
     if not statuses.ndim:
-        raise FitError(_explain(failures[0][0]))
-    lines: list[str] = [f"entries {_list(entries)}: {_explain(code)}" for code, entries in failures]
+        raise FitError(_explain(failures[0][0], model))
+    lines: list[str] = [
+        f"entries {_list(entries)}: {_explain(code, model)}" for code, entries in failures
+    ]
     count = f"{np.count_nonzero(statuses)} of {statuses.size} fits failed."
     raise FitError("\n".join([count, *lines]))
 
 
-def raise_if_invalid(model: Model, state: Any, info: Info, labels: Labels | None) -> None:
+def raise_if_invalid(result: Fit) -> None:
     """Raise for a fault in concrete data that only fitting could find, such as a singular class."""
-    if not is_traced((info.status, state, labels)) and int(info.status) == Status.INVALID_INPUT:
-        classes = None if labels is None else np.asarray(labels.values).tolist()
-        if reason := model.explain_invalid(state, classes):
+    info, state = result.info, result._state
+    is_known = not is_traced((info.status, state, result.classes))
+    if is_known and int(info.status) == Status.INVALID_INPUT:
+        classes = None if result.classes is None else np.asarray(result.classes).tolist()
+        if reason := result.model.explain_invalid(state, info, classes):
             raise ValueError(reason)
 
 
-def warn_unless_converged(info: Info) -> None:
+def warn_unless_converged(info: Info, model: Model | None = None) -> None:
     """Warn the caller of a verb, if the status is known."""
     if not is_traced(info.status) and (status := Status(int(info.status))) != Status.CONVERGED:
         category = SeparationWarning if status == Status.SEPARATED else ConvergenceWarning
-        warnings.warn(_explain(status), category, stacklevel=3)
+        warnings.warn(_explain(status, model), category, stacklevel=3)
 
 
 def void_unless(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:
@@ -82,8 +86,8 @@ def void_unless(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:
     return poison_unless(valid, (learned, info.replace(status=status)))
 
 
-def _explain(status: Status) -> str:
-    return f"{status.name}: {_EXPLANATIONS[status]}"
+def _explain(status: Status, model: Model | None) -> str:
+    return f"{status.name}: {(model and model.explain_stop(status)) or _EXPLANATIONS[status]}"
 
 
 def _list(entries: np.ndarray) -> str:

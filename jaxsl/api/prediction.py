@@ -8,10 +8,11 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.compiling import compiled, compiled_with
-from jaxsl.core.dataset import Columns, add_offset
+from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.limits import require_row_room
-from jaxsl.inputs.arrays import is_spread, is_traced
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import is_spread
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.inputs.spread import on_host
 
@@ -61,10 +62,10 @@ def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
 @compiled_with("reading")
 def _read(reading: Reading, result: Fit, X: Columns, offset: Array | None) -> Array:
     def read_one(result: Fit) -> Array:
-        scores = result.model.apply_fitted(result.params, result._state, X)
+        scores = result._scores(X, offset)
         work, remedy = "The rows would have {} scores", "pass them in batches"
         require_row_room(work, scores.shape, X, remedy, varies_with=scores)
-        return reading(result, add_offset(scores, offset))
+        return reading(result, scores)
 
     return result.map(read_one)
 

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import jax
 from jax import Array
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.precision import full_precision
 from jaxsl.inputs.queries import admit_queries
 from jaxsl.models.pipeline import Pipeline
 
@@ -22,7 +21,6 @@ def transform(result: Fit, X: Any) -> Array:
     return _transform(result, columns)
 
 
-@jax.jit
-@full_precision
+@compiled
 def _transform(result: Fit, X: Columns) -> Array:
     return result.map(lambda entry: entry.model.transform(entry.params.transforms, X).dense())  # type: ignore[attr-defined]

@@ -48,6 +48,13 @@ def pooled(shares: Array, *, unless_batched: Any) -> Array:
     return _pool(*lax.stop_gradient((shares, witnesses)))
 
 
+def over_batch(function: Callable[[Any], T], ndim: int) -> Callable[[Any], T]:
+    """`function`, mapped over the first `ndim` axes."""
+    for _ in range(ndim):
+        function = jax.vmap(function)
+    return function
+
+
 def select(flag: Array, if_true: T, if_false: T) -> T:
     """`jnp.where` on whole pytrees."""
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxsl.core.limits import require_batch_room, total_bytes
+from jaxsl.core.precision import full_precision
 
 T = TypeVar("T")
 
@@ -25,6 +26,7 @@ def in_chunks(
     chunked = custom_vmap(function)
 
     @chunked.def_vmap
+    @full_precision
     def _(n_entries: int, is_mapped: list[Any], *args: Any) -> tuple[T, Any]:
         axes = tuple(jax.tree.map(lambda mapped: 0 if mapped else None, is_mapped))
         mapped = jax.vmap(function, axes)

@@ -8,9 +8,11 @@ from jax.tree_util import Partial
 
 
 def hoisted(function: Callable[..., Any], *example: Any) -> Partial:
-    """`function` as a pytree whose leaves are the traced values that it closes over.
+    """`function`, which gives one array, as a pytree whose leaves are all that it closes over.
 
-    A derivative rule sees only its arguments, and would take a closed-over value for a constant.
+    A derivative rule sees only its arguments, and runs after the trace that made them has ended.
+    `jax.closure_convert` would leave integers, such as labels, behind.
     """
-    converted, closed_over = jax.closure_convert(lambda *args: function(*args), *example)
-    return Partial(lambda values, *args: converted(*args, *values), closed_over)
+    traced = jax.make_jaxpr(lambda *args: function(*args))(*example)
+    program = traced.jaxpr
+    return Partial(lambda held, *args: jax.core.eval_jaxpr(program, held, *args)[0], traced.consts)

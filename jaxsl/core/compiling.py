@@ -2,29 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import get_opaque_trace_state
 
 from jaxsl.core.precision import full_precision
+from jaxsl.core.tracing import is_eager
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 # XLA's older CPU code generator takes half the time, for code as fast. Later releases lack it.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ <= (0, 10, 2) else {}
 
-with jax.ensure_compile_time_eval():
-    _NO_TRANSFORM = get_opaque_trace_state()
 
-
-def is_eager() -> bool:
-    """Whether the caller is outside every `jit`, `vmap` and `grad`."""
-    return bool(get_opaque_trace_state() == _NO_TRANSFORM)
-
-
-def compiled(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable[P, T]:
+def compiled(function: Callable[..., T], static: tuple[str, ...] = ()) -> Callable[..., T]:
     """Compile `function`, with the arguments named in `static` as structure."""
     precise = full_precision(function)
     # Only the outermost jit may have options.
@@ -32,12 +23,17 @@ def compiled(function: Callable[P, T], static: tuple[str, ...] = ()) -> Callable
     outermost = jax.jit(precise, static_argnames=static, compiler_options=_OPTIONS)
 
     @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+    def call(*args: Any, **kwargs: Any) -> T:
         return (outermost if is_eager() else inner)(*args, **kwargs)
 
     return call
 
 
-def compiled_with(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+def compiled_with(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`compiled`, as a decorator that names the static arguments."""
     return functools.partial(compiled, static=static)
+
+
+def compiled_for_each(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
+    """`function(shared, entry)`, compiled for a batch of entries and traced once for any size."""
+    return compiled(jax.vmap(jax.jit(function), (None, 0)))

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxsl.core.batching import over_batch
+from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.pickling import keeping_width
@@ -15,6 +17,7 @@ from jaxsl.core.report import fit_columns, fit_table
 from jaxsl.core.schema import Schema, Source, feature_names
 from jaxsl.core.status import Info
 from jaxsl.core.table import Tabular
+from jaxsl.core.tracing import is_traced
 
 
 class Fit(Tabular):
@@ -59,15 +62,14 @@ class Fit(Tabular):
 
     def map(self, function: Callable[[Self], Any]) -> Any:
         """Apply a traceable function of one Fit to every entry of the batch."""
-        for _ in self.info.status.shape:
-            function = jax.vmap(function)
-        return function(self)
+        self._require_precision()
+        return over_batch(function, self.info.status.ndim)(self)
 
     def __getitem__(self, index: Any) -> Self:
+        self._require_precision()
         shape = self._batch_shape()
         # JAX clamps an index that is out of range and would reach past the batch axes.
-        traced = any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(index))
-        backend = jax.numpy if traced else np
+        backend = jax.numpy if is_traced(index) else np
         chosen = backend.arange(np.prod(shape)).reshape(shape)[index]
 
         def select(leaf: Array) -> Array:
@@ -88,6 +90,17 @@ class Fit(Tabular):
         return twin
 
     _table, _columns = fit_table, fit_columns
+
+    def _scores(self, X: Columns, offset: Array | None) -> Array:
+        """Of a single fit, on rows that have passed the door."""
+        return add_offset(self.model.apply_fitted(self.params, self._state, X), offset)
+
+    def _require_precision(self) -> None:
+        if self._origin.dtype != jax.dtypes.canonicalize_dtype(self._origin.dtype):
+            raise ValueError(
+                "This fit is float64, and JAX's x64 is off. Use it under `with "
+                "jax.enable_x64(True):`, or set JAX_ENABLE_X64=1, so that nothing is rounded."
+            )
 
     def _batch_shape(self) -> tuple[int, ...]:
         if not self.info.status.shape:

@@ -17,6 +17,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jaxsl.core.parts import count_parts
+from jaxsl.core.tracing import tracers_in
 
 # Part of the key of jit's cache, so a program that was traced under another limit is not reused.
 _LIMIT = jax.make_user_context(4e9)
@@ -113,7 +114,7 @@ class _Demand(NamedTuple):
     def check(self, given: Any, others: Any) -> None:
         if self.needed * self.n_entries > max(current_limit(), self.held):
             raise TooLargeError(self._refusal())
-        traced = [_tracers(tree) for tree in (given, others)]
+        traced = [tracers_in(tree) for tree in (given, others)]
         if any(traced) and self.needed * self.n_entries > _WORTH_WATCHING * current_limit():
             self._watch(*lax.stop_gradient(traced))
 
@@ -154,7 +155,3 @@ class _Demand(NamedTuple):
 def _n_bytes(shape: Sequence[int], dtype: DTypeLike) -> int:
     # In Python's own integers, which cannot overflow.
     return math.prod(map(int, shape)) * np.dtype(dtype).itemsize
-
-
-def _tracers(tree: Any) -> list[Any]:
-    return [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.core.Tracer)]

@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.pytree import FINITE, Domain, Pytree
-from jaxsl.core.status import Info
+from jaxsl.core.pytree import FINITE, Domain, Pytree, require_instance
+from jaxsl.core.status import Info, Status
 
 
 class Task(enum.Enum):
@@ -55,8 +55,12 @@ class Model(Pytree):
     def check_rows(self, X: Any, required: np.ndarray) -> None:
         """On the host: refuse any `required` row of a concrete X that the model cannot use."""
 
-    def explain_invalid(self, state: Any, classes: list[Any] | None) -> str | None:
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
         """On the host: why `fit` itself found the data invalid, from the `state` that it left."""
+        return None
+
+    def explain_stop(self, status: Status) -> str | None:
+        """What `status` means for this model, where the solvers' account would mislead."""
         return None
 
     def hasty(self, data: Dataset) -> "Model | None":
@@ -97,3 +101,7 @@ class Model(Pytree):
 
     def probabilities(self, scores: Array) -> Array:
         raise TypeError(f"{type(self).__name__} has no probabilities; use decision_function.")
+
+
+def require_model(model: object, name: str = "model") -> None:
+    require_instance(name, model, Model, "a jaxsl model, such as LogisticRegression()")

@@ -6,6 +6,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxsl.core.tracing import is_traced
+
 
 class _Wide:
     def __init__(self, array: Array) -> None:
@@ -17,7 +19,7 @@ class _Wide:
 
 def keeping_width(leaf: Any) -> Any:
     """What to pickle in place of `leaf`."""
-    is_concrete = isinstance(leaf, Array) and not isinstance(leaf, jax.core.Tracer)
+    is_concrete = isinstance(leaf, Array) and not is_traced(leaf)
     return _Wide(leaf) if is_concrete and leaf.dtype.name.endswith("64") else leaf
 
 

@@ -21,7 +21,10 @@ def tiny(like: Any) -> float:
 
 
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
-    """Keep the products that `function` traces out of a GPU's ten-bit TF32."""
+    """Keep the products that `function` traces out of a GPU's ten-bit TF32.
+
+    A batching or derivative rule needs this too, as it is traced after its verb has returned.
+    """
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, dataclass_transform
 
@@ -70,12 +71,26 @@ def fields_of(node: Any) -> tuple[dataclasses.Field[Any], ...]:
     return dataclasses.fields(node)
 
 
+def structure_of(tree: Any) -> Any:
+    """Equal for trees that one compiled program can take."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(np.shape(leaf) for leaf in leaves)
+
+
 def require_count(name: str, value: object, least: int) -> None:
     """Refuse a static size that is not a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         raise TypeError(f"{name} is static and must be a Python int, not {value!r}.")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value}.")
+
+
+def require_instance(name: str, value: object, kind: type, wanted: str) -> None:
+    """Refuse what is not a `kind`, which `wanted` puts in words."""
+    if isinstance(value, type) and issubclass(value, kind):
+        raise TypeError(f"{name} must be an instance: write {value.__name__}(), with brackets.")
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
 
 
 def _register(cls: type) -> None:

@@ -1,8 +1,10 @@
 """How a fit ended."""
 
 import enum
+from collections.abc import Callable
 from typing import Any
 
+import jax
 from jax import Array
 
 from jaxsl.core.pytree import Pytree
@@ -51,6 +53,11 @@ class Info(Pytree):
     @property
     def converged(self) -> Array:
         return self.status == Status.CONVERGED.value
+
+
+def translated(history: History | None, function: Callable[[Any], Any]) -> History | None:
+    """The history with `function` applied to each iterate."""
+    return history and history.replace(params=jax.vmap(function)(history.params))
 
 
 class FitError(RuntimeError):

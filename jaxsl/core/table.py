@@ -15,6 +15,7 @@ import numpy as np
 from jaxsl.core.extras import needing
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.text import printable, shortened
+from jaxsl.core.tracing import is_traced
 
 GAP = "..."
 _BACKENDS = ("pandas", "polars", "pyarrow")
@@ -75,7 +76,7 @@ class Tabular(Pytree):
         """Every row, in long form, as a "pandas", "polars" or "pyarrow" table."""
         if backend not in _BACKENDS:
             raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}.")
-        if not self._is_concrete():
+        if is_traced(self):
             raise TypeError("to_frame runs on the host; call it outside jit and vmap.")
         with needing(f"to_frame({backend!r})", backend, backend):
             library = importlib.import_module(backend)
@@ -95,11 +96,8 @@ class Tabular(Pytree):
     def _columns(self) -> dict[str, Any]:
         raise NotImplementedError
 
-    def _is_concrete(self) -> bool:
-        return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(self))
-
     def _printed(self) -> Table | None:
-        if not self._is_concrete():
+        if is_traced(self):
             return None
         try:
             with jax.ensure_compile_time_eval():

@@ -10,9 +10,10 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
-from jaxsl.core.precision import full_precision
 from jaxsl.core.pytree import Pytree, fields_of
+from jaxsl.core.tracing import is_traced
 
 
 class Distance(Pytree):
@@ -127,8 +128,7 @@ def safe_sqrt(square: Array) -> Array:
 
 
 def as_row(value: Any) -> Any:
-    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-    return jnp.asarray(value) if is_traced else np.asarray(value)
+    return jnp.asarray(value) if is_traced(value) else np.asarray(value)
 
 
 def _check_numbers(distance: Distance) -> None:
@@ -139,7 +139,6 @@ def _check_numbers(distance: Distance) -> None:
                 raise ValueError(f"{field.name} must be {domain.description}, but it is {value}.")
 
 
-@jax.jit
-@full_precision
+@compiled
 def _between(distance: Distance, a: Array, b: Array) -> Array:
     return distance.prepared(None, None).between(a, b)

@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
 from jaxsl.core.domains import UNIT_INTERVAL
 from jaxsl.core.limits import require_matrix_room
-from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import (
     NON_NEGATIVE,
     POSITIVE,
@@ -157,8 +158,7 @@ def _near_origin(shape: Any) -> Any:
     return shape - shape.min(axis=0) if is_movable and len(shape) else shape
 
 
-@jax.jit
-@full_precision
+@compiled
 def _match(settings: ShapeContext, a: Array, b: Array) -> ShapeMatch:
     source, target = outline(a, settings.n_points), outline(b, settings.n_points)
     contexts = log_polar_histograms(target.points, settings.n_radii, settings.n_angles)

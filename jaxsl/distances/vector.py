@@ -12,6 +12,7 @@ from jaxsl.core.domains import AT_LEAST_ONE
 from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import number
+from jaxsl.core.tracing import is_traced
 from jaxsl.distances.base import Distance, safe_sqrt
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener, cholesky_whitener, find_whitener
@@ -96,8 +97,7 @@ class Mahalanobis(Distance):
     ignores_origin: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        leaves = jax.tree.leaves(self.covariance)
-        if leaves and not any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        if self.covariance is not None and not is_traced(self.covariance):
             matrix = np.asarray(self.covariance, float)
             _require_definite(matrix)
             vars(self)["covariance"] = matrix

@@ -26,41 +26,41 @@ class RBF(Transform):
 
     Args:
         bandwidth: one number, or one for each column.
-        centres: an (m, d) array; an int, to draw that many training rows with `key=`; or None for
+        centers: an (m, d) array; an int, to draw that many training rows with `key=`; or None for
             every training row, which is the kernel model.
     """
 
     bandwidth: ArrayLike = number(POSITIVE, max_ndim=1)
-    centres: ArrayLike | None = number(FINITE, default=None, max_ndim=2)
-    n_centres: int | None = static(default=None)
+    centers: ArrayLike | None = number(FINITE, default=None, max_ndim=2)
+    n_centers: int | None = static(default=None)
 
-    def __init__(self, bandwidth: ArrayLike = 1.0, *, centres: Any = None) -> None:
-        vars(self).update(bandwidth=bandwidth, centres=centres, n_centres=None)
+    def __init__(self, bandwidth: ArrayLike = 1.0, *, centers: Any = None) -> None:
+        vars(self).update(bandwidth=bandwidth, centers=centers, n_centers=None)
         self.__post_init__()
 
     def __post_init__(self) -> None:
-        if isinstance(self.centres, int | np.integer):
-            require_count("centres", self.centres, least=1)
-            vars(self).update(n_centres=int(self.centres), centres=None)
+        if isinstance(self.centers, int | np.integer):
+            require_count("centers", self.centers, least=1)
+            vars(self).update(n_centers=int(self.centers), centers=None)
 
     def replace(self, **fields: Any) -> "RBF":
-        return super().replace(**({"n_centres": None} if "centres" in fields else {}) | fields)
+        return super().replace(**({"n_centers": None} if "centers" in fields else {}) | fields)
 
     def learn(self, X: Columns, shares: Array, key: Array | None) -> Landmarks:
-        if self.n_centres is not None:
-            return sampled_rows(X, shares, self.n_centres, self.require_key(key))
-        if self.centres is None:
-            self.require_room(X, X.shape[0], "pass centres=, or use Nystroem")
+        if self.n_centers is not None:
+            return sampled_rows(X, shares, self.n_centers, self.require_key(key))
+        if self.centers is None:
+            self.require_room(X, X.shape[0], "pass centers=, or use Nystroem")
             return every_row(X, shares)
-        centres = jnp.asarray(self.centres)
-        if centres.shape[1:] != X.shape[1:]:
+        centers = jnp.asarray(self.centers)
+        if centers.shape[1:] != X.shape[1:]:
             raise ValueError(
-                f"centres must be (m, {X.shape[1]}), but its shape is {centres.shape}."
+                f"centers must be (m, {X.shape[1]}), but its shape is {centers.shape}."
             )
-        return Landmarks(plain(centres), jnp.ones(len(centres), bool))
+        return Landmarks(plain(centers), jnp.ones(len(centers), bool))
 
     def apply(self, learned: Landmarks, X: Columns) -> Columns:
-        self.require_room(X, len(learned.active), "use fewer centres or rows", learned)
+        self.require_room(X, len(learned.active), "use fewer centers or rows", learned)
         return plain(_kernel(X, learned, self.bandwidth))
 
 
@@ -135,13 +135,13 @@ class RandomFourier(Transform):
 
 def _kernel(X: Columns, landmarks: Landmarks, bandwidth: ArrayLike) -> Array:
     """By direct differences: expanding the square loses every digit far from the origin."""
-    centres, widths = landmarks.rows, _widths(bandwidth, X)
+    centers, widths = landmarks.rows, _widths(bandwidth, X)
 
     def one_row(row: Array) -> Array:
-        gaps = centres.relative_to(Columns(row, X.origin)) / widths[None]
+        gaps = centers.relative_to(Columns(row, X.origin)) / widths[None]
         return jnp.where(landmarks.active, jnp.exp(-jnp.sum(gaps**2, axis=1) / 2), 0)
 
-    tile = max(1, _TILE_ELEMENTS // max(1, centres.values.size))
+    tile = max(1, _TILE_ELEMENTS // max(1, centers.values.size))
     return map_parts(
         lambda rows: lax.map(one_row, rows, batch_size=min(tile, max(1, len(rows)))), X.values
     )

@@ -25,7 +25,7 @@ def sampled_rows(X: Columns, shares: Array, count: int, key: Array) -> Landmarks
     """Draw distinct rows in proportion to their total weight, whatever their order."""
     if count > len(shares):
         raise ValueError(
-            f"{count:,} centres cannot be drawn from {len(shares):,} rows; ask for fewer."
+            f"{count:,} centers cannot be drawn from {len(shares):,} rows; ask for fewer."
         )
     order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, shares)))
     noise = jax.vmap(

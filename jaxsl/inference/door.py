@@ -13,8 +13,9 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.parts import count_parts
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status
+from jaxsl.core.tracing import is_traced
 from jaxsl.inference.view import served_model
-from jaxsl.inputs.arrays import is_traced, require_dense
+from jaxsl.inputs.arrays import require_dense
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import group_numbers

@@ -14,6 +14,7 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.inference.view import View
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import curvature_gram
 from jaxsl.losses.base import unusable_rows
 from jaxsl.losses.classification import Softmax
 
@@ -45,7 +46,7 @@ class Information(Pytree):
 
     def gram(self, rows: Array) -> Array:
         """The sum of `kron(outer(z, z), rows)` for a (C, C) matrix on each row."""
-        return _gram(self.design, rows)
+        return curvature_gram(self.design, rows)
 
     def functionals(self, rows: Array) -> Array:
         """Linear functions of the coefficients, (m, K, parameters); NaN if not identified."""
@@ -89,7 +90,7 @@ def information_of(view: View, kind: str) -> Information:
     typical = shares * jnp.abs(jnp.diagonal(curvatures, axis1=1, axis2=2)).mean(axis=1)
     basis = find_basis(*lax.stop_gradient((problem.design, typical, problem.ridge)))
     design = problem.design.replace(basis=basis.whitener)
-    data = _gram(design, shares[:, None, None] * curvatures)
+    data = curvature_gram(design, shares[:, None, None] * curvatures)
     penalty = jnp.kron(basis.white_penalty(problem.ridge), jnp.eye(free.shape[1], dtype=free.dtype))
     return Information(
         design, basis, free, y, losses, slopes, curvatures, data, jnp.linalg.inv(data + penalty)
@@ -102,13 +103,6 @@ def _require_room(view: View) -> None:
     require_matrix_room(work, side, view.x.dtype, remedy, varies_with=view.x)
     work, shape = "Inference would hold {} curvatures", (len(view.weight), *2 * view.x.shape[1:])
     require_row_room(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
-
-
-def _gram(design: Design, rows: Array) -> Array:
-    def visit(block: Design, counts: Array, rows: Array) -> Array:
-        return block.block_gram(counts[:, None, None] * rows)
-
-    return design.total(visit, jnp.ones(design.n_rows, design.dtype), rows)
 
 
 def _expected_curvatures(view: View, scores: Array, observed: Array) -> Array:

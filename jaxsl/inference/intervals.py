@@ -1,16 +1,14 @@
 """Intervals for new rows."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.compiling import compiled_with
+from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
-from jaxsl.core.precision import full_precision
 from jaxsl.core.pytree import Pytree
 from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
 from jaxsl.inference.sandwich import sandwich_of
@@ -67,8 +65,7 @@ def _for_each_fit(
     return result.map(for_one)
 
 
-@functools.partial(jax.jit, static_argnames="with_noise")
-@full_precision
+@compiled_with("with_noise")
 def _interval(
     result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
 ) -> tuple[Interval, Array]:
@@ -95,7 +92,7 @@ def _interval(
             else loss.mean(scores)
         )
 
-    scores = add_offset(result.model.apply_fitted(result.params, result._state, X), offset)
+    scores = result._scores(X, offset)
     half_width = view.per_output(reach)
     below = scores - half_width
     ends = (

@@ -1,6 +1,5 @@
 """Laplace's Gaussian approximation to the posterior."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.dataset import Columns, Dataset, add_offset
+from jaxsl.core.batching import over_batch
+from jaxsl.core.compiling import compiled, compiled_with
+from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.limits import require_room
 from jaxsl.core.model import Task
-from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Status
 from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
@@ -73,9 +74,8 @@ class Posterior(Pytree):
         return _predict_proba(self, *admit_queries(self._fit, X, offset), key, n_draws)
 
     def _map(self, function: Any) -> Any:
-        for _ in self.log_evidence.shape:
-            function = jax.vmap(function)
-        return function(self)
+        self._fit._require_precision()
+        return over_batch(function, self.log_evidence.ndim)(self)
 
 
 def laplace(
@@ -107,8 +107,7 @@ def laplace(
     return result.map(for_one)
 
 
-@jax.jit
-@full_precision
+@compiled
 def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[Posterior, Array]:
     view = view_of(result, data)
     problem, is_multiclass = view.problem, view.loss.task is Task.MULTICLASS
@@ -141,8 +140,7 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[Posterior, Arr
     ), view.status
 
 
-@functools.partial(jax.jit, static_argnames="n_draws")
-@full_precision
+@compiled_with("n_draws")
 def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
     def for_one(posterior: Posterior) -> LinearParams:
         root, mean = posterior._root, posterior.mean
@@ -155,14 +153,13 @@ def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
     return posterior._map(for_one)
 
 
-@functools.partial(jax.jit, static_argnames="n_draws")
-@full_precision
+@compiled_with("n_draws")
 def _predict_proba(
     posterior: Posterior, X: Columns, offset: Array | None, key: Array, n_draws: int
 ) -> Array:
     def for_one(posterior: Posterior) -> Array:
         result, root = posterior._fit, posterior._view_root
-        scores = add_offset(result.model.apply_fitted(result.params, result._state, X), offset)
+        scores = result._scores(X, offset)
         rows = query_rows(result, posterior._centre, X)
         if result.model.task is Task.BINARY:
             spread = jnp.linalg.norm(rows @ root[:, 0], axis=1)

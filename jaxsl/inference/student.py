@@ -4,12 +4,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.core.compiling import compiled
 from jaxsl.losses.special import normal_cdf
 
 _NEWTON_STEPS = 8
 
 
-@jax.jit
+@compiled
 def two_sided_p(t: Array, df: Array) -> Array:
     """P(|T| > |t|)."""
     t, df = jnp.broadcast_arrays(jnp.abs(t), df)
@@ -24,7 +25,7 @@ def two_sided_p(t: Array, df: Array) -> Array:
     return jnp.where(is_large, 2 * normal_cdf(-_normal_deviate(t.clip(max=1e9), many)), by_beta)
 
 
-@jax.jit
+@compiled
 def critical_value(level: Array, df: Array) -> Array:
     """The t with P(|T| <= t) = level, by Newton's method on logs, where tails are straight."""
     level, df = jnp.broadcast_arrays(level, df)

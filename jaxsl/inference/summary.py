@@ -3,14 +3,14 @@
 import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
-from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.precision import poison_unless
 from jaxsl.core.report import input_names
 from jaxsl.core.status import Status
 from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
@@ -97,8 +97,7 @@ def log_likelihood(
     return jnp.sum(saturated, where=weight > 0) - weight @ information.losses / dispersion
 
 
-@jax.jit
-@full_precision
+@compiled
 def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[Array, Array]:
     def for_output(view: View) -> Array:
         matrix = sandwich_of(view, method).covariance(view.to_user)
@@ -108,8 +107,7 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[Array, Arra
     return view.per_output(for_output), view.status
 
 
-@jax.jit
-@full_precision
+@compiled
 def _summary(result: Fit, data: Dataset, method: Method) -> Summary:
     view = view_of(result, data)
     figures = view.per_output(functools.partial(_figures, method=method))

@@ -1,7 +1,7 @@
 """Reading anything array-like, on the host unless it is JAX's already."""
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -9,12 +9,9 @@ from jax import Array
 
 from jaxsl.core.model import Model
 from jaxsl.core.sparse import SparseColumns
+from jaxsl.core.tracing import is_traced
 
 AnyArray = Array | np.ndarray
-
-
-def is_traced(tree: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
 def is_spread(array: Any) -> bool:
@@ -54,7 +51,7 @@ def as_array(name: str, value: Any) -> AnyArray:
             raise TypeError(f"{name} is sparse, and only X may be; pass {name}.toarray().")
         from jaxsl.inputs.sparse import read_sparse
 
-        return value if isinstance(value, SparseColumns) else read_sparse(value)
+        return cast(AnyArray, value if isinstance(value, SparseColumns) else read_sparse(value))
     if value is None:
         raise TypeError(f"{name} must be an array, not None.")
     try:

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.sparse import SparseColumns, SparseMatrix
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.inputs.spread import on_host
@@ -26,7 +27,7 @@ def as_columns(
         return _sparse_columns(X, dtype, live, origin)
     zero = np.zeros(X.shape[1:], dtype)
     if isinstance(X, Array):
-        if X.dtype.kind in "iu" and not isinstance(X, jax.core.Tracer):
+        if X.dtype.kind in "iu" and not is_traced(X):
             return as_columns(np.asarray(X), dtype, live, origin)
         with jax.ensure_compile_time_eval():
             return Columns(X if X.dtype == dtype else X.astype(dtype), jax.device_put(zero))

@@ -4,8 +4,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from jaxsl.core.limits import require_room
 from jaxsl.core.schema import Schema, Source, feature_names
-from jaxsl.inputs.arrays import AnyArray, is_traced
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.headers import as_frame, columns_of, first_repeat, require_named, select
 from jaxsl.inputs.levels import find_levels, level_positions
 from jaxsl.inputs.series import Coded, Column, as_coded, brief
@@ -45,6 +47,22 @@ def read_new_rows(X: Any, schema: Schema | None) -> AnyArray:
     if schema is None and (frame := as_frame("X", X)) is not None:
         schema = tuple(Source(str(name)) for name in frame.columns)
     return read_table(X, schema)[0]
+
+
+def with_declared_levels(X: Any, schema: Schema) -> Schema:
+    """The frame's `schema`, with the levels that its categorical columns list and its rows lack."""
+    frame = as_frame("X", X)
+    assert frame is not None
+
+    def widened(source: Source, column: Column) -> Source:
+        cells = column.read()
+        if not isinstance(cells, Coded) or not cells.is_declared:
+            return source
+        return _source(
+            source.name, column, cells._replace(codes=np.arange(len(cells.values))), None
+        )
+
+    return tuple(map(widened, schema, columns_of("X", frame).values()))
 
 
 def _live_rows(sample_weight: Any, n_rows: int) -> np.ndarray | None:
@@ -123,8 +141,12 @@ def _refuse_gap(
 def _matrix(schema: Schema, vectors: list[np.ndarray], n_rows: int) -> np.ndarray:
     pairs = list(zip(schema, vectors, strict=True))
     dtype = _common_dtype([vector for source, vector in pairs if source.levels is None])
+    shape = n_rows, len(feature_names(schema))
+    if shape[1] > 2 * len(schema):
+        remedy = "merge rare levels, or pass the indicators as a SciPy sparse matrix"
+        require_room("X and its indicators would be {} numbers", shape, dtype, remedy)
     # A feature at a time, so that each is written in one run.
-    features: np.ndarray = np.zeros((len(feature_names(schema)), n_rows), dtype)
+    features: np.ndarray = np.zeros(shape[::-1], dtype)
     start = 0
     for source, vector in pairs:
         block = features[start : (start := start + len(source.features))]

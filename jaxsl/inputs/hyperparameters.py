@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import Pytree, fields_of
-from jaxsl.inputs.arrays import as_numbers, describe, is_traced, rounded
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import as_numbers, describe, rounded
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ from jax import Array
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
 from jaxsl.core.parts import row_at
-from jaxsl.inputs.arrays import AnyArray, is_traced
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.vectors import read_labels
 
 # Fractional labels, nearly all different and more than this many, are a regression's y.

@@ -34,6 +34,10 @@ _DAYS = (
 _DATE = re.compile(rf"({'|'.join(_DAYS)})([t ]{_TIME})?|\d\d?:\d\d:\d\d", re.IGNORECASE)
 
 
+class UnseenLevelError(ValueError):
+    """A level that the encoding lacks."""
+
+
 def spelling(value: Any) -> str:
     """The level that a value stands for. It is empty for a blank, which is a missing value."""
     if isinstance(value, float | np.floating) and float(value).is_integer():
@@ -170,7 +174,7 @@ def _refuse_unseen(column: Column, value: Any, row: int, levels: tuple[str, ...]
     start = f"{column.title} has {brief(value)} in {column.row(row)}, a level unseen in training."
     if twins := [level for level in levels if folded(level) == folded(spelling(value))]:
         raise ValueError(f"{start} Spell it {brief(twins[0])}, in that letter case and spacing.")
-    raise ValueError(
+    raise UnseenLevelError(
         f"{start} Replace it with one of {listed(levels)}, drop the row, or fit again with rows "
         "that have it."
     )

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.inputs.arrays import as_numbers, is_traced, rounded
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import as_numbers, rounded
 
 
 def read_params(name: str, params: Any, dtype: np.dtype, *, allow_nan: bool = False) -> Any:

@@ -6,7 +6,8 @@ import numpy as np
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.inputs.arrays import AnyArray, arranged, is_traced, rounded
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import AnyArray, arranged, rounded
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_new_rows
 from jaxsl.inputs.training import read_offset
@@ -23,6 +24,7 @@ def require_fit(result: Any) -> None:
 def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray | None]:
     """Encode X as the training rows were, whatever else is in the batch of queries."""
     require_fit(result)
+    result._require_precision()
     require_aligned(X=X, offset=offset)
     X = arranged(result.model, read_new_rows(X, result._schema))
     batch_ndim = result.info.status.ndim

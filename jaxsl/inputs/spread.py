@@ -14,7 +14,8 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsl.core.model import Model, Task
-from jaxsl.inputs.arrays import is_spread, is_traced
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import is_spread
 
 Door = TypeVar("Door", bound=Callable[..., Any])
 

@@ -10,10 +10,11 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.labels import Labels
-from jaxsl.core.model import Model, Task
+from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.inputs.arrays import AnyArray, arranged, describe, is_traced, rounded, working_dtype
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import AnyArray, arranged, describe, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
@@ -87,15 +88,6 @@ def admit(
     if is_traced((model, data)):
         data = data.replace(valid=audit(model, data, finite, allow_one_class))
     return Admitted(model, data, labels, schema)
-
-
-def require_model(model: Any) -> None:
-    if isinstance(model, type) and issubclass(model, Model):
-        raise TypeError(f"model must be an instance: write {model.__name__}(), with brackets.")
-    if not isinstance(model, Model):
-        raise TypeError(
-            f"model must be a jaxsl model, such as LinearRegression(), not {type(model).__name__}."
-        )
 
 
 def read_offset(offset: Any, n_rows: int) -> AnyArray:

@@ -53,6 +53,14 @@ def solve_definite(matrix: Array, vector: Array) -> Array:
     return scale * cho_solve((lower, True), scale * vector)
 
 
+def solve_symmetric(matrix: Array, vector: Array) -> Array:
+    """By the pseudo-inverse, on scaled columns. It is differentiable, and need not be definite."""
+    scale = equilibrate(lax.stop_gradient(matrix))[1]
+    unit = matrix * scale[:, None] * scale[None]
+    inverse = jnp.linalg.pinv(unit, rtol=8 * epsilon(unit), hermitian=True)
+    return scale * (inverse @ (scale * vector))
+
+
 def _rescaled(root: Array, scale: Array) -> InverseRoot:
     inflation = jnp.sum(root**2, axis=0)
     inflation = jnp.where((scale > 0) & ~jnp.isnan(inflation), inflation, jnp.inf).max()

@@ -97,6 +97,16 @@ def in_dense_blocks(design: Design) -> Design:
     return design.for_gram() if isinstance(design, SparseDesign) else design
 
 
+def curvature_gram(design: Design, curvature: Array, scale: Array | None = None) -> Array:
+    """The whole design's `block_gram`, on columns that are first multiplied by any `scale`."""
+
+    def visit(block: Design, is_new: Array, curvature: Array) -> Array:
+        block = block if scale is None else block.scaled(scale)
+        return block.block_gram(is_new[:, None, None] * curvature)
+
+    return in_dense_blocks(design).total(visit, jnp.ones(design.n_rows, design.dtype), curvature)
+
+
 def absolute_matvec(design: Design, x: Array) -> Array:
     """`|design| @ x`."""
     if isinstance(design, SparseDesign):

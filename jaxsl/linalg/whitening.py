@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import any_entry, only_if
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.precision import epsilon, full_precision, safe_divide
 from jaxsl.core.pytree import Pytree
 
 Product = Callable[[Array], Array]
@@ -64,6 +64,7 @@ def _tied_to(covariance: Array, matrix: Array, log_determinant: Array) -> tuple[
 
 
 @_tied_to.defjvp
+@full_precision
 def _tied_to_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
     matrix, log_determinant = _tied_to(*primals)
     change = matrix.T @ tangents[0] @ matrix

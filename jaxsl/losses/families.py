@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, Domain, number, static
+from jaxsl.core.tracing import is_traced
 from jaxsl.losses.base import Loss
 from jaxsl.losses.special import (
     factorial_excess,
@@ -165,7 +166,7 @@ class Tweedie(_LogLinked):
     @property
     def support(self) -> Domain:
         def contains(y: Array) -> Array:
-            if isinstance(self.power, jax.core.Tracer) and not isinstance(y, jax.core.Tracer):
+            if is_traced(self.power) and not is_traced(y):
                 return NON_NEGATIVE.contains(y)
             return POSITIVE.contains(y) | ((y == 0) & (2 - self.power > 0))  # type: ignore[operator]
 

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.compiling import compiled
+from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
 from jaxsl.inputs.scoring import Scored, admit_scored
 
@@ -94,8 +94,7 @@ def built_in(
     return wrap
 
 
-@jax.jit
-@full_precision
+@compiled
 def _evaluate(metric: Metric, scored: Scored) -> Array:
     return metric.evaluate(scored)
 

@@ -6,10 +6,10 @@ An entry is the side that the member puts the class on, +1 or -1, or 0 if it nev
 import itertools
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxsl.core.limits import require_room
+from jaxsl.core.tracing import is_traced
 
 Code = tuple[tuple[int, ...], ...]
 
@@ -63,7 +63,7 @@ def frozen(code: np.ndarray) -> Code:
 
 def read_code(given: Any) -> Code:
     """The user's matrix of 0 and 1, or of -1, +1 and any zeros for classes left out."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(given)):
+    if is_traced(given):
         raise TypeError("code is static and cannot be traced; close over a NumPy array.")
     code = np.asarray(given)
     if code.ndim != 2 or len(code) < 2 or not code.size:

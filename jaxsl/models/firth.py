@@ -2,13 +2,13 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution
+from jaxsl.core.status import translated
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.losses.base import Loss
 from jaxsl.losses.classification import Logistic
@@ -56,9 +56,7 @@ class FirthRegression(Linear):
 
         start = lax.stop_gradient(problem).informed_start(self.start(problem, data, init))
         white, info = minimize_tree(objective, basis.to_white(start), self.solver, data.valid)
-        if info.history is not None:
-            path = jax.vmap(jnp.matmul, (None, 0))(basis.whitener, info.history.params)
-            info = info.replace(history=info.history.replace(params=path))
+        info = info.replace(history=translated(info.history, lambda u: basis.whitener @ u))
         return self.solution(problem, data, basis.whitener @ white, info.replace(rank=basis.rank))
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:

@@ -15,6 +15,7 @@ from jaxsl.core.domains import PROBABILITIES, UNIT_INTERVAL
 from jaxsl.core.limits import require_matrix_room, require_room, require_row_room
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import Pytree, number, static
+from jaxsl.core.status import Info
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener
 from jaxsl.models.direct import Direct
@@ -131,7 +132,9 @@ class GaussianDiscriminant(Direct):
         """Give each row of white noise the covariance of its class."""
         raise NotImplementedError
 
-    def explain_invalid(self, state: GaussianState, classes: list[Any] | None) -> str | None:
+    def explain_invalid(
+        self, state: GaussianState, info: Info, classes: list[Any] | None
+    ) -> str | None:
         faults, labels = jax.tree.map(np.asarray, state.faults), classes or []
         if faults.no_prior:
             return "priors give no probability to any class that has rows."
@@ -159,7 +162,7 @@ class GaussianDiscriminant(Direct):
         """The rows in their classes, with weights of at most one, and the weight of one row."""
         assert data.n_classes is not None
         if not self.diagonal:
-            self._require_room(data, self.count_covariances(data.n_classes))
+            self.require_room(data.X.shape[1], data.n_classes, data.X.dtype, (self, data))
         weight = data.row_weights
         unit = 1 / lax.stop_gradient(weight.max())
         return Classes.of(data.X.values, data.y, weight * unit, data.n_classes), unit
@@ -167,13 +170,13 @@ class GaussianDiscriminant(Direct):
     def count_covariances(self, n_classes: int) -> int:
         return 1
 
-    def _require_room(self, data: Dataset, count: int) -> None:
-        name, width, dtype = type(self).__name__, data.X.shape[1], data.X.dtype
+    def require_room(self, width: int, n_classes: int, dtype: Any, varies_with: Any = ()) -> None:
+        name, count = type(self).__name__, self.count_covariances(n_classes)
         work = f"{name} would factorise a {{}} covariance"
         require_matrix_room(work, width, dtype, "use diagonal=True")
         work, shape = f"{name} would hold {{}} covariances", (count, width, width)
         remedy = "use diagonal=True, or LDA"
-        require_room(work, shape, dtype, remedy, copies=4, varies_with=(self, data))
+        require_room(work, shape, dtype, remedy, copies=4, varies_with=varies_with)
 
     def priors_of(self, classes: Classes) -> Array:
         """The given priors or the classes' shares, over the classes that have rows."""

@@ -16,7 +16,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.sparse import SparseColumns
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, translated
 from jaxsl.linalg.affine import scores_from
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
@@ -111,9 +111,7 @@ class Linear(LossBased):
         def as_params(x: Array) -> LinearParams:
             return self.unstack(problem.to_user(x), problem.rows.score_shape)
 
-        if info.history is not None:
-            history = info.history.replace(params=jax.vmap(as_params)(info.history.params))
-            info = info.replace(history=history)
+        info = info.replace(history=translated(info.history, as_params))
         if problem.centring is None or problem.design.centre is None:
             return Solution(as_params(x), info)
         parts = jnp.stack([problem.centring.response, x[0]]).reshape(2, *problem.rows.score_shape)

@@ -14,6 +14,7 @@ from jaxsl.core.limits import require_room
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
+from jaxsl.core.status import Info
 from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import safe_sqrt
 from jaxsl.linalg.local_polynomial import count_terms, polynomial_at
@@ -106,7 +107,7 @@ class LocalRegression(Direct):
         self.require_params(params, LocalParams)
         return self._smooth(params, params.rows.relative(X))
 
-    def explain_invalid(self, state: Any, classes: list[Any] | None) -> str | None:
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
         return (
             f"span={self.span:g} takes in less than one row. Raise it; or, as sample_weight counts "
             "rows, scale the weights up."

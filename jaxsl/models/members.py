@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.model import Model, Task
+from jaxsl.core.pytree import structure_of
 
 T = TypeVar("T")
 Bases = Model | tuple[Model, ...]
@@ -27,8 +28,10 @@ def map_members(function: Callable[..., Any], bases: Bases, batched: Any, *learn
     for group in _alike(bases):
         alike = stacked([bases[m] for m in group])
         own = [None if part is None else stacked([part[m] for m in group]) for part in learned]
-        batch = jax.vmap(function, axis_size=len(group))(alike, _at(batched, np.array(group)), *own)
-        results.update({member: _at(batch, place) for place, member in enumerate(group)})
+        batch = jax.vmap(function, axis_size=len(group))(
+            alike, member_of(batched, np.array(group)), *own
+        )
+        results.update({member: member_of(batch, place) for place, member in enumerate(group)})
     return tuple(results[member] for member in range(len(bases)))
 
 
@@ -49,22 +52,12 @@ def positive_probability(base: Model, scores: Array) -> Array:
     return base.probabilities(scores)[:, 1]
 
 
-def require_base(base: Any) -> None:
-    if isinstance(base, type) and issubclass(base, Model):
-        raise TypeError(f"base must be an instance: write {base.__name__}(), with brackets.")
-    if not isinstance(base, Model):
-        raise TypeError(
-            f"base must be a jaxsl model, such as LogisticRegression(), not {type(base).__name__}."
-        )
-
-
 def _alike(bases: tuple[Model, ...]) -> list[list[int]]:
     groups = defaultdict(list)
     for member, base in enumerate(bases):
-        leaves, structure = jax.tree.flatten(base)
-        groups[structure, tuple(map(jnp.shape, leaves))].append(member)
+        groups[structure_of(base)].append(member)
     return list(groups.values())
 
 
-def _at(tree: T, index: Any) -> T:
+def member_of(tree: T, index: Any) -> T:
     return jax.tree.map(lambda leaf: leaf[index], tree)

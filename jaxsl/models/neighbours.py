@@ -14,6 +14,7 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.precision import epsilon, poison_unless
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
+from jaxsl.core.status import Info
 from jaxsl.distances.base import Distance, as_distance
 from jaxsl.distances.vector import Euclidean
 from jaxsl.models.direct import Direct, solved
@@ -79,7 +80,7 @@ class KNN(Direct):
         # The count outlasts the NaN that replaces the weights of an invalid fit.
         return solved(data, params, live.sum(dtype=jnp.int32), sound)
 
-    def explain_invalid(self, state: Array, classes: list[Any] | None) -> str | None:
+    def explain_invalid(self, state: Array, info: Info, classes: list[Any] | None) -> str | None:
         if state < self.k:
             return f"k is {self.k}, but only {state} rows have a positive sample_weight."
         return "The distance's covariance is not finite and positive definite in this precision."

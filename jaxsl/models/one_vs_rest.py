@@ -6,9 +6,10 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Dataset, add_offset
+from jaxsl.core.model import require_model
 from jaxsl.core.precision import tiny
 from jaxsl.models import codes
-from jaxsl.models.members import map_members, positive_probability, require_base
+from jaxsl.models.members import map_members, positive_probability
 from jaxsl.models.reduction import Reduction
 
 
@@ -30,7 +31,7 @@ class OneVsRest(Reduction):
         if isinstance(self.base, list | tuple):
             vars(self)["base"] = tuple(self.base)
         for base in self.bases:
-            require_base(base)
+            require_model(base, "base")
 
     @staticmethod
     def claims(scores: Array) -> Array:

@@ -13,7 +13,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, number, require_count, static
-from jaxsl.core.status import Status
+from jaxsl.core.status import Status, translated
 from jaxsl.linalg.design import Design
 from jaxsl.losses.hinge import Hinge, MulticlassHinge, leads
 from jaxsl.models.linear import Linear, LinearParams
@@ -97,11 +97,16 @@ class Perceptron(Model):
         def unstack(x: Array) -> LinearParams:
             return linear.unstack(x, linear.score_shape(data))
 
-        if info.history is not None:
-            history = info.history.replace(params=jax.vmap(unstack)(info.history.params))
-            info = info.replace(history=history)
+        info = info.replace(history=translated(info.history, unstack))
         info = info.replace(objective=best.loss, optimality=best.mistakes)
         return Solution(unstack(best.x), info)
+
+    def explain_stop(self, status: Status) -> str | None:
+        cause = {Status.MAX_ITER: "its last pass", Status.STALLED: "its loss stopped changing"}
+        return cause.get(status) and (
+            f"the perceptron still makes mistakes after {cause[status]}, and keeps the weights "
+            "that made the fewest. If the classes overlap, use LogisticRegression or a Hinge loss."
+        )
 
     def _linear(self, n_classes: int | None) -> Linear:
         loss = Hinge(margin=0) if n_classes == 2 else MulticlassHinge(margin=0, worst_rival=True)

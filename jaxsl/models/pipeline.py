@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Domain, Pytree
-from jaxsl.core.status import Status
+from jaxsl.core.status import Info, Status
 from jaxsl.features.base import Transform
 from jaxsl.solvers.loop import first_status
 
@@ -45,8 +45,7 @@ class Pipeline(Model):
                 "transforms must be instances from jaxsl.features, such as [Standardize()], not "
                 f"{strangers[0]!r}."
             )
-        if not isinstance(self.model, Model):
-            raise TypeError(f"model must be a jaxsl model instance, not {self.model!r}.")
+        require_model(self.model)
         vars(self)["transforms"] = transforms
 
     @property
@@ -84,8 +83,11 @@ class Pipeline(Model):
         features = self.features(params.transforms, data)
         return poison_unless(features.valid, self.model.objective(params.model, features))
 
-    def explain_invalid(self, state: Any, classes: list[Any] | None) -> str | None:
-        return self.model.explain_invalid(state, classes)
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
+        return self.model.explain_invalid(state, info, classes)
+
+    def explain_stop(self, status: Status) -> str | None:
+        return self.model.explain_stop(status)
 
     def mean(self, scores: Array) -> Array:
         return self.model.mean(scores)

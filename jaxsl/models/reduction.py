@@ -9,12 +9,12 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.limits import require_row_room
-from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import FINITE, Pytree, static
 from jaxsl.core.status import Info, Status
 from jaxsl.models import codes
-from jaxsl.models.members import Bases, as_scores, map_members, require_base, stacked
+from jaxsl.models.members import Bases, as_scores, map_members, member_of, stacked
 from jaxsl.solvers.loop import first_status
 
 _WORST_FIRST = (
@@ -60,7 +60,7 @@ class Reduction(Model):
     base: Bases
 
     def __post_init__(self) -> None:
-        require_base(self.base)
+        require_model(self.base, "base")
 
     def code_for(self, n_classes: int) -> np.ndarray:
         raise NotImplementedError
@@ -95,6 +95,22 @@ class Reduction(Model):
     def check_rows(self, X: Any, required: np.ndarray) -> None:
         for base in self.bases:
             base.check_rows(X, required)
+
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
+        assert info.members is not None
+        member = int(np.argmax(np.asarray(info.members.status) == Status.INVALID_INPUT))
+        own_info = member_of(info.members, member)
+        if isinstance(self.base, tuple):
+            base, own_state = self.base[member], state[member]
+        else:
+            base, own_state = self.base, member_of(state, member)
+        labels, code = np.array(classes, object), self.code_for(len(classes or ()))[:, member]
+        sides = [labels[code == side].tolist() for side in (-1, 1)]
+        return base.explain_invalid(own_state, own_info, [s if s[1:] else s[0] for s in sides])
+
+    def explain_stop(self, status: Status) -> str | None:
+        reasons = {base.explain_stop(status) for base in self.bases}
+        return reasons.pop() if len(reasons) == 1 else None
 
     def hasty(self, data: Dataset) -> Model | None:
         base = None if isinstance(self.base, tuple) else self.base.hasty(data)

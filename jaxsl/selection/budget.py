@@ -12,7 +12,7 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from tqdm import tqdm
 
 from jaxsl.core.limits import TooLargeError, current_limit, require_batch_room, total_bytes
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 
 T = TypeVar("T")
 
@@ -24,13 +24,12 @@ _PROBE = 7
 _SECONDS_BEFORE_PROGRESS = 5
 
 
-def map_within(memory: float, function: Callable[..., T], shared: Any, batch: Any) -> T:
-    """`function(shared, entry)` for each entry of `batch`, with about `memory` bytes of scratch."""
+def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any) -> T:
+    """`mapped(shared, batch)`, some entries at a time, with about `memory` bytes of scratch."""
     if not memory > 0:
         raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
     total = len(jax.tree.leaves(batch)[0])
-    mapped = jax.vmap(function, (None, 0))
-    most = _chunk_size(min(memory, current_limit()), function, shared, batch)
+    most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
     if total <= most:
         return mapped(shared, batch)
     n_chunks = math.ceil(total / most)
@@ -55,9 +54,9 @@ def map_within(memory: float, function: Callable[..., T], shared: Any, batch: An
     return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
 
 
-def _chunk_size(memory: float, function: Callable[..., Any], shared: Any, batch: Any) -> int:
+def _chunk_size(memory: float, mapped: Callable[..., Any], shared: Any, batch: Any) -> int:
     try:
-        largest = _largest_array(function, shared, batch)
+        largest = _largest_array(mapped, shared, batch)
     except TooLargeError:
         # The probe is a batch of several. If even one is too large, running it will say so.
         return 1
@@ -68,13 +67,13 @@ def _take(batch: Any, rows: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
-def _largest_array(function: Callable[..., Any], shared: Any, batch: Any) -> int:
+def _largest_array(mapped: Callable[..., Any], shared: Any, batch: Any) -> int:
     """The bytes that each entry adds to the largest array of the mapped program."""
     probe = jax.tree.map(
         lambda leaf: jax.ShapeDtypeStruct((_PROBE, *leaf.shape[1:]), jax.typeof(leaf[:0]).dtype),
         batch,
     )
-    program = jax.make_jaxpr(lambda batch: jax.vmap(function, (None, 0))(shared, batch))(probe)
+    program = jax.make_jaxpr(lambda batch: mapped(shared, batch))(probe)
     return max(_batched_sizes(program.jaxpr, set()), default=_PROBE) // _PROBE + 1
 
 

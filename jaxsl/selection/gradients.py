@@ -1,6 +1,5 @@
 """Uses of the derivative through a fit."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,12 +11,13 @@ from jax.tree_util import Partial
 
 from jaxsl.api.fitting import fit
 from jaxsl.api.outcome import warn_unless_converged
+from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.precision import full_precision, poison_unless
+from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.base import mean_loss
 from jaxsl.metrics.base import Metric
@@ -117,8 +117,7 @@ def _require_tunable(model: Model, paths: tuple[str, ...], metric: Metric | None
         raise ValueError("A loss cannot judge its own hyperparameters; pass metric=.")
 
 
-@functools.partial(jax.jit, static_argnames="paths")
-@full_precision
+@compiled_with("paths")
 def _tune(
     study: Study,
     splits: Splits,
@@ -153,8 +152,7 @@ def _tune(
     return moved(steps), sign * info.objective, info
 
 
-@jax.jit
-@full_precision
+@compiled
 def _influence(study: Study, model: Model, on: Partial) -> Any:
     def after_deleting(fraction: Array) -> Any:
         return on(study.fit(model, 1 - fraction))

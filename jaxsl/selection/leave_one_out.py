@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled, compiled_for_each
 from jaxsl.core.model import Model, Task
-from jaxsl.core.precision import epsilon, full_precision, poison_unless
+from jaxsl.core.precision import epsilon, poison_unless
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.inference.information import information_of
 from jaxsl.inference.view import View, view_of
@@ -83,11 +84,10 @@ def _has_newton_step(model: Model) -> bool:
     return isinstance(model, PolynomialRegression)
 
 
-_measure = jax.jit(full_precision(Study.measure))
+_measure = compiled(Study.measure)
 
 
-@jax.jit
-@full_precision
+@compiled_for_each
 def _by_refit(shared: tuple[Study, Model], row: Array) -> tuple[Array, Array]:
     study, model = shared
     result = study.fit(model, jnp.ones(study.n_rows, study.data.X.dtype).at[row].set(0))
@@ -95,8 +95,7 @@ def _by_refit(shared: tuple[Study, Model], row: Array) -> tuple[Array, Array]:
     return poison_unless(result.info.converged, scores), result.info.status
 
 
-@jax.jit
-@full_precision
+@compiled
 def _by_newton_step(study: Study, model: Model) -> tuple[Array, Array]:
     result = study.fit(model)
     scores = study.scores(result) + view_of(result, study.data).per_output(_score_changes)

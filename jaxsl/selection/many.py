@@ -11,12 +11,13 @@ from jax import Array, lax
 
 from jaxsl.api.fitting import fit
 from jaxsl.core.batching import select
+from jaxsl.core.compiling import compiled, compiled_for_each
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree, require_count
 from jaxsl.core.status import Info
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels
@@ -80,7 +81,9 @@ def fit_many(
         return result if labels is None else result.replace(_labels=labels)
 
     traced = [leaf for leaf in jax.tree.leaves(arguments) if is_traced(leaf)]
-    results = map_within(memory, fit_one, traced, (np.arange(sizes.pop()), batch))
+    results = map_within(
+        memory, jax.vmap(fit_one, (None, 0)), traced, (np.arange(sizes.pop()), batch)
+    )
     warn_of_failures(results.info)
     return results
 
@@ -165,7 +168,7 @@ def _stack_models(model: Any, axis: int) -> Stack:
     return Stack(model, {i: jnp.moveaxis(leaf, axis, 0) for i, leaf in leaves if np.ndim(leaf)})
 
 
-@jax.jit
+@compiled
 def _follow(study: Study, models: Stack, steps: Array) -> Fit:
     def step(start: Any, index: Array) -> tuple[Any, Fit]:
         result = study.fit(models.entry(index), init=start)
@@ -174,10 +177,10 @@ def _follow(study: Study, models: Stack, steps: Array) -> Fit:
     return lax.scan(step, models.first.init_params(study.data, study.key), steps)[1]
 
 
-_fit_whole = jax.jit(Study.fit)
+_fit_whole = compiled(Study.fit)
 
 
-@jax.jit
+@compiled_for_each
 def _resample(shared: Any, key: Array) -> tuple[Any, Info]:
     study, model, start, statistic = shared
     counts = resample_counts(key, study.n_rows).astype(study.data.X.dtype)
@@ -186,7 +189,7 @@ def _resample(shared: Any, key: Array) -> tuple[Any, Info]:
     return poison_unless(result.info.converged, values), result.info
 
 
-@jax.jit
+@compiled
 def _percentiles(draws: Any, level: Array) -> tuple[Any, Any]:
     def at(fraction: Array) -> Any:
         return jax.tree.map(functools.partial(jnp.nanquantile, q=fraction, axis=0), draws)

@@ -1,21 +1,20 @@
 """Scoring every k of k-NN from one search."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Model
-from jaxsl.core.precision import full_precision
+from jaxsl.core.pytree import structure_of
 from jaxsl.distances.base import Distance
 from jaxsl.metrics.base import Metric
 from jaxsl.models.neighbours import KNN
-from jaxsl.selection.settings import Stack, structure_of
+from jaxsl.selection.settings import Stack
 from jaxsl.selection.splits import Splits
 from jaxsl.selection.study import Study
 
@@ -62,8 +61,7 @@ def validate_every_k(
     return scores, status
 
 
-@jax.jit
-@full_precision
+@compiled
 def _validate_split(
     study: Study, metric: Metric, model: KNN, ks: Array, train: Array, test: Array, rows: Array
 ) -> tuple[Array, Array]:
@@ -76,8 +74,7 @@ def _validate_split(
     return lax.map(score, ks), jnp.full(len(ks), result.info.status)
 
 
-@functools.partial(jax.jit, static_argnames="every_k")
-@full_precision
+@compiled_with("every_k")
 def left_out_scores(study: Study, model: KNN, every_k: bool) -> tuple[Array, Array]:
     """Each row's scores from the other rows, for the model's k or each k up to it; the status."""
     result = study.fit(model)

@@ -13,14 +13,15 @@ from jax import Array
 from jaxsl.api.fitting import fit
 from jaxsl.core.limits import require_room
 from jaxsl.core.model import Model, Task
+from jaxsl.core.pytree import structure_of
 from jaxsl.core.status import ConvergenceWarning, FitError, Status
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
 from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.neighbours import one_search_serves, validate_every_k
 from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
-from jaxsl.selection.settings import read_grid, structure_of, with_settings
+from jaxsl.selection.settings import read_grid, with_settings
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.study import Study, require_metric
 from jaxsl.selection.validation import validate_models

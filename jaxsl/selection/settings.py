@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsl.core.pytree import Pytree
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.pytree import Pytree, structure_of
+from jaxsl.core.tracing import is_traced
 
 T = TypeVar("T")
 
@@ -59,11 +59,6 @@ class Stack(NamedTuple):
         leaves, structure = jax.tree.flatten(self.first)
         chosen = {place: jnp.asarray(values)[index] for place, values in self.varying.items()}
         return jax.tree.unflatten(structure, [chosen.get(*item) for item in enumerate(leaves)])
-
-
-def structure_of(tree: Any) -> Any:
-    leaves, structure = jax.tree.flatten(tree)
-    return structure, tuple(np.shape(leaf) for leaf in leaves)
 
 
 def _child(node: Any, name: str, path: str) -> Any:

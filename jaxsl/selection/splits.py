@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxsl.core.limits import require_room
 from jaxsl.core.pytree import Pytree, require_count
-from jaxsl.inputs.arrays import as_numbers, is_traced
+from jaxsl.core.tracing import is_traced
+from jaxsl.inputs.arrays import as_numbers
 from jaxsl.inputs.labels import group_numbers
 
 

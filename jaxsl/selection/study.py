@@ -11,14 +11,14 @@ from jax import Array
 
 from jaxsl.api.fitting import fit_admitted
 from jaxsl.api.outcome import check
-from jaxsl.core.dataset import Dataset, add_offset
+from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.schema import Schema
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.scoring import Scored
 from jaxsl.inputs.training import Admitted, admit, audit
 from jaxsl.metrics.base import Metric
@@ -62,8 +62,7 @@ class Study(Pytree):
 
     def scores(self, result: Fit) -> Array:
         """The fit's scores on every row."""
-        scores = result.model.apply_fitted(result.params, result._state, self.data.tamed())
-        return add_offset(scores, self.data.offset)
+        return result._scores(self.data.tamed(), self.data.offset)
 
     def measure(
         self, metric: Metric, model: Model, scores: Array, weight: Array | None = None

@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled_for_each
 from jaxsl.core.model import Model
-from jaxsl.core.precision import full_precision
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
 from jaxsl.metrics.base import Metric
@@ -51,8 +51,8 @@ def cross_validate(
     require_metric(metric)
     model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
     splits = read_splits(splits, study.n_rows, study.data.X.dtype)
-    batch = np.arange(len(splits), dtype=np.int32)
-    result = map_within(memory, _validate_split, (study, splits, metric, model), batch)
+    pairs = None, np.arange(len(splits), dtype=np.int32)
+    result = map_within(memory, _validate_pair, (study, splits, metric, Stack(model, {})), pairs)
     warn_of_failures(result.info)
     return result
 
@@ -66,15 +66,10 @@ def validate_models(
     return jax.tree.map(lambda a: a.reshape(len(models), len(splits), *a.shape[1:]), flat)
 
 
-@jax.jit
-@full_precision
-def _validate_split(shared: tuple[Study, Splits, Metric, Model], split: Array) -> CrossValidation:
-    study, splits, metric, model = shared
+@compiled_for_each
+def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> CrossValidation:
+    (study, splits, metric, models), (candidate, split) = shared, pair
+    model = models.entry(candidate)
     result = study.fit(model, splits.train[split])
     score = study.measure(metric, model, study.scores(result), splits.test[split])
     return CrossValidation(score, result.info)
-
-
-@jax.jit
-def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> CrossValidation:
-    return _validate_split((*shared[:3], shared[3].entry(pair[0])), pair[1])

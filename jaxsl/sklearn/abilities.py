@@ -50,4 +50,4 @@ def takes_many_outputs(model: Any) -> bool:
 
 
 def takes_sparse(model: Any) -> bool:
-    return isinstance(model, Model) and getattr(model, "takes_sparse", False)
+    return isinstance(model, Model) and model.takes_sparse

@@ -15,9 +15,8 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
-from jaxsl.core.model import Model
+from jaxsl.core.model import Model, require_model
 from jaxsl.core.pytree import Pytree, fields_of
-from jaxsl.inputs.training import require_model
 from jaxsl.models.lda import LDAParams
 from jaxsl.models.linear import LinearParams
 from jaxsl.models.one_vs_rest import OneVsRest

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, require_count, static
+from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, require_count, require_instance, static
 from jaxsl.core.status import Info
 from jaxsl.solvers.function import FunctionProblem
 from jaxsl.solvers.linear.problem import LinearProblem
@@ -50,10 +50,6 @@ def gradient_tolerance(like: Array) -> float:
 
 
 def require_solver(solver: Any) -> None:
-    if isinstance(solver, type) and issubclass(solver, Solver):
-        raise TypeError(f"solver must be an instance: write {solver.__name__}(), with brackets.")
-    if solver is not None and not isinstance(solver, Solver):
-        raise TypeError(
-            f"solver must be None or one of jaxsl.solvers, such as LBFGS() or "
-            f"Optax(optax.adam, learning_rate=0.1), not {solver!r}."
-        )
+    if solver is not None:
+        examples = "such as LBFGS() or Optax(optax.adam, learning_rate=0.1)"
+        require_instance("solver", solver, Solver, f"None or one of jaxsl.solvers, {examples}")

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.tiles import map_rows
-from jaxsl.linalg.cholesky import equilibrate
+from jaxsl.linalg.cholesky import solve_symmetric
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.solvers.point import Evaluate, Point
 
@@ -43,9 +43,4 @@ class FunctionProblem(Pytree):
         if x.size > MAX_DENSE_HESSIAN:
             product = jax.linearize(jax.grad(self.objective), x)[1]
             return conjugate_gradients(product, vector, jnp.ones_like(x))
-        hessian = self.hessian(x)
-        scale = equilibrate(jax.lax.stop_gradient(hessian))[1]
-        unit = hessian * scale[:, None] * scale[None]
-        return scale * (
-            jnp.linalg.pinv(unit, rtol=8 * epsilon(x), hermitian=True) @ (scale * vector)
-        )
+        return solve_symmetric(self.hessian(x), vector)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.batching import repeat_while, select
 from jaxsl.core.precision import epsilon
-from jaxsl.core.pytree import FRACTION, Pytree, number
+from jaxsl.core.pytree import FRACTION, Pytree, number, require_instance
 
 _MAX_TRIALS = 100
 
@@ -129,8 +129,6 @@ def _next_step(short: Trial, long: Trial, bisect: Array) -> Array:
 
 
 def require_line_search(line_search: Any) -> None:
-    if line_search is not None and not isinstance(line_search, LineSearch):
-        raise TypeError(
-            "line_search must be None or Backtracking(), Wolfe() or Exact() from jaxsl.solvers, "
-            f"not {line_search!r}."
-        )
+    if line_search is not None:
+        wanted = "None or Backtracking(), Wolfe() or Exact() from jaxsl.solvers"
+        require_instance("line_search", line_search, LineSearch, wanted)

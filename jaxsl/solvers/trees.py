@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxsl.core.closures import hoisted
 from jaxsl.core.precision import poison_unless
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, translated
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.function import FunctionProblem
@@ -34,5 +33,4 @@ def minimize_tree(
     solver = solver or Auto()
     problem = FunctionProblem(hoisted(objective, start))
     x, info = solve_differentiably(type(solver).solve, solver, problem, poison_unless(valid, start))
-    history = info.history and info.history.replace(params=jax.vmap(unravel)(info.history.params))
-    return unravel(x), info.replace(history=history)
+    return unravel(x), info.replace(history=translated(info.history, unravel))

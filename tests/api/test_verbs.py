@@ -120,3 +120,19 @@ def test_a_batch_predicts_without_a_copy_of_x_for_each_entry(grid):
     program = str(jax.make_jaxpr(sl.decision_function)(grid, queries))
     assert "f32[2,3,1000]" in program
     assert "3,1000,2]" not in program
+
+
+def test_a_float64_fit_is_never_rounded_by_use_without_x64():
+    X, y = 1.7e9 + np.arange(4.0)[:, None], np.arange(4.0)
+    with jax.enable_x64(True):
+        result = sl.fit(sl.LinearRegression(), X, y)
+        batch = jax.tree.map(lambda leaf: leaf[None], result)
+    for use in (
+        lambda: sl.predict(result, X),
+        lambda: sl.predict(jax.device_get(result), X),
+        lambda: sl.inference.summary(result, X, y),
+        lambda: batch[0],
+    ):
+        with pytest.raises(ValueError, match="This fit is float64, and JAX's x64 is off"):
+            use()
+    assert "CONVERGED" in str(batch)

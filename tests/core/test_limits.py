@@ -14,7 +14,7 @@ import jaxsl as sl
 from jaxsl.core.limits import require_room
 from jaxsl.features import RBF, Nystroem, Polynomial, RandomFourier, Standardize
 from jaxsl.losses import Hinge, MulticlassHinge
-from jaxsl.solvers import LBFGS, GradientDescent, LeastSquares, Newton
+from jaxsl.solvers import LBFGS, GradientDescent, InteriorPoint, LeastSquares, Newton
 from jaxsl.solvers.function import FunctionProblem
 from tests.support import assert_close, count_compilations
 
@@ -49,7 +49,7 @@ def after(step):
             (9, 20_000),
             "history would hold 50,001 x 20,001",
         ),
-        (sl.Linear(Hinge()), (9, 20_000), "InteriorPoint would factorise"),
+        (sl.Linear(Hinge(), solver=InteriorPoint()), (9, 20_000), "InteriorPoint would factorise"),
         (sl.Linear(MulticlassHinge()), (10**5, 5, 50), "100,000 x 50 x 50 slopes"),
         (sl.FirthRegression(), (9, 20_000), "Firth"),
         (sl.SoftmaxRegression(), (10**6, 5, 1000), "1,000,000 x 1,000 scores"),

@@ -66,18 +66,18 @@ def test_rbf_is_exact_far_from_the_origin(dtype):
         features(RBF(widths), X + 1e6, QUERIES + 1e6), kernel(QUERIES, X, widths), 1e-5, 1e-9
     )
     assert_close(
-        features(RBF(2.0, centres=X[:4]), X, QUERIES), kernel(QUERIES, X[:4], 2), 1e-6, 1e-14
+        features(RBF(2.0, centers=X[:4]), X, QUERIES), kernel(QUERIES, X[:4], 2), 1e-6, 1e-14
     )
 
 
 def test_sampled_centres_are_distinct_live_rows_in_any_order(dtype):
     order = RNG.permutation(np.repeat(np.arange(30), WEIGHT))
-    drawn = features(RBF(centres=8), X, X, WEIGHT)
-    centres = drawn.argmax(axis=0)
-    assert len(set(centres)) == 8
-    assert (WEIGHT[centres] > 0).all()
-    assert_close(features(RBF(centres=8), X[order], X), drawn, 1e-6, 1e-14)
-    assert set(features(RBF(centres=8), X, X, WEIGHT, seed=1).argmax(axis=0)) != set(centres)
+    drawn = features(RBF(centers=8), X, X, WEIGHT)
+    centers = drawn.argmax(axis=0)
+    assert len(set(centers)) == 8
+    assert (WEIGHT[centers] > 0).all()
+    assert_close(features(RBF(centers=8), X[order], X), drawn, 1e-6, 1e-14)
+    assert set(features(RBF(centers=8), X, X, WEIGHT, seed=1).argmax(axis=0)) != set(centers)
 
 
 def test_inner_products_approximate_the_kernel(dtype):
@@ -129,7 +129,7 @@ def test_features_that_overflow_fail_the_fit():
     ("step", "shape", "message"),
     [
         (Polynomial(10), (10, 100), "would make 10 x 46,897,636,623,980 features"),
-        (RBF(), (40_000, 1), "pass centres="),
+        (RBF(), (40_000, 1), "pass centers="),
         (Nystroem(5), (10, 2), "pass key="),
         (RBF(np.ones(3)), (10, 2), "bandwidth has 3 entries"),
     ],

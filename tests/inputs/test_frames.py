@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jaxsl as sl
 from jaxsl.core.schema import feature_names
 from jaxsl.inputs.frames import read_new_rows, read_table
 from jaxsl.inputs.labels import plain_labels
@@ -285,3 +286,9 @@ def test_indexes_agree_by_their_labels_and_not_their_types():
     require_aligned(X=X, y=pd.Series([1, 2, 3], pd.Index([0, 1, 2], "Int64")), offset=[1, 2, 3])
     with pytest.raises(ValueError, match="row 1 is labelled 2 in y and 1 in X"):
         require_aligned(X=X, y=pd.Series([1, 2, 3], [0, 2, 1]))
+
+
+def test_indicators_that_cannot_fit_are_refused():
+    X = pd.DataFrame({"town": pd.Categorical(np.arange(1_000_000) % 1000)})
+    with pytest.raises(ValueError, match=r"1,000,000 x 999 numbers.*merge rare levels"):
+        sl.fit(sl.LinearRegression(), X, np.zeros(len(X)))

@@ -36,6 +36,21 @@ def test_a_linear_function_on_unscaled_columns_matches_r(dtype):
     assert_close(np.hstack(sl.fit(model, X, y).params), reference["coef"], 1e-4, 1e-9, floor=0.01)
 
 
+def test_a_classifiers_derivative_in_its_penalty_is_the_linear_models(dtype, rng):
+    X, y = rng.normal(size=(30, 2)), np.arange(30) % 2
+    own = sl.Differentiable(lambda p, X: X @ p, np.zeros(2), sl.losses.Logistic())
+    plain = sl.LogisticRegression(fit_intercept=False)
+
+    def slope(model):
+        def score(l2):
+            result = sl.fit(model.replace(l2=l2), X, y, sample_weight=1 + y)
+            return sl.decision_function(result, X)[0]
+
+        return jax.grad(score)(0.1)
+
+    assert_close(slope(own), slope(plain), floor=0)
+
+
 def test_the_penalty_covers_every_leaf_and_x_may_have_any_shape(dtype):
     def level(params, X):
         return jnp.full(len(X), params["a"] + params["b"])

@@ -61,7 +61,7 @@ def test_a_key_shuffles_the_rows():
 def test_it_keeps_the_best_weights_and_says_why_it_stopped(dtype, rng):
     X = rng.normal(size=(50, 2))
     y, model = X[:, 0] + rng.normal(size=50) > 0, sl.Perceptron(max_iter=40, history=True)
-    with pytest.warns(sl.ConvergenceWarning, match="MAX_ITER"):
+    with pytest.warns(sl.ConvergenceWarning, match="MAX_ITER: the perceptron still makes mistakes"):
         result = sl.fit(model, X, y)
     seen = result.info.history.params
     margins = np.where(y, 1, -1) * (

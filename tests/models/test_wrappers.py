@@ -203,3 +203,11 @@ def test_the_users_code_decoded_by_loss(dtype):
 def test_refusals(build, error, message):
     with pytest.raises(error, match=message):
         sl.fit(build(), *blobs())
+
+
+@pytest.mark.parametrize("base", [sl.QDA(), [sl.LDA(), sl.LDA(), sl.QDA()]])
+def test_a_member_that_cannot_be_fitted_names_its_class(rng, base):
+    X, y = rng.normal(size=(30, 2)), np.repeat(["a", "b", "c"], 10)
+    X[20:, 1] = 0
+    with pytest.raises(ValueError, match="singular in class 'c'"):
+        sl.fit(sl.OneVsRest(base), X, y)

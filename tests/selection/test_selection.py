@@ -99,8 +99,8 @@ def test_your_own_metric_sees_your_labels_and_the_test_weights():
 
 
 def test_chunks_obey_the_budget_and_change_nothing():
-    def outer(_, vector):
-        return jnp.outer(vector, vector).sum()
+    def outer(_, vectors):
+        return jax.vmap(jnp.outer)(vectors, vectors).sum(axis=(1, 2))
 
     batch, budget = RNG.normal(size=(23, 100)).astype(np.float32), 12 * 40_000 * 5.5
     assert_close(map_within(budget, outer, (), batch), batch.sum(axis=1) ** 2, 1e-3)

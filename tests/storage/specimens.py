@@ -148,7 +148,7 @@ SPECIMENS = {
         ),
         THREE,
     ),
-    "pipeline": piped(features.Standardize(), features.Polynomial(2), features.RBF(centres=4)),
+    "pipeline": piped(features.Standardize(), features.Polynomial(2), features.RBF(centers=4)),
     "kernels": piped(features.Nystroem(4), features.RandomFourier(6)),
 }
 

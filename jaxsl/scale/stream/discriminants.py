@@ -8,16 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.limits import require_room
 from jaxsl.core.model import Solution
-from jaxsl.core.precision import full_precision
 from jaxsl.inputs.columns import as_columns
 from jaxsl.linalg.moments import Classes
 from jaxsl.models.gaussian import GaussianDiscriminant
 from jaxsl.models.lda import LDA
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import Moments
-from jaxsl.scale.stream.stage import Answer, Stage, require_summary_fits
+from jaxsl.scale.stream.stage import Answer, Stage
 
 
 class _Summarised(Classes):
@@ -75,8 +76,7 @@ class DiscriminantPass(Stage):
         return Answer(_learn(model, data, *(part.astype(dtype) for part in summary)), X.origin)
 
 
-@jax.jit
-@full_precision
+@compiled
 def _learn(model: GaussianDiscriminant, anchors: Dataset, *summary: Any) -> Solution:
     roots, total, shift, sizes, unit = summary
     deviation = jnp.broadcast_to(sizes, shift.shape)
@@ -85,10 +85,8 @@ def _learn(model: GaussianDiscriminant, anchors: Dataset, *summary: Any) -> Solu
 
 
 def _require_room(model: GaussianDiscriminant, layout: Layout) -> None:
-    n_classes, n_columns = layout.n_classes or 0, layout.n_columns
-    n_roots = 1 if isinstance(model, LDA) else n_classes
-    require_summary_fits(
-        n_columns * max(n_classes, n_roots * n_columns * (not model.diagonal)),
-        f"the moments of {n_classes:,} classes in {n_columns:,} columns",
-        "Use diagonal=True, LDA in place of QDA, or fewer columns.",
-    )
+    n_classes, width = layout.n_classes or 0, layout.n_columns
+    work, remedy = "fit_stream would hold {} moments", "use fewer columns or classes"
+    require_room(work, (n_classes, width), float, remedy, copies=4)
+    if not model.diagonal:
+        model.require_room(width, n_classes, np.dtype(float))

@@ -11,8 +11,9 @@ from jaxsl.core.pytree import FINITE, NON_NEGATIVE
 from jaxsl.core.schema import Schema, feature_names
 from jaxsl.inputs.arrays import as_numbers, is_sparse, working_dtype
 from jaxsl.inputs.columns import as_columns, refuse_row
-from jaxsl.inputs.frames import read_table
+from jaxsl.inputs.frames import read_table, with_declared_levels
 from jaxsl.inputs.labels import encode_labels
+from jaxsl.inputs.levels import UnseenLevelError
 from jaxsl.inputs.training import one_for_each_row, read_offset, within
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
 
@@ -50,7 +51,6 @@ class Door:
     def __init__(self, model: Model, classes: Any) -> None:
         self.model, self.classes = model, classes
         self.schema: Schema | None = None
-        self._frame_width = 0
 
     def admit(self, item: Any) -> Batch:
         X, y, weight, offset, classes = _arguments(item)
@@ -79,15 +79,19 @@ class Door:
         return Batch(X[rows], y[rows], offset, weight, classes, repr((names, X.dtype.name)))
 
     def _read_table(self, given: Any, weight: Any) -> np.ndarray:
-        X, schema = read_table(given, self.schema, weight)
-        if schema is not None:
-            width = len(given.columns)
-            if self.schema is None:
-                self.schema, self._frame_width = schema, width
-            if width != self._frame_width:
-                raise ValueError(
-                    f"X has {width} columns, but earlier batches have {self._frame_width}."
-                )
+        if self.schema is None and (found := read_table(given, None, weight)[1]) is not None:
+            self.schema = with_declared_levels(given, found)
+        try:
+            X, schema = read_table(given, self.schema, weight)
+        except UnseenLevelError as error:
+            raise ValueError(
+                f"{error} The first batch fixes a stream's levels, unless the column's categorical "
+                "dtype lists them all."
+            ) from error
+        if schema is not None and len(given.columns) != len(schema):
+            raise ValueError(
+                f"X has {len(given.columns)} columns, but earlier batches have {len(schema)}."
+            )
         return np.asarray(self.model.arrange(X))
 
     def _read_y(

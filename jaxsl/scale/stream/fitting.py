@@ -9,15 +9,14 @@ from typing import Any, NoReturn
 
 import jax
 import numpy as np
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from jaxsl.api.outcome import raise_if_invalid, warn_unless_converged
 from jaxsl.core.fit import Fit
-from jaxsl.core.model import Model
-from jaxsl.inputs.arrays import is_traced
+from jaxsl.core.model import Model, require_model
+from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked
-from jaxsl.inputs.training import require_model
 from jaxsl.losses.regression import Squared
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
@@ -73,8 +72,8 @@ def fit_stream(
     run = _Run(model, batches, Door(model, classes), saved, saved.load())
     with tqdm(desc="pass 1", unit=" rows", unit_scale=True, disable=not progress) as bar:
         result = run.as_fit(run.finish(bar))
-    raise_if_invalid(result.model, result._state, result.info, result._labels)
-    warn_unless_converged(result.info)
+    raise_if_invalid(result)
+    warn_unless_converged(result.info, result.model)
     return result
 
 

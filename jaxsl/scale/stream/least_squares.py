@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxsl.api.fitting import fit_admitted
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.hyperparameters import checked
@@ -19,7 +20,7 @@ from jaxsl.linalg.basis import RANK_ROUNDINGS
 from jaxsl.models.linear import Anchor, Linear
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import Moments, equivalent_rows, without_rounding
-from jaxsl.scale.stream.stage import Answer, Stage, require_summary_fits
+from jaxsl.scale.stream.stage import Answer, Stage
 
 
 @dataclass
@@ -31,9 +32,11 @@ class LeastSquaresPass(Stage):
     @classmethod
     def begin(cls, model: Linear, layout: Layout) -> Self:
         side = layout.n_columns + layout.n_responses
-        require_summary_fits(
-            side**2, f"a matrix of side {side:,}", "Use fit, on sparse X or on fewer rows."
+        work, remedy = (
+            "fit_stream would factorise a {} matrix",
+            "use fit, on fewer rows",
         )
+        require_matrix_room(work, side, float, remedy)
         return cls(Moments.empty(side))
 
     def add(self, model: Linear, layout: Layout, table: np.ndarray) -> None:

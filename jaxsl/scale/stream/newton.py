@@ -16,7 +16,6 @@ from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.stage import Answer, Stage, rows_that_fit
 from jaxsl.scale.stream.survey import (
     FRACTIONS,
-    LONG_STEP,
     Peaks,
     Probe,
     Report,
@@ -27,8 +26,9 @@ from jaxsl.scale.stream.survey import (
 )
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Iterative
+from jaxsl.solvers.linear.damping import FIRST_DAMPING
+from jaxsl.solvers.linear.rows import LONG_STEP
 
-_FIRST_DAMPING = 1e-4
 _PATIENCE = 8
 
 
@@ -99,7 +99,7 @@ class NewtonPass(Stage):
     @classmethod
     def towards(cls, start: Any, null: Any, reference: Reference, basis: Basis) -> Self:
         base, end = np.asarray(basis.inverse) @ null, np.asarray(basis.inverse) @ start
-        damping, one = (np.array(number, base.dtype) for number in (_FIRST_DAMPING, 1))
+        damping, one = (np.array(number, base.dtype) for number in (FIRST_DAMPING, 1))
         probe = Probe._make((base, end - base, damping, one, one, 0 * base))
         return cls(reference, basis, probe)
 
@@ -194,7 +194,7 @@ class NewtonPass(Stage):
         return replace(moved, decrement=decrement, rounding=rounding)
 
     def _shortened(self, by: float) -> Self:
-        raised = (4 * self.probe.damping / max(by, _FIRST_DAMPING)).clip(_FIRST_DAMPING, 1)
+        raised = (4 * self.probe.damping / max(by, FIRST_DAMPING)).clip(FIRST_DAMPING, 1)
         dtype = self.probe.step.dtype
         step, damping = (by * self.probe.step).astype(dtype), raised.astype(dtype)
         probe = self.probe._replace(step=step, damping=damping)

@@ -13,9 +13,11 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.fitting import fit_admitted
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.precision import full_precision, safe_divide
+from jaxsl.core.precision import safe_divide
 from jaxsl.core.status import Status
 from jaxsl.inputs.training import Admitted, admit
 from jaxsl.linalg.basis import Basis, column_scales, find_basis
@@ -29,8 +31,6 @@ from jaxsl.scale.stream.stage import Answer, Stage, blocks_of, rows_that_fit
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.linear.feasible import feasible_start
 
-# A Hessian of this side takes 134 MB in float64, and 34 million operations for each row.
-MAX_PARAMETERS = 4096
 _PILOT_SOLVER = Auto(max_iter=100, tol=0.01)
 
 
@@ -132,8 +132,7 @@ def _admit(model: Linear, layout: Layout, table: np.ndarray) -> Admitted:
     return admit(model, X, y, given, offset, classes, allow_one_class=True)
 
 
-@jax.jit
-@full_precision
+@compiled
 def _start(model: Linear, sample: Dataset) -> _Start:
     problem, anchor = model.problem(sample), None
     design = problem.design
@@ -172,10 +171,10 @@ def _basis(model: Linear, moments: Moments, reference: Reference, ridge: Array) 
     return jax.device_get(find(Design(rows, intercept=model.fit_intercept), shares, ridge))  # type: ignore[arg-type]
 
 
-_whitening = jax.jit(full_precision(find_basis))
+_whitening = compiled(find_basis)
 
 
-@jax.jit
+@compiled
 def _scaling(design: Design, shares: Array, ridge: Array) -> Basis:
     """A basis that keeps zeros zero, as an L1 penalty needs."""
     scale = column_scales(design, shares, ridge)
@@ -187,9 +186,5 @@ def _scaling(design: Design, shares: Array, ridge: Array) -> Basis:
 def _require_room(model: Linear, layout: Layout) -> None:
     n_outputs = layout.n_classes if model.task is Task.MULTICLASS else layout.n_responses
     size = (layout.n_columns + model.fit_intercept) * (n_outputs or 1)
-    if size > MAX_PARAMETERS:
-        raise ValueError(
-            f"fit_stream would gather a Hessian of side {size:,}, {8 * size**2 / 1e9:.1f} GB, and "
-            f"its limit is a side of {MAX_PARAMETERS:,}. Use fewer columns or classes, LDA, or "
-            "fit on rows that fit in memory."
-        )
+    work = "fit_stream would factorise a {} Hessian"
+    require_matrix_room(work, size, float, "use fewer columns or classes, LDA, or fit on a sample")

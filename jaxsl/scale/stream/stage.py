@@ -10,8 +10,6 @@ from jaxsl.scale.stream.layout import Layout
 _BLOCK_ELEMENTS = 2**20
 _MOST_BLOCK_ROWS = 2**15
 _LEAST_BLOCK_ROWS = 64
-# The most numbers in the square matrices of a pass: 512 MB of float64, or one of side 8,192.
-MAX_SUMMARY = 2**26
 
 
 class Answer(NamedTuple):
@@ -47,11 +45,3 @@ def rows_that_fit(width: int) -> int:
 def blocks_of(rows: np.ndarray, size: int) -> list[np.ndarray]:
     """Views of at most `size` rows each."""
     return np.split(rows, range(size, len(rows), size))
-
-
-def require_summary_fits(size: int, what: str, remedy: str) -> None:
-    if size > MAX_SUMMARY:
-        raise ValueError(
-            f"fit_stream would hold {what}, {8 * size / 1e9:.1f} GB, and its limit is "
-            f"{8 * MAX_SUMMARY / 1e9:.1f} GB. {remedy}"
-        )

@@ -6,14 +6,14 @@ step also tries shorter steps, and looks for proof of separation.
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Solution
-from jaxsl.core.precision import epsilon, full_precision, inner, safe_divide
+from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.cholesky import solve_definite
@@ -21,15 +21,13 @@ from jaxsl.models.linear import Anchor, Linear
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.lasso.quadratic import Quadratic, minimise_quadratic
 from jaxsl.solvers.line_search import Line, Trial
-from jaxsl.solvers.linear.newton import damped_curvature
+from jaxsl.solvers.linear.damping import convex, damped_curvature
 from jaxsl.solvers.linear.problem import Centring, LinearProblem, with_offset
-from jaxsl.solvers.linear.rows import Sizes, weighted
+from jaxsl.solvers.linear.rows import LONG_STEP, Sizes, weighted
 from jaxsl.solvers.linear.separation import can_separate, free_part, margin_moves, separates
 
 # The fractions of a step that each pass tries: the whole of it first, and none of it last.
 FRACTIONS = np.array([1, 2**-1, 2**-2, 2**-3, 2**-5, 2**-7, 2**-10, 2**-14, 0])
-# A step that moves some score by this much of a typical one is far from converged.
-LONG_STEP = 0.02
 
 
 class Probe(NamedTuple):
@@ -108,8 +106,7 @@ def centred_problem(model: Linear, data: Dataset, anchor: Anchor | None) -> Line
     return problem.replace(design=design, centring=centring)
 
 
-@jax.jit
-@full_precision
+@compiled
 def survey(
     model: Linear, block: Dataset, anchor: Anchor | None, basis: Basis, probe: Probe
 ) -> tuple[Sums, Peaks]:
@@ -125,9 +122,7 @@ def survey(
         return terms.value.sum(), inner(terms.slope, weighted(jnp.sign(shares), change))
 
     terms = rows.terms(scores, y, shares)
-    if model.l1 is not None:
-        convex = terms.curvature + jax.vmap(jnp.diag)(jnp.maximum(-terms.diagonal, 0))
-        terms = terms._replace(curvature=convex)
+    terms = terms if model.l1 is None else convex(terms)
     terms = terms._replace(curvature=damped_curvature(terms, probe.damping))
     curvature = rows.pin_shifts(terms.curvature) if model.l1 is None else terms.curvature
     values, slopes = lax.map(along, FRACTIONS.astype(scores.dtype))
@@ -147,8 +142,7 @@ def survey(
     )
 
 
-@jax.jit
-@full_precision
+@compiled
 def assess(
     model: Linear,
     row: Dataset,
@@ -183,13 +177,12 @@ def assess(
         line.improves(trials, 1e-4),
         Probe(end, step, jnp.maximum(probe.damping / 10, eps), unit, magnitude, escape),
         decrement=-inner(gradient, step) - _rise(l1, end, step),
-        rounding=eps * magnitude + (4 * eps * sizes.score) ** 2 * sizes.curvature,
+        rounding=sizes.rounding(magnitude),
         bound=safe_divide(peaks.row_length * jnp.linalg.norm(step, axis=0).max(), unit),
     )
 
 
-@jax.jit
-@full_precision
+@compiled
 def solution_at(
     model: Linear, mean: Dataset, anchor: Anchor | None, basis: Basis, at: Array, info: Info
 ) -> Solution:

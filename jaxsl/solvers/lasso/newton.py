@@ -19,18 +19,15 @@ from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.lasso.quadratic import Quadratic, minimise_quadratic
 from jaxsl.solvers.line_search import Backtracking, Line, Trial
-from jaxsl.solvers.linear.newton import damped_curvature as damped_curvature
+from jaxsl.solvers.linear.damping import FIRST_DAMPING, convex, damped_curvature, next_damping
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
-from jaxsl.solvers.linear.rows import Sizes
+from jaxsl.solvers.linear.rows import LONG_STEP, Sizes
 from jaxsl.solvers.linear.separation import proves_separation
 from jaxsl.solvers.loop import Run, first_status, iterate
 from jaxsl.solvers.point import Point
 from jaxsl.solvers.wide.directions import lasso_target
 from jaxsl.solvers.wide.hessian import Hessian, Rows, smooth_model
 
-_FIRST_DAMPING = 1e-4
-# A step that moves some score by this much of a typical one is far from converged.
-_LONG_STEP = 0.02
 _PATIENCE = 10
 _LEAST_WORKING_COLUMNS = 128
 # A support that fills this share of the working set leaves it no room to grow.
@@ -68,10 +65,10 @@ def proximal_newton(
         point, sizes = trial.point
         value = point.value + l1_norm(problem.l1, point.x)
         missed = jnp.max(scale[:, None] * problem.violations(point.x, point.gradient))
-        optimality = safe_divide(missed, _typical_slope(sizes))
+        optimality = safe_divide(missed, sizes.typical_slope)
 
         unit = sizes.score_unit
-        is_long = jnp.max(reach * jnp.abs(direction)) > _LONG_STEP * unit
+        is_long = jnp.max(reach * jnp.abs(direction)) > LONG_STEP * unit
         gains = (value < run.value - 16 * eps * point.magnitude) | (optimality < last.lowest / 2)
         idle = jnp.where(gains, 0, last.idle + 1)
         stuck = (trial.step == 0) | (idle >= _PATIENCE)
@@ -82,8 +79,7 @@ def proximal_newton(
             ((optimality <= tol) & (stuck | ~is_long | (optimality == 0)), Status.CONVERGED),
             (stuck, Status.STALLED),
         )
-        shortened = jnp.minimum(1, 4 * last.damping / trial.step).clip(_FIRST_DAMPING)
-        damping = jnp.where(trial.step < 0.9, shortened, jnp.maximum(last.damping / 10, eps))
+        damping = next_damping(last.damping, trial.step)
         memory = _Memory(point, sizes, damping, jnp.minimum(last.lowest, optimality), idle)
         return run.replace(
             x=point.x, value=value, optimality=optimality, status=status, memory=memory
@@ -91,7 +87,7 @@ def proximal_newton(
 
     first, sizes = evaluate(x)
     run = begin(x, first.value + l1_norm(problem.l1, x))
-    damping = jnp.full_like(run.value, _FIRST_DAMPING)
+    damping = jnp.full_like(run.value, FIRST_DAMPING)
     memory = _Memory(first, sizes, damping, run.optimality, jnp.int32(0))
     return iterate(advance, run.replace(memory=memory), max_iter).replace(memory=None)
 
@@ -175,19 +171,17 @@ def _working_set(problem: LassoProblem, point: Point, scale: Array) -> Array:
     missed = problem.violations(point.x, point.gradient).max(axis=1)
     spare = jnp.maximum(problem.l1 - jnp.abs(point.gradient).max(axis=1), 0)
     urgency = scale * jnp.where(missed > 0, missed, -spare)
-    return lax.top_k(jnp.where(in_use & (in_use.sum() < _CROWDED * size), jnp.inf, urgency), size)[
-        1
-    ]
+    is_kept = in_use & (in_use.sum() < _CROWDED * size)
+    return lax.top_k(jnp.where(is_kept, jnp.inf, urgency), size)[1]
 
 
 def _hessian(smooth: LinearProblem, last: _Memory, scale: Array, columns: Any) -> Array:
-    """On the chosen scaled columns. A row where the loss is concave counts as straight."""
+    """On the chosen scaled columns."""
 
     def visit(block: Design, shares: Array, rows: Any) -> Array:
         y, offset = rows
         terms = smooth.rows.terms(with_offset(block.matvec(last.point.x), offset), y, shares)
-        convex = terms.curvature + jax.vmap(jnp.diag)(jnp.maximum(-terms.diagonal, 0))
-        curvature = damped_curvature(terms._replace(curvature=convex), last.damping)
+        curvature = damped_curvature(convex(terms), last.damping)
         return Design(block.dense()[:, columns]).scaled(scale[columns]).block_gram(curvature)
 
     return in_dense_blocks(smooth.design).total(visit, smooth.shares, (smooth.y, smooth.offset))
@@ -207,18 +201,13 @@ def _line(
 
     # A slope that is lost in rounding must not veto the last, tiny step.
     moved = safe_divide(jnp.abs(step), scale[:, None]).sum()
-    rounding = 16 * epsilon(step) * _typical_slope(last.sizes) * moved
+    rounding = 16 * epsilon(step) * last.sizes.typical_slope * moved
     slope = jnp.minimum(inner(here.gradient, step) + rise, -rounding)
     start = Trial(jnp.zeros_like(slope), here.value, slope, (here, last.sizes))
     return Line(at, start, last.sizes.magnitude + here.magnitude + l1_norm(problem.l1, here.x))
 
 
-def _typical_slope(sizes: Sizes) -> Array:
-    """The size of the rows' slopes, with room for what rounding a score does to them."""
-    return sizes.slope + 0.1 * sizes.curvature * sizes.score
-
-
 def _separated(problem: LassoProblem, suspect: Array, x: Array, step: Array, unit: Array) -> Array:
     """Whether the columns that have neither penalty let the objective fall for ever."""
     either = problem.smooth.replace(ridge=problem.smooth.ridge + problem.l1)
-    return proves_separation(either, suspect, x, step, _LONG_STEP * unit)
+    return proves_separation(either, suspect, x, step, LONG_STEP * unit)

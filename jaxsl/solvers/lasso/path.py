@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxsl.core.precision import full_precision
 from jaxsl.core.status import Info
 from jaxsl.solvers.lasso.newton import has_one_hessian
 from jaxsl.solvers.lasso.problem import LassoProblem
@@ -23,6 +24,7 @@ def along_paths(solve: Solve) -> Solve:
     batched = custom_vmap(solve)
 
     @batched.def_vmap
+    @full_precision
     def _(size: int, is_mapped: list[Any], solver: Any, problem: LassoProblem, start: Any) -> Any:
         flags, rows = tuple(is_mapped), is_mapped[1].smooth
         same_rows = not any(jax.tree.leaves((rows.design, rows.y, rows.shares)))

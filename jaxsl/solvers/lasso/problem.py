@@ -3,12 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.precision import epsilon, inner
+from jaxsl.core.precision import inner
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import column_scales
-from jaxsl.linalg.cholesky import equilibrate
-from jaxsl.linalg.design import Design
-from jaxsl.linalg.sparse_design import in_dense_blocks
+from jaxsl.linalg.cholesky import solve_symmetric
+from jaxsl.linalg.sparse_design import curvature_gram
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem
 
@@ -71,14 +70,8 @@ def l1_norm(l1: Array, x: Array) -> Array:
 def _solve_dense(smooth: LinearProblem, curvature: Array, is_free: Array, vector: Array) -> Array:
     scale = column_scales(*lax.stop_gradient((smooth.design, smooth.shares, smooth.ridge)))
     free = jnp.where(is_free, scale[:, None], 0)
-
-    def visit(block: Design, is_new: Array, rows: Array) -> Array:
-        return block.scaled(scale).block_gram(is_new[:, None, None] * rows)
-
-    hessian = in_dense_blocks(smooth.design).total(visit, jnp.ones_like(smooth.shares), curvature)
+    hessian = curvature_gram(smooth.design, curvature, scale)
     hessian += jnp.diag((smooth.ridge[:, None] * free * free).ravel())
-    to_unit = equilibrate(lax.stop_gradient(hessian))[1] * jnp.sign(free).ravel()
-    unit = hessian * to_unit[:, None] * to_unit[None]
-    inverse = jnp.linalg.pinv(unit, rtol=8 * epsilon(unit), hermitian=True)
-    to_unit *= free.ravel()
-    return (to_unit * (inverse @ (to_unit * vector.ravel()))).reshape(vector.shape)
+    kept = jnp.sign(free).ravel()
+    solution = solve_symmetric(hessian * kept[:, None] * kept[None], (free * vector).ravel())
+    return free * solution.reshape(vector.shape)

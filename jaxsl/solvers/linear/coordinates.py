@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxsl.core.batching import only_if
 from jaxsl.core.precision import epsilon, safe_divide
-from jaxsl.core.status import Info, Status
+from jaxsl.core.status import Info, Status, translated
 from jaxsl.linalg.basis import column_scales, find_basis
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.line_search import Backtracking
@@ -43,12 +43,12 @@ def descend_in_coordinates(
         x, pull_back = jax.vjp(to_problem, coordinates)
         point, sizes = problem.evaluate(x)
         whitened = jnp.linalg.norm(*jax.linear_transpose(from_white, x)(point.gradient))
-        optimality = safe_divide(whitened, sizes.slope + 0.1 * sizes.curvature * sizes.score)
+        optimality = safe_divide(whitened, sizes.typical_slope)
         (gradient,) = pull_back(point.gradient)
         return point._replace(x=coordinates, gradient=gradient, optimality=optimality)
 
     run = descend(evaluate, from_problem(problem.textbook_start(init)))
-    history = run.history and run.history.replace(params=jax.vmap(to_problem)(run.history.params))
+    history = translated(run.history, to_problem)
     run = _diagnosed(problem, run.replace(x=to_problem(run.x), history=history))
     return run.x, run.report(rank)
 

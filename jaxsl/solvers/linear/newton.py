@@ -2,26 +2,23 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon, inner, safe_divide
+from jaxsl.core.precision import epsilon, inner
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.cholesky import solve_definite
 from jaxsl.linalg.design import Design
 from jaxsl.solvers.line_search import Line, LineSearch, Trial
+from jaxsl.solvers.linear.damping import FIRST_DAMPING, damped_curvature, next_damping
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
-from jaxsl.solvers.linear.rows import Sizes, Terms
+from jaxsl.solvers.linear.rows import LONG_STEP, Sizes
 from jaxsl.solvers.linear.separation import can_separate, recedes, separates, with_separation
 from jaxsl.solvers.loop import Run, first_status, iterate
 
-_FIRST_DAMPING = 1e-4
-# A step that moves some score by this much of a typical one is far from converged.
-_LONG_STEP = 0.02
 _PATIENCE = 8
 
 
@@ -61,8 +58,8 @@ def exact_newton(
         x = basis.matrix @ coordinates
 
         optimality = step.sizes.largest_change(step.scores, step.change, problem.shares)
-        is_long = optimality > _LONG_STEP
-        rounding = eps * line.magnitude + (4 * eps * step.sizes.score) ** 2 * step.sizes.curvature
+        is_long = optimality > LONG_STEP
+        rounding = step.sizes.rounding(line.magnitude)
         at_floor = (step.decrement <= rounding) & (step.decrement >= 0.8 * last.decrement)
         idle = jnp.where(at_floor, last.idle + 1, 0)
         stuck = (trial.step == 0) | (idle >= _PATIENCE)
@@ -77,7 +74,7 @@ def exact_newton(
             has_settled = step.decrement <= eps**0.5 * first_value
 
             def proof() -> Array:
-                negligible = eps**0.25 * _LONG_STEP * step.sizes.score_unit
+                negligible = eps**0.25 * LONG_STEP * step.sizes.score_unit
                 endless = recedes(problem, direction, negligible)
                 return separates(problem, x) | (has_settled & endless)
 
@@ -89,8 +86,7 @@ def exact_newton(
             ((at_floor | (stuck & (step.decrement <= rounding))) & ~is_long, Status.CONVERGED),
             (stuck, Status.STALLED),
         )
-        shortened = jnp.minimum(1, 4 * last.damping / trial.step).clip(_FIRST_DAMPING)
-        damping = jnp.where(trial.step < 0.9, shortened, jnp.maximum(last.damping / 10, eps))
+        damping = next_damping(last.damping, trial.step)
         memory = _Memory(coordinates, damping, step.decrement, idle)
         return run.replace(
             x=x, value=trial.value, optimality=optimality, status=status, memory=memory
@@ -98,7 +94,7 @@ def exact_newton(
 
     memory = _Memory(
         coordinates=basis.inverse @ problem.rows.without_shifts(run.x),
-        damping=jnp.full_like(run.value, _FIRST_DAMPING),
+        damping=jnp.full_like(run.value, FIRST_DAMPING),
         decrement=jnp.full_like(run.value, jnp.inf),
         idle=jnp.int32(0),
     )
@@ -129,18 +125,6 @@ def _newton_step(
     change = design.per_row(lambda block: block.matvec(direction))
     value = loss + jnp.sum(penalised**2) / 2
     return _Step(direction, scores, change, value, -inner(gradient, direction), sizes)
-
-
-def damped_curvature(terms: Terms, damping: Array) -> Array:
-    """Move each row's curvature up toward that of the parabola that touches zero.
-
-    A row where the loss is straight, as in Huber's tails, or concave has none of its own. At full
-    damping this is iteratively reweighted least squares.
-    """
-    depth = terms.value - 2 * jnp.minimum(terms.value.min(), 0)
-    parabola = terms.slope * safe_divide(terms.slope, 2 * depth[:, None])
-    extra = damping * jnp.maximum(parabola - terms.diagonal, 0)
-    return terms.curvature + jax.vmap(jnp.diag)(extra)
 
 
 def _line(problem: LinearProblem, step: _Step, x: Array, direction: Array) -> Line:

@@ -20,7 +20,7 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.design import ByColumn, Design
 from jaxsl.linalg.sampling import typical_row
-from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
+from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 
 _HARMLESS_ERROR = 1e-10
@@ -158,13 +158,9 @@ class Program(Pieces):
         return u - u.mean(axis=1, keepdims=True) if self._ignores_shifts else u
 
     def _gram(self, curvature: Array) -> Array:
-        def gram(design: Design, scale: Array | None = None) -> Array:
-            def visit(block: Design, shares: Array, curvature: Array) -> Array:
-                block = block if scale is None else block.scaled(scale)
-                return block.block_gram(shares[:, None, None] * curvature)
-
-            return in_dense_blocks(design).total(visit, self.problem.shares, curvature)
-
+        gram = functools.partial(
+            curvature_gram, curvature=self.problem.shares[:, None, None] * curvature
+        )
         matrix = self.design.basis
         if matrix is None:
             return gram(self.design)
@@ -173,7 +169,7 @@ class Program(Pieces):
             identity = jnp.eye(curvature.shape[1], dtype=matrix.dtype)
             rotation = jnp.kron(self.column_sizes[:, None] * matrix, identity)
             scale = safe_divide(1, self.column_sizes)
-            return rotation.T @ gram(self.design.replace(basis=None), scale) @ rotation
+            return rotation.T @ gram(self.design.replace(basis=None), scale=scale) @ rotation
 
         # Rotating every row doubles the cost, and saves digits only on collinear columns.
         inflation = jnp.max(jnp.abs(self.column_sizes[:, None] * matrix)) ** 2

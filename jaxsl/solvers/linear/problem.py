@@ -14,7 +14,7 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
-from jaxsl.linalg.sparse_design import SparseDesign
+from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.rows import RowLoss, Sizes, weighted
@@ -151,11 +151,7 @@ class LinearProblem(Pytree):
         if self.n_parameters > MAX_DENSE_HESSIAN:
             return self.solve_by_products(curvature, vector)
         basis = find_basis(*lax.stop_gradient((self.design, self.shares, self.ridge)))
-        hessian = self.design.replace(basis=basis.matrix).total(
-            lambda block, new, rows: block.block_gram(new[:, None, None] * rows),
-            jnp.ones_like(self.shares),
-            curvature,
-        )
+        hessian = curvature_gram(self.design.replace(basis=basis.matrix), curvature)
         penalty = basis.matrix.T @ (self.ridge[:, None] * basis.matrix)
         penalty += jnp.diag(jnp.where(basis.kept, 0, jnp.ones_like(self.ridge)))
         hessian += jnp.kron(penalty, jnp.eye(x.shape[1], dtype=x.dtype))

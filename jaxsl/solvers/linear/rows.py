@@ -12,6 +12,9 @@ from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.losses.base import Loss, row_loss
 
+# A step that moves some score by this much of a typical one is far from converged.
+LONG_STEP = 0.02
+
 
 class Terms(NamedTuple):
     """Weighted by the rows' shares, and zero on deleted rows: (n,), (n, K) and (n, K, K)."""
@@ -51,6 +54,16 @@ class Sizes(NamedTuple):
         In an exact fit that is zero, and the scores' own size, which sets their rounding, is left.
         """
         return safe_divide(self.slope, self.curvature) + 0.01 * self.score
+
+    @property
+    def typical_slope(self) -> Array:
+        """The size of the rows' slopes, with room for what rounding a score does to them."""
+        return self.slope + 0.1 * self.curvature * self.score
+
+    def rounding(self, magnitude: Array) -> Array:
+        """The Newton decrement that is lost in an objective whose terms have this `magnitude`."""
+        eps = epsilon(magnitude)
+        return eps * magnitude + (4 * eps * self.score) ** 2 * self.curvature
 
     def largest_change(self, scores: Array, change: Array, shares: Array) -> Array:
         """The most that `change` moves a live row's score, relative to a change that matters."""

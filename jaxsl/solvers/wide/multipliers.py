@@ -20,7 +20,7 @@ from jaxsl.core.status import Status
 from jaxsl.solvers.linear.piecewise import Pieces, largest, over_pieces, spread
 from jaxsl.solvers.loop import Run, first_status, iterate
 from jaxsl.solvers.wide.hessian import Rows, gradient_of
-from jaxsl.solvers.wide.newton import next_damping, truncated_step
+from jaxsl.solvers.wide.newton import eased_damping, truncated_step
 
 _FORCING = 0.1
 # The multipliers move once Newton's method has only this share of the gap left to close.
@@ -164,7 +164,7 @@ def _descended(
     borrowed = _MOST_DAMPING * last.damping * here.slope * problem.shares / distance
     rows = rows.stiffened(borrowed[:, None] + (stiffness / width - rows.diagonal).clip(0))
     step = truncated_step(problem, rows, last.x, scores, _FORCING, active)
-    return _Descent(step.x, next_damping(last.damping, step.trial.step), stiffness)
+    return _Descent(step.x, eased_damping(last.damping, step.trial.step), stiffness)
 
 
 def _first_width(program: Pieces, typical: Array) -> Array:

@@ -9,16 +9,14 @@ from jax.typing import ArrayLike
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.solvers.line_search import Line, Trial, Wolfe
+from jaxsl.solvers.linear.damping import FIRST_DAMPING, next_damping
 from jaxsl.solvers.linear.problem import LinearProblem
-from jaxsl.solvers.linear.rows import Sizes, weighted
+from jaxsl.solvers.linear.rows import LONG_STEP, Sizes, weighted
 from jaxsl.solvers.linear.separation import proves_separation
 from jaxsl.solvers.loop import Run, first_status, iterate
 from jaxsl.solvers.wide.directions import Direction, newton_direction
 from jaxsl.solvers.wide.hessian import Hessian, Rows, gradient_of, smooth_model
 
-_FIRST_DAMPING = 1e-4
-# A step that moves some score by this much of a typical one is far from converged.
-_LONG_STEP = 0.02
 _PATIENCE = 8
 # The share of the gradient that a step may leave, far from the minimum and near it.
 _LOOSEST, _TIGHTEST = 0.1, 0.01
@@ -59,30 +57,29 @@ def truncated_newton(problem: LinearProblem, run: Run, tol: ArrayLike, max_iter:
         optimality = jnp.maximum(
             _relative(direction.change, live_scores, unit).max(), by_term.max()
         )
-        magnitude = sizes.magnitude + problem.penalty(x)
-        is_tiny = decrement <= eps * magnitude + (4 * eps * sizes.score) ** 2 * sizes.curvature
+        is_tiny = decrement <= sizes.rounding(sizes.magnitude + problem.penalty(x))
         at_floor = is_tiny & (decrement >= 0.8 * last.decrement)
         idle = jnp.where(at_floor, last.idle + 1, 0)
         stuck = (trial.step == 0) | (idle >= _PATIENCE)
-        is_rounding = (at_floor | (stuck & is_tiny)) & (optimality <= _LONG_STEP)
+        is_rounding = (at_floor | (stuck & is_tiny)) & (optimality <= LONG_STEP)
 
-        runs_off = jnp.any((problem.ridge[:, None] == 0) & (by_term > _LONG_STEP))
+        runs_off = jnp.any((problem.ridge[:, None] == 0) & (by_term > LONG_STEP))
         suspect = active & runs_off & (decrement <= eps**0.5 * first_value)
         status = first_status(
             (~jnp.isfinite(decrement + trial.value), Status.NONFINITE),
             (
-                proves_separation(problem, suspect, x, direction.step, _LONG_STEP * unit),
+                proves_separation(problem, suspect, x, direction.step, LONG_STEP * unit),
                 Status.SEPARATED,
             ),
             (direction.solved & ((optimality <= tol) | is_rounding), Status.CONVERGED),
             (stuck, Status.STALLED),
         )
-        memory = _Memory(next_damping(last.damping, trial.step), decrement, idle)
+        memory = _Memory(eased_damping(last.damping, trial.step), decrement, idle)
         return run.replace(
             x=x, value=trial.value, optimality=optimality, status=status, memory=memory
         )
 
-    memory = _Memory(jnp.full_like(run.value, _FIRST_DAMPING), run.optimality, jnp.int32(0))
+    memory = _Memory(jnp.full_like(run.value, FIRST_DAMPING), run.optimality, jnp.int32(0))
     run = run.replace(x=problem.rows.without_shifts(run.x), memory=memory)
     return iterate(advance, run, max_iter).replace(memory=None)
 
@@ -110,10 +107,9 @@ def truncated_step(
     )
 
 
-def next_damping(damping: Array, length: Array) -> Array:
-    """More after a step that had to be much shortened, and less after any other."""
-    shortened = jnp.minimum(1, 2 * damping / length).clip(_FIRST_DAMPING)
-    return jnp.where(length < 0.5, shortened, jnp.maximum(damping / 10, epsilon(damping)))
+def eased_damping(damping: Array, length: Array) -> Array:
+    """A search for the minimum along the line cuts good steps too, so only a deep cut counts."""
+    return next_damping(damping, length, short=0.5, gain=2)
 
 
 def _relative(change: Array, size: Array, unit: Array) -> Array:

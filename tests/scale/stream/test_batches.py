@@ -65,7 +65,7 @@ def test_a_source_that_changes_is_an_error(later, message):
         (sl.LDA(), [{"X": X, "y": Y, "offset": Y}], TypeError, "no score to offset"),
         (sl.Linear(sl.losses.Gamma()), [(X, Y)], ValueError, "y must be positive"),
         (sl.LinearRegression(l1=[1, 2]), [(X, Y)], ValueError, "l1 has 2 entries"),
-        (sl.LinearRegression(), [(np.ones((1, 9000)), [1])], ValueError, "side 9,001, 0.6 GB"),
+        (sl.LinearRegression(), [(np.ones((1, 9000)), [1])], ValueError, "9,001 x 9,001.*7.78GB"),
         (sl.QDA(), [(np.ones((70, 1000)), np.arange(70))], ValueError, "diagonal=True"),
         (sl.SoftmaxRegression(), [(np.ones((1, 999)), [k]) for k in range(9)], ValueError, "5,000"),
         (sl.Linear(sl.losses.Hinge()), [], TypeError, "not Hinge"),
@@ -84,6 +84,20 @@ def test_it_needs_a_function_and_the_host():
         sl.scale.fit_stream(LOGISTIC, iter([(X, Y)]))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda model: fit_stream(model, [(X, Y)]))(LOGISTIC)
+
+
+def test_a_level_that_the_first_batch_lacks_must_be_declared():
+    table, y = pd.DataFrame({"town": list("bbacca")}), np.array([3, 5, 0, 7, 9, 2])
+
+    def fit(X):
+        parts = [(X[:2], y[:2]), (X[2:], y[2:])]
+        return sl.scale.fit_stream(sl.LinearRegression(), lambda: iter(parts), progress=False)
+
+    with pytest.raises(ValueError, match=r"batch 1.*'town' has 'a'.*categorical dtype lists"):
+        fit(table)
+    result = fit(table.astype("category"))
+    assert result.feature_names == ("town[b]", "town[c]")
+    assert_close(coefficients(result), [1, 3, 7])
 
 
 def test_frames_are_matched_by_name(rng):
