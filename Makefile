@@ -2,14 +2,18 @@ PYTHON ?= python3
 VENV ?= .venv
 TESTS ?=
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test lint benchmarks
+.PHONY: demo test test-slow lint benchmarks
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/quickstart.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n auto --dist worksteal $(TESTS)
+	$(PYTEST) -m 'not slow' $(TESTS)
+
+test-slow: $(VENV)/.has-test
+	$(PYTEST) -m slow $(TESTS)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check .

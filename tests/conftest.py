@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -6,10 +7,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 # Nearly all of a run is compilation, so XLA spends no effort on fast code, unless XLA_FLAGS is set.
-_QUICK = "--xla_backend_optimization_level=0"
+_QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ <= (0, 10, 2):
     _QUICK += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", _QUICK)
+
+# Tracing makes millions of objects, and by default the collector takes a tenth of its time.
+gc.set_threshold(50_000)
 
 # An accidental broadcast between ranks is a fault, and users may run with this set.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -23,6 +27,14 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if parameters.get("dtype") is np.float64 and item.get_closest_marker("slow_in_float64"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

@@ -47,6 +47,7 @@ def test_no_product_of_a_batch_of_fits_is_rounded(name):
     assert not rounded_products(jax.vmap(function), np.array([0.1, 0.2]))
 
 
+@pytest.mark.slow
 def test_no_product_of_inference_selection_or_sparse_fits_is_rounded(rng):
     X, y = rng.normal(size=(40, 3)), np.arange(40) % 2
     wide = sparse.random_array((40, 3000), density=0.01, rng=rng)
@@ -68,6 +69,7 @@ def test_no_product_of_inference_selection_or_sparse_fits_is_rounded(rng):
     assert not rounded_products(jax.vmap(analyse), np.array([0.1, 0.2]))
 
 
+@pytest.mark.slow
 def test_an_accelerators_blocks_and_tiles_give_the_same_answers(rng, request):
     X = rng.normal(size=(70_000, 32)).astype(np.float32)
     y = X[:, 0] + rng.logistic(size=len(X)) > 0

@@ -10,6 +10,8 @@ from jaxsl.core.model import Model
 from tests.contract_entries import ENTRIES, bent_line, pseudo_huber
 from tests.support import assert_close, count_compilations
 
+pytestmark = pytest.mark.slow_in_float64
+
 N_ROWS = 60
 
 

@@ -11,6 +11,8 @@ from jaxsl.inference.student import critical_value, two_sided_p
 from tests import tables
 from tests.support import assert_close, column, expected
 
+pytestmark = pytest.mark.slow_in_float64
+
 RNG = np.random.default_rng(0)
 X, WEIGHT = RNG.normal(size=(40, 2)) + 3, RNG.integers(0, 4, 40)
 Y = X @ [1, 0.2] + X[:, 0] * RNG.normal(size=40) / 3

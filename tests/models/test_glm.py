@@ -12,6 +12,8 @@ from jaxsl.losses import Binomial, Gamma, NegativeBinomial, Poisson, Tweedie
 from tests import tables
 from tests.support import assert_close, coefficients, column, expected, read_csv
 
+pytestmark = pytest.mark.slow_in_float64
+
 
 def assert_matches_r(table, reference):
     assert_close((np.asarray(table.coef) - reference["coef"]) / reference["se"], 0, 2e-3, 1e-6)

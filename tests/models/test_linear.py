@@ -12,6 +12,8 @@ import jaxsl as sl
 from tests import tables
 from tests.support import assert_close, coefficients, column, expected, read_csv
 
+pytestmark = pytest.mark.slow_in_float64
+
 
 def test_saheart_matches_r_and_the_book(dtype):
     X, y, reference = tables.saheart()

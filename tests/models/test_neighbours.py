@@ -19,6 +19,7 @@ def test_vowel_has_the_errors_of_r(dtype):
     assert errors == expected("vowel")["R"]["nn1"]["test_errors"]
 
 
+@pytest.mark.slow
 def test_mnist_has_the_errors_of_an_exact_search():
     (X, y), (X_test, y_test) = mnist()
     known = expected("mnist")["test_errors"]

@@ -5,6 +5,7 @@ import subprocess
 import threading
 
 import numpy as np
+import pytest
 import statsmodels.api as sm
 
 from tests.scale.in_two_processes import rows_of
@@ -30,6 +31,7 @@ def read_report(worker):
     return json.loads(next(line for line in worker.stdout if line.startswith("report "))[7:])
 
 
+@pytest.mark.slow
 def test_two_processes_match_one_and_neither_outlives_the_other():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"

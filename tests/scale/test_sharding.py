@@ -16,6 +16,7 @@ from tests.scale.workers import start
 COLUMN = np.arange(3.0)[:, None]
 
 
+@pytest.mark.slow
 def test_four_devices_give_the_answers_of_one_and_never_gather_the_rows(tmp_path):
     flags = f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"
     with start("on_four_devices", tmp_path, *CHECKS, flags=flags, stdout=subprocess.PIPE) as worker:

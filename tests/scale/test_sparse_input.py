@@ -85,6 +85,7 @@ def test_nothing_is_as_large_as_x_or_a_hessian(rng, model):
 @pytest.mark.parametrize(
     ("name", "loss"), [("logistic_l2", sl.losses.Logistic()), ("svm_hinge", sl.losses.Hinge())]
 )
+@pytest.mark.slow
 def test_the_optima_of_a9a(name, loss):
     (X, y), (X_test, y_test) = a9a()
     answer = expected("a9a")["sklearn"][name]

@@ -10,6 +10,8 @@ from jaxsl import metrics, selection
 from jaxsl.selection.budget import map_within
 from tests.support import assert_close, coefficients, column
 
+pytestmark = pytest.mark.slow_in_float64
+
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 3)) * [1, 5, 1] + [0, 100, 0]
 Y = X[:, 0] + X[:, 0] ** 2 + RNG.normal(size=60)
@@ -234,6 +236,7 @@ def test_tuning_finds_the_best_penalty_for_each_feature(dtype):
     assert tuned.score < min(error(np.full(3, l2)) for l2 in np.geomspace(0.01, 10, 7))
 
 
+@pytest.mark.slow
 def test_tuning_a_bandwidth_finds_a_local_minimum():
     model = sl.Pipeline([sl.features.RBF(20.0)], RIDGE.replace(l2=1e-3))
     path, rows = "transforms.0.bandwidth", (X[:, :1], Y, selection.kfold(60, 3))

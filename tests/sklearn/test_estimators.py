@@ -28,6 +28,7 @@ labels = np.where(y > 0, "yes", "no").astype(object)
 @pytest.mark.parametrize(
     "estimator", [Classifier(LOGISTIC), Classifier(sl.KNNClassifier(3)), Regressor(RIDGE)], ids=str
 )
+@pytest.mark.slow
 def test_every_check_of_scikit_learn_passes(estimator):
     outcomes = estimator_checks.check_estimator(estimator, on_skip=None)
     skipped = {outcome["check_name"] for outcome in outcomes if outcome["status"] != "passed"}

@@ -6,6 +6,8 @@ import pytest
 import jaxsl as sl
 from tests.support import assert_close, column
 
+pytestmark = pytest.mark.slow_in_float64
+
 
 @pytest.mark.parametrize(
     ("model", "n_classes"), [(sl.ProbitRegression, 2), (sl.SoftmaxRegression, 3)]

@@ -13,6 +13,8 @@ from jaxsl.losses import Absolute, Hinge, MulticlassHinge, Quantile
 from jaxsl.solvers import LBFGS, GradientDescent, InteriorPoint, LeastSquares, Newton
 from tests.support import assert_close, by_precision, coefficients, data_path, expected, read_csv
 
+pytestmark = pytest.mark.slow_in_float64
+
 SEEDS = st.integers(0, 2**32 - 1)
 N_ROWS = 21
 
@@ -157,6 +159,7 @@ def test_worst_rival_on_vowel_matches_liblinear(dtype):
     assert -1e-5 < ours / objective(peer.fit(X, y).coef_.T) - 1 < by_precision(1e-5, 0)
 
 
+@pytest.mark.slow
 def test_a9a_reaches_the_hinge_optimum(dtype):
     (X, y), (X_test, y_test) = (
         load_svmlight_file(data_path(f"a9a/{part}.svm"), n_features=123)

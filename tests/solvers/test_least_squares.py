@@ -6,6 +6,8 @@ from hypothesis import strategies as st
 import jaxsl as sl
 from tests.support import assert_close, coefficients, column, expected, read_csv
 
+pytestmark = pytest.mark.slow_in_float64
+
 MODEL = sl.LinearRegression()
 
 

@@ -10,6 +10,8 @@ from sklearn.linear_model import LogisticRegression
 import jaxsl as sl
 from tests.support import assert_close, coefficients
 
+pytestmark = pytest.mark.slow_in_float64
+
 N_ROWS = 40_003
 
 

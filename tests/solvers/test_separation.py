@@ -7,6 +7,8 @@ from scipy.optimize import linprog
 import jaxsl as sl
 from tests.support import assert_close, coefficients, column, expected, read_csv
 
+pytestmark = pytest.mark.slow_in_float64
+
 QUASI = column(0, 0, 0, 0, 1, 1, 1), [0, 1, 0, 1, 1, 1, 1]
 COMPLETE = column(0, 1, 2, 3, 4, 5, 6), [0, 0, 0, 1, 1, 1, 1]
 

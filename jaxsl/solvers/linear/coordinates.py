@@ -74,6 +74,6 @@ def _diagnosed(problem: LinearProblem, run: Run) -> Run:
         end, _ = exact_newton(problem, start, Backtracking(), epsilon(x) ** 0.5, _DIAGNOSIS_STEPS)
         return end.status == Status.SEPARATED.value
 
-    # After the descent: on CPU devices, two loops that exchange totals at once can deadlock.
+    # After the descent, so that devices never exchange totals for two loops at once.
     separated = only_if(jnp.isfinite(run.value), probe, jnp.array(False))
     return run.replace(status=first_status((separated, Status.SEPARATED), otherwise=run.status))

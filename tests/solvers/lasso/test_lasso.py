@@ -10,6 +10,8 @@ import jaxsl as sl
 from tests import tables
 from tests.support import assert_close, by_precision, coefficients, expected
 
+pytestmark = pytest.mark.slow_in_float64
+
 SEEDS = st.integers(0, 2**32 - 1)
 
 

@@ -11,6 +11,8 @@ import jaxsl as sl
 from tests.sparse_data import documents, sms_spam
 from tests.support import assert_close, coefficients, expected
 
+pytestmark = pytest.mark.slow_in_float64
+
 N_ROWS, N_COLUMNS = 150, 2200
 _rng = np.random.default_rng(0)
 X = documents(_rng, N_ROWS, N_COLUMNS, 12).astype(float)
