@@ -10,8 +10,8 @@ import jax
 import numpy as np
 import psutil
 
-_REPEATS = 5
-_SECONDS_FOR_REPEATS = 5
+_REPEATS = 25
+_SECONDS_FOR_REPEATS = 3
 
 
 @dataclass

@@ -63,25 +63,26 @@ def fit(
 
 
 def fit_admitted(admitted: Admitted, init: Any, key: Array | None) -> Fit:
-    model, data, labels, names = admitted
+    model, data, labels, schema = admitted
     data = fittable(model, data)
     # Outside a transform the status can be read, so remedies are compiled only if they are needed.
     hasty = is_eager() and model.hasty(data) is not None
-    held, (params, state), info = _fit(model, data, init, key, hasty)
+    held, origin, (params, state), info = _fit(model, data, init, key, hasty)
     if hasty and int(info.status) != Status.CONVERGED:
-        held, (params, state), info = _fit(model, data, init, key, False)
+        held, origin, (params, state), info = _fit(model, data, init, key, False)
     used_weights, used_offset = data.weight is not None, data.offset is not None
-    return Fit(held, params, info, names, labels, state, data.X.origin, used_weights, used_offset)
+    return Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
 
 
 @compiled_with("hasty")
 def _fit(
     model: Model, data: Dataset, init: Any, key: Array | None, hasty: bool
-) -> tuple[Model, Any, Info]:
+) -> tuple[Model, Array, Any, Info]:
     method = (hasty and model.hasty(data)) or model
     # Data that the user's own jit closes over would be constant-folded, for seconds.
     solution = method.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
-    return model, *void_unless(data.valid, (solution.params, solution.state), solution.info)
+    learned = solution.params, solution.state
+    return model, data.X.origin, *void_unless(data.valid, learned, solution.info)
 
 
 def minimize(

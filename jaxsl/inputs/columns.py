@@ -9,12 +9,12 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.sparse import SparseColumns, SparseMatrix
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.tracing import is_eager, is_traced
 from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.inputs.spread import on_host
 
-_CHECKED_ON_HOST = 2**21
+_SMALL = 2**21
 
 
 def as_columns(
@@ -38,6 +38,9 @@ def as_columns(
             np.subtract(X, origin.astype(np.float64)[None], out=values, casting="unsafe")
         else:
             origin, values[...] = zero, X
+    if values.size <= _SMALL and is_eager():
+        # A compiled call moves a small array in a fraction of the time that device_put takes.
+        return Columns(values, origin)  # type: ignore[arg-type]
     with jax.ensure_compile_time_eval():
         return Columns(*jax.device_put((values, origin)))
 
@@ -53,7 +56,7 @@ def finite_rows(values: Array | SparseMatrix) -> Array:
 
 def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
     """`finite_rows` of a concrete X, on the host. A small one is not worth a compilation."""
-    if isinstance(X, np.ndarray) and X.size <= _CHECKED_ON_HOST:
+    if isinstance(X, np.ndarray) and X.size <= _SMALL:
         finite = np.isfinite(np.asarray(columns.values))
         return np.ones(len(X), bool) if finite.all() else finite.reshape(len(X), -1).all(axis=1)
     with jax.ensure_compile_time_eval():

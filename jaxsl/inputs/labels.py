@@ -40,7 +40,7 @@ def encode_labels(
 
 def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | None) -> None:
     present = index if live is None else index[live]
-    present = present[present >= 0]
+    present = present[present >= 0] if present.min(initial=0) < 0 else present
     if len(present) and present.min() == present.max():
         where = "" if live is None else " on the rows of positive weight"
         only = np.asarray(labels.values).tolist()[present[0]]
@@ -88,18 +88,23 @@ def _encode_on_host(
         raise ValueError(f"y has dtype {y.dtype}, unlike classes={_preview(labels)}.")
     if y.dtype.kind == classes.dtype.kind == "f":
         classes = classes.astype(y.dtype)
-    index = np.searchsorted(classes, y).clip(max=len(classes) - 1).astype(np.int32)
-    unknown = missing | (classes[index] != y)
+    if len(classes) == 2:
+        is_later = y == classes[1]
+        index, unknown = is_later.astype(np.int32), missing | ~(is_later | (y == classes[0]))
+    else:
+        index = np.searchsorted(classes, y).clip(max=len(classes) - 1).astype(np.int32)
+        unknown = missing | (classes[index] != y)
     if (bad := unknown & required).any():
         row = bad.argmax()
         raise ValueError(
             f"y is {y[row].item()!r} in row {row}, not one of classes={_preview(labels)}."
         )
-    return np.where(unknown, np.int32(-1), index), labels
+    index[unknown] = -1
+    return index, labels
 
 
 def _found_classes(y: np.ndarray) -> Labels:
-    classes = np.unique(y)
+    classes = _distinct(y)
     if not len(classes):
         raise ValueError("y has no labels: every row is missing.")
     is_many = len(classes) > max(_MAX_FRACTIONAL_CLASSES, len(y) / 2)
@@ -109,6 +114,15 @@ def _found_classes(y: np.ndarray) -> Labels:
             "regression, or pass classes= if they are labels."
         )
     return Labels.from_host(classes)
+
+
+def _distinct(y: np.ndarray) -> np.ndarray:
+    """`np.unique`, without the sort where there are only two numbers."""
+    if y.dtype.kind in "biuf" and len(y):
+        ends = np.unique([y.min(), y.max()])
+        if ((y == ends[0]) | (y == ends[-1])).all():
+            return ends
+    return np.unique(y)
 
 
 def plain_labels(name: str, array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

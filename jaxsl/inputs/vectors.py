@@ -13,6 +13,8 @@ from jaxsl.inputs.series import Coded, Column, all_numbers, as_floats
 
 def columns_in(name: str, value: Any) -> list[Column]:
     """The columns of a series or a data frame; none for anything else."""
+    if isinstance(value, AnyArray):
+        return []
     if nw.dependencies.is_into_series(value):
         return [Column(name, nw.from_native(value, series_only=True))]
     frame = as_frame(name, value)
@@ -76,6 +78,8 @@ def require_apart(X: Any, y: Any) -> None:
 
 
 def _has_index(value: Any) -> bool:
+    if isinstance(value, AnyArray | None):
+        return False
     kinds = nw.dependencies
     return kinds.is_pandas_like_dataframe(value) or kinds.is_pandas_like_series(value)
 

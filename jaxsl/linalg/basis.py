@@ -111,7 +111,7 @@ def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, 
 
     def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         scale = correction(state[0])
-        gram = design.total(lambda block, w, _: block.scaled(scale).gram(w), weight)
+        gram = design.total(lambda block, w, _: block.scaled_gram(scale, w), weight)
         return gram + jnp.diag((jnp.sqrt(ridge) * scale) ** 2), scale, state[2] + 1
 
     def going(state: tuple[Array, Array, Array]) -> Array:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsl.core.parts import count_parts, scan_parts
 from jaxsl.core.pytree import Pytree, static
@@ -15,11 +16,13 @@ from jaxsl.linalg.doubled import Doubled
 # A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
 # share a larger one between cores. On an accelerator the block only bounds the scratch memory.
 _CPU_BLOCK_ELEMENTS = 2**15
-_CPU_GRAM_BLOCK_ELEMENTS = 2**19
+_CPU_GRAM_BLOCK_ELEMENTS = 2**18
 _CPU_BLOCK_ROWS = 256
-_CPU_WHOLE_ELEMENTS = 2**20
+_CPU_WHOLE_ELEMENTS = 2**21
 _ACCELERATOR_BLOCK_ELEMENTS = 2**27
 _BLOCK_SCRATCH_ELEMENTS = 2**26
+# The Gram matrix of a few long columns takes half the time in runs of rows that stay in cache.
+_THIN_COLUMNS, _RUN_ROWS = 48, 1024
 
 _add = functools.partial(jax.tree.map, jnp.add)
 
@@ -99,8 +102,14 @@ class Design(Pytree):
 
     def gram(self, weight: Array) -> Array:
         """`X' diag(weight) X`."""
-        matrix = self.dense()
-        return (matrix * weight[:, None]).T @ matrix
+        if self.basis is not None:
+            return _gram(self.dense(), weight)
+        return _gram(self._centred(), weight, 1 if self.intercept else None)
+
+    def scaled_gram(self, scale: Array, weight: Array) -> Array:
+        """`scaled(scale).gram(weight)`, for a design that has no basis."""
+        matrix = _capped(self._centred() * scale[None, int(self.intercept) :])
+        return _gram(matrix, weight, scale[0] if self.intercept else None)
 
     def block_gram(self, weight: Array) -> Array:
         """The sum of `kron(outer(x, x), weight)` over rows, for a (K, K) weight on each."""
@@ -123,7 +132,12 @@ class Design(Pytree):
 
     def cached(self) -> "Design":
         """The same matrix, written out if it is a single block and so costs little memory."""
-        return ByColumn(self.dense().T) if self.is_one_block else self
+        if not self.is_one_block:
+            return self
+        if self.basis is not None or not self.intercept:
+            return ByColumn(self.dense().T)
+        # To pad and then transpose takes twice as long.
+        return ByColumn(jnp.vstack([jnp.ones(self.n_rows, self.dtype), self._centred().T]))
 
     def scan(
         self,
@@ -246,13 +260,38 @@ class ByColumn(Design):
         return self.values @ rows
 
     def gram(self, weight: Array) -> Array:
-        return jnp.einsum("in,jn->ij", self.values * weight[None], self.values)
+        def of_run(values: Array, weight: Array) -> Array:
+            return jnp.einsum("in,jn->ij", values * weight[None], values)
+
+        is_thin = self.n_columns <= _THIN_COLUMNS and self.n_rows >= 16 * _RUN_ROWS
+        if not is_thin or jax.default_backend() != "cpu" or count_parts(self.values.T) > 1:
+            return of_run(self.values, weight)
+
+        def add_run(total: Array, start: Array) -> tuple[Array, None]:
+            run = (lax.dynamic_slice_in_dim(a, start, _RUN_ROWS, -1) for a in (self.values, weight))
+            return total + of_run(*run), None
+
+        odd = self.n_rows % _RUN_ROWS
+        starts = jnp.arange(odd, self.n_rows, _RUN_ROWS, dtype=jnp.int32)
+        return lax.scan(add_run, of_run(self.values[:, :odd], weight[:odd]), starts)[0]
+
+    def scaled_gram(self, scale: Array, weight: Array) -> Array:
+        return self.scaled(scale).gram(weight)
 
     def scaled(self, scale: Array) -> "ByColumn":
         return ByColumn(_capped(self.values * scale[:, None]))
 
     def _centred(self) -> Array:
         return self.values.T
+
+
+def _gram(matrix: Array, weight: Array, constant: ArrayLike | None = None) -> Array:
+    """After a first column that is `constant`, which to write out would cost another copy."""
+    gram = (matrix * weight[:, None]).T @ matrix
+    if constant is None:
+        return gram
+    border = constant * jnp.concatenate([constant * weight.sum(keepdims=True), weight @ matrix])
+    return jnp.vstack([border, jnp.hstack([border[1:, None], gram])])
 
 
 def _capped(matrix: Array) -> Array:

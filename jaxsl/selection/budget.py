@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ _LIVE_ARRAYS = 12
 # A batch size that is unlikely to be any other dimension, and too small to be chunked inside.
 _PROBE = 7
 _SECONDS_BEFORE_PROGRESS = 5
+# Reading a fit's program takes longer than running a thousand small fits.
+_MEASURED: WeakKeyDictionary[Jaxpr, int] = WeakKeyDictionary()
 
 
 def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any) -> T:
@@ -74,15 +77,18 @@ def _largest_array(mapped: Callable[..., Any], shared: Any, batch: Any) -> int:
         batch,
     )
     program = jax.make_jaxpr(lambda batch: mapped(shared, batch))(probe)
-    return max(_batched_sizes(program.jaxpr, set()), default=_PROBE) // _PROBE + 1
+    return _largest_batched(program.jaxpr) // _PROBE + 1
 
 
-def _batched_sizes(jaxpr: Jaxpr, seen: set[int]) -> Iterator[int]:
+def _largest_batched(jaxpr: Jaxpr) -> int:
+    if jaxpr not in _MEASURED:
+        _MEASURED[jaxpr] = max(_batched_sizes(jaxpr), default=0)
+    return _MEASURED[jaxpr]
+
+
+def _batched_sizes(jaxpr: Jaxpr) -> Iterator[int]:
     for equation in jaxpr.eqns:
         for array in (variable.aval for variable in equation.outvars):
             if isinstance(array, jax.core.ShapedArray) and _PROBE in array.shape:
                 yield array.size * array.dtype.itemsize
-        for inner in jaxprs_in_params(equation.params):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                yield from _batched_sizes(inner, seen)
+        yield from map(_largest_batched, jaxprs_in_params(equation.params))

@@ -1,7 +1,7 @@
 """Batches of fits: of any arguments, along a path, and of bootstrap resamples."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -153,9 +153,13 @@ def bootstrap_interval(
         raise ValueError(f"level must be between 0 and 1, not {level}.")
     for_model = jax.random.fold_in(key, n_resamples)
     model, study = Study.admit(model, X, y, sample_weight, offset, classes, for_model)
-    whole = _fit_whole(study, model)
-    shared = study, model, whole.params, jax.tree_util.Partial(statistic)
-    draws, info = map_within(memory, _resample, shared, jax.random.split(key, n_resamples))
+    whole, keys = study.fit(model), jax.random.split(key, n_resamples)
+
+    def resample(models: Sequence[Model]) -> tuple[Any, Info]:
+        shared = study, models[0], whole.params, jax.tree_util.Partial(statistic)
+        return map_within(memory, _resample, shared, keys)
+
+    draws, info = study.hasty_first([model], resample)
     warn_of_failures(info)
     lower, upper = _percentiles(draws, level)
     return BootstrapInterval(statistic(whole), lower, upper, draws, info)
@@ -175,9 +179,6 @@ def _follow(study: Study, models: Stack, steps: Array) -> Fit:
         return select(result.info.converged, result.params, start), result
 
     return lax.scan(step, models.first.init_params(study.data, study.key), steps)[1]
-
-
-_fit_whole = compiled(Study.fit)
 
 
 @compiled_for_each

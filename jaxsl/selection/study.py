@@ -2,7 +2,8 @@
 
 import contextlib
 import warnings
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,14 @@ from jaxsl.core.model import Model
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.schema import Schema
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.tracing import is_eager, is_traced
 from jaxsl.inputs.scoring import Scored
 from jaxsl.inputs.training import Admitted, admit, audit
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
 from jaxsl.models.pipeline import innermost
+
+T = TypeVar("T")
 
 
 class Study(Pytree):
@@ -59,6 +62,17 @@ class Study(Pytree):
         return fit_admitted(
             Admitted(model, data.replace(valid=valid), self.labels, self.schema), init, self.key
         )
+
+    def hasty_first(
+        self, models: Sequence[Model], run: Callable[[Sequence[Model]], tuple[T, Info]]
+    ) -> tuple[T, Info]:
+        """`run(models)`, compiling their remedies only if some fit turns out to need them."""
+        hasty = [quick for model in models if (quick := model.hasty(self.data)) is not None]
+        if is_eager() and len(hasty) == len(models):
+            outcome, info = run(hasty)
+            if not np.any(np.asarray(info.status)):
+                return outcome, info
+        return run(models)
 
     def scores(self, result: Fit) -> Array:
         """The fit's scores on every row."""

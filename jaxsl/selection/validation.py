@@ -52,7 +52,7 @@ def cross_validate(
     model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
     splits = read_splits(splits, study.n_rows, study.data.X.dtype)
     pairs = None, np.arange(len(splits), dtype=np.int32)
-    result = map_within(memory, _validate_pair, (study, splits, metric, Stack(model, {})), pairs)
+    result = _validate(study, splits, metric, [model], pairs, memory)
     warn_of_failures(result.info)
     return result
 
@@ -62,14 +62,24 @@ def validate_models(
 ) -> CrossValidation:
     """For models of one structure: (models, splits)."""
     pairs = tuple(np.indices((len(models), len(splits)), np.int32).reshape(2, -1))
-    flat = map_within(memory, _validate_pair, (study, splits, metric, Stack.of(models)), pairs)
+    flat = _validate(study, splits, metric, models, pairs, memory)
     return jax.tree.map(lambda a: a.reshape(len(models), len(splits), *a.shape[1:]), flat)
 
 
+def _validate(
+    study: Study, splits: Splits, metric: Metric, models: Sequence[Model], pairs: Any, memory: float
+) -> CrossValidation:
+    def run(models: Sequence[Model]) -> tuple[Array, Info]:
+        stack = Stack.of(models) if len(models) > 1 else Stack(models[0], {})
+        return map_within(memory, _validate_pair, (study, splits, metric, stack), pairs)
+
+    return CrossValidation(*study.hasty_first(models, run))
+
+
 @compiled_for_each
-def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> CrossValidation:
+def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> tuple[Array, Info]:
     (study, splits, metric, models), (candidate, split) = shared, pair
     model = models.entry(candidate)
     result = study.fit(model, splits.train[split])
     score = study.measure(metric, model, study.scores(result), splits.test[split])
-    return CrossValidation(score, result.info)
+    return score, result.info

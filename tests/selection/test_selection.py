@@ -258,3 +258,14 @@ def test_mistakes_are_named():
         selection.grid_search(RIDGE, X, Y, splits, grid={"alpha": [1]}, metric=MSE)
     with pytest.raises(ValueError, match="positive start"):
         selection.tune(sl.LinearRegression(), X, Y, splits, over="l2")
+
+
+def test_folds_that_need_the_remedies_get_them(rng):
+    X, y = rng.normal(size=(40, 2)), np.arange(40) % 2
+    splits, model = selection.kfold(40, 2), sl.LogisticRegression()
+    plain, collinear = (
+        selection.cross_validate(model, columns, y, splits, metric=sl.metrics.log_loss)
+        for columns in (X, X[:, [0, 1, 1]])
+    )
+    assert collinear.info.rank.tolist() == [3, 3]
+    assert_close(collinear.scores, plain.scores)

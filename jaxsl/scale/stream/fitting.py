@@ -107,7 +107,7 @@ class _Run:
             self.door.schema,
             _labels=layout.labels,
             _state=state,
-            _origin=answer.origin,
+            _origin=jax.device_put(answer.origin),
             _used_weights=self.progress.used_weights,
             _used_offset=layout.offset_shape is not None,
         )

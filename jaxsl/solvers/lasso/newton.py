@@ -137,7 +137,7 @@ def _working_set_stepper(problem: LassoProblem, scale: Array) -> Callable[[_Memo
     if has_one_hessian(smooth):
         # Computed apart from the iterates, one Gram matrix serves a whole path of penalties.
         gram = in_dense_blocks(smooth.design).total(
-            lambda block, w, _: block.scaled(scale).gram(w), smooth.shares
+            lambda block, w, _: block.scaled_gram(scale, w), smooth.shares
         )
         constant = jnp.kron(gram, jnp.eye(n_outputs, dtype=gram.dtype))
 
