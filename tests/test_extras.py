@@ -13,7 +13,7 @@ print({"pandas", "sklearn", "matplotlib"} & sys.modules.keys())
 
 def test_a_first_fit_prints_its_terms_and_loads_no_extra():
     *table, extras = subprocess.check_output([sys.executable, "-c", FIRST_USE]).splitlines()
-    assert [line.split() for line in table[-2:]] == [[b"intercept", b"1"], [b"feature0", b"2"]]
+    assert [line.split() for line in table[-2:]] == [[b"intercept", b"1"], [b"x0", b"2"]]
     assert extras == b"set()"
 
 

@@ -32,6 +32,12 @@ class Basis(Pytree):
     kept: Array
     rotated: Array
 
+    @classmethod
+    def blank(cls, design: Design) -> "Basis":
+        """One that determines nothing, for a loop to start from."""
+        zero = jnp.zeros((design.n_columns, design.n_columns), design.dtype)
+        return cls(zero, zero, zero, jnp.zeros(design.n_columns, bool), jnp.array(False))
+
     @property
     def rank(self) -> Array:
         return self.kept.sum(dtype=jnp.int32)

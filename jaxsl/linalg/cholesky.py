@@ -49,8 +49,18 @@ def bare_inverse_root(matrix: Array) -> InverseRoot:
 
 def solve_definite(matrix: Array, vector: Array) -> Array:
     """Solve with the nearest shift of `matrix` that is definite; a zero column gets zero."""
+    return solve_with_pivot(matrix, vector)[0]
+
+
+def solve_with_pivot(matrix: Array, vector: Array) -> tuple[Array, Array]:
+    """`solve_definite`, and the least share of a column that those before it do not explain."""
     lower, scale = _factorise(matrix, epsilon(matrix))
-    return scale * cho_solve((lower, True), scale * vector)
+    return scale * cho_solve((lower, True), scale * vector), jnp.diagonal(lower).min() ** 2
+
+
+def is_faint(pivot: Array) -> Array:
+    """Whether a solve with this least pivot keeps only a third of the digits."""
+    return pivot < epsilon(pivot) ** (2 / 3)
 
 
 def solve_symmetric(matrix: Array, vector: Array) -> Array:

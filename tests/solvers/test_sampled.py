@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
@@ -78,6 +80,18 @@ def test_it_reaches_the_minimiser(dtype, kind):
     result = sl.fit(sl.LogisticRegression(), X, y, sample_weight=weight)
     coef, scale = newton_reference(X, y, weight)
     assert_close(result.params.coef * scale, coef * scale, 2e-4, 2e-8)
+
+
+@given(seed=st.integers(0, 10_000), n_far=st.integers(1, 3), power=st.integers(3, 6))
+def test_far_rows_on_their_own_side_leave_the_fit_of_the_others(dtype, seed, n_far, power):
+    rng, truth = np.random.default_rng(seed), np.array([1, -0.5, 0.3, 0.2, 0])
+    X, weight = rng.normal(size=(300, 5)), np.arange(300) >= n_far
+    y = rng.random(300) < expit(X @ truth)
+    coef, _ = newton_reference(X, y, weight)
+    X[:n_far] = 10**power * (X[:n_far] + 3 * coef)
+    y[:n_far] = X[:n_far] @ coef > 0
+    assume(np.abs(X[:n_far] @ coef).min() > 100)
+    assert_close(sl.fit(sl.LogisticRegression(), X, y).params.coef, coef)
 
 
 def test_it_takes_few_passes_on_plain_data(dtype):

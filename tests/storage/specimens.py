@@ -29,8 +29,8 @@ COUNTS = np.round(REAL)
 TWO = (REAL + ROWS % 3 > 3.4).astype(int)
 THREE = np.array(["low", "mid", "<b>tôp</b>"])[np.digitize(REAL, [2.1, 3.0])]
 FRAME = pd.DataFrame({"dose": X[:, 0], "site": np.array(["b", "a", "é"])[ROWS % 3]})
-ANGLES = np.linspace(0, 2 * np.pi, 8, endpoint=False)
-SHAPES = np.stack([np.c_[np.cos(ANGLES), (1 + row / 4) * np.sin(ANGLES)] for row in ROWS])
+# With no symmetry, so that rounding decides no match.
+SHAPES = np.sin(np.arange(1, len(ROWS) * 16 + 1) ** 2).reshape(-1, 8, 2)
 
 
 def log_cosh(score, y):

@@ -163,7 +163,7 @@ class NewtonPass(Stage):
             return self._shortened(FRACTIONS[report.improves.argmax()])
         if not is_settled and np.finfo(report.values.dtype).eps < shortest < np.inf:
             return self._shortened(FRACTIONS[-2] / 16)
-        status = Status.CONVERGED if is_settled else Status.STALLED
+        status = Status.CONVERGED if is_settled and report.resolved else Status.STALLED
         return Ending(np.asarray(self.probe.base), status, self.n_iter, report.values[-1], change)
 
     def _onward(
@@ -178,7 +178,7 @@ class NewtonPass(Stage):
         for holds, status in (
             (not peaks.overlaps or (recedes and has_settled), Status.SEPARATED),
             (not np.isfinite(decrement), Status.NONFINITE),
-            (idle and change <= LONG_STEP, Status.CONVERGED),
+            (idle and change <= LONG_STEP and report.resolved, Status.CONVERGED),
             (idle >= _PATIENCE, Status.STALLED),
             (self.n_iter + 1 >= max_iter, Status.MAX_ITER),
         ):

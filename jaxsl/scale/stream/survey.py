@@ -16,7 +16,7 @@ from jaxsl.core.model import Solution
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info
 from jaxsl.linalg.basis import Basis
-from jaxsl.linalg.cholesky import solve_definite
+from jaxsl.linalg.cholesky import is_faint, solve_with_pivot
 from jaxsl.models.linear import Anchor, Linear
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.lasso.quadratic import Quadratic, minimise_quadratic
@@ -83,6 +83,7 @@ class Report(NamedTuple):
         improves: at each of `FRACTIONS`.
         rounding: a decrement this small is lost in the rounding of the objective.
         bound: on the next step's `Peaks.change`.
+        resolved: whether the Hessian is far enough from singular for a small decrement to count.
     """
 
     values: Array
@@ -91,6 +92,7 @@ class Report(NamedTuple):
     decrement: Array
     rounding: Array
     bound: Array
+    resolved: Array
 
 
 def centred_problem(model: Linear, data: Dataset, anchor: Anchor | None) -> LinearProblem:
@@ -164,9 +166,10 @@ def assess(
     gradient = sums.gradient + root.T @ (root @ end)
     hessian = sums.hessian + jnp.kron(root.T @ root, jnp.eye(end.shape[1], dtype=end.dtype))
     if model.l1 is None:
-        step = -solve_definite(hessian, gradient.ravel()).reshape(end.shape)
-        step = problem.rows.without_shifts(step)
+        uphill, pivot = solve_with_pivot(hessian, gradient.ravel())
+        step, resolved = problem.rows.without_shifts(-uphill.reshape(end.shape)), ~is_faint(pivot)
     else:
+        resolved = jnp.array(True)
         step = _proximal_target(LassoProblem(problem, l1), end, gradient, hessian) - end
     unit = sizes.score_unit
     negligible = eps**0.25 * LONG_STEP * unit
@@ -179,6 +182,7 @@ def assess(
         decrement=-inner(gradient, step) - _rise(l1, end, step),
         rounding=sizes.rounding(magnitude),
         bound=safe_divide(peaks.row_length * jnp.linalg.norm(step, axis=0).max(), unit),
+        resolved=resolved,
     )
 
 

@@ -1,25 +1,27 @@
 """Newton's method on all the rows of a linear problem, in a well-conditioned basis."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon, inner
+from jaxsl.core.batching import only_if, repeat_while, select
+from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import Basis, find_basis
-from jaxsl.linalg.cholesky import solve_definite
+from jaxsl.linalg.cholesky import is_faint, solve_with_pivot
 from jaxsl.linalg.design import Design
 from jaxsl.solvers.line_search import Line, LineSearch, Trial
 from jaxsl.solvers.linear.damping import FIRST_DAMPING, damped_curvature, next_damping
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import LONG_STEP, Sizes
 from jaxsl.solvers.linear.separation import can_separate, recedes, separates, with_separation
-from jaxsl.solvers.loop import Run, first_status, iterate
+from jaxsl.solvers.loop import RUNNING, Run, first_status, iterate
 
 _PATIENCE = 8
+_MAX_BASES = 8
 
 
 class _Memory(NamedTuple):
@@ -27,6 +29,16 @@ class _Memory(NamedTuple):
     damping: Array
     decrement: Array
     idle: Array
+    outgrown: Array
+
+
+class _Stage(NamedTuple):
+    """A run, its latest basis, and the row weights for the next."""
+
+    run: Run
+    basis: Basis
+    weight: Array
+    n_bases: Array
 
 
 class _Step(NamedTuple):
@@ -38,15 +50,59 @@ class _Step(NamedTuple):
     value: Array
     decrement: Array
     sizes: Sizes
+    pivot: Array
 
 
 def exact_newton(
     problem: LinearProblem, run: Run, line_search: LineSearch, tol: ArrayLike, max_iter: int
 ) -> tuple[Run, Array]:
-    """Continue `run` until a step changes no score by more than `tol`; also give the rank."""
-    basis = find_basis(problem.design, problem.shares, problem.ridge)
-    design = basis.express(problem.design)
-    eps, first_value = epsilon(run.x), jnp.abs(run.value)
+    """Continue `run` until a step changes no score by more than `tol`; also give the rank.
+
+    The first basis counts all the rows alike. A far-off row can rule it and then lose its
+    curvature, so a Hessian that is nearly singular calls for a basis that weighs rows as it does.
+    """
+    first_value = jnp.abs(run.value)
+
+    def in_next_basis(last: _Stage) -> _Stage:
+        basis, run = find_basis(problem.design, last.weight, problem.ridge), last.run
+        # Rows that have lost their curvature still determine the directions that they did.
+        is_whole = (basis.rank >= last.basis.rank) & jnp.isfinite(basis.matrix).all()
+        is_usable = (last.n_bases == 0) | is_whole
+        basis = select(is_usable, basis, last.basis)
+        n_bases = jnp.where(is_usable, last.n_bases + 1, _MAX_BASES)
+        advance = _stepper(problem, basis, line_search, tol, first_value, n_bases < _MAX_BASES)
+        coordinates = basis.inverse @ problem.rows.without_shifts(run.x)
+        run = run.replace(
+            status=first_status((run.memory.outgrown, RUNNING), otherwise=run.status),
+            memory=run.memory._replace(coordinates=coordinates, outgrown=jnp.array(False)),
+        )
+        run = iterate(advance, run, max_iter)
+        return _Stage(run, basis, _reweighted(problem, run.x, last.weight), n_bases)
+
+    damping, decrement = (jnp.full_like(run.value, x) for x in (FIRST_DAMPING, jnp.inf))
+    memory = _Memory(run.x, damping, decrement, jnp.int32(0), jnp.array(False))
+    blank = Basis.blank(problem.design)
+    start = _Stage(run.replace(memory=memory), blank, problem.shares, jnp.int32(0))
+    end = repeat_while(lambda s: (s.n_bases == 0) | s.run.memory.outgrown, in_next_basis, start)
+    return with_separation(problem, end.run.replace(memory=None)), end.basis.rank
+
+
+def _reweighted(problem: LinearProblem, x: Array, last: Array) -> Array:
+    """The rows' curvatures, but no row loses more than half the digits of its `last` share."""
+    terms = problem.rows.terms(problem.scores(x), problem.y, problem.shares)
+    weight = jnp.abs(terms.diagonal).mean(axis=1)
+    return jnp.maximum(weight, epsilon(x) ** 0.5 * weight.sum() * (last / last.sum()))
+
+
+def _stepper(
+    problem: LinearProblem,
+    basis: Basis,
+    line_search: LineSearch,
+    tol: ArrayLike,
+    first_value: Array,
+    can_outgrow: Array,
+) -> Callable[[Run, Array], Run]:
+    design, eps = basis.express(problem.design), epsilon(first_value)
 
     def advance(run: Run, active: Array) -> Run:
         last: _Memory = run.memory
@@ -79,27 +135,23 @@ def exact_newton(
                 return separates(problem, x) | (has_settled & endless)
 
             separated = only_if(active & is_long & is_flat, proof, separated)
+        is_finite = jnp.isfinite(step.decrement + step.value)
+        outgrown = can_outgrow & is_finite & ~separated & is_faint(step.pivot)
         status = first_status(
-            (~jnp.isfinite(step.decrement + step.value), Status.NONFINITE),
+            (~is_finite, Status.NONFINITE),
             (separated, Status.SEPARATED),
+            (outgrown, Status.STALLED),
             (optimality <= tol, Status.CONVERGED),
             ((at_floor | (stuck & (step.decrement <= rounding))) & ~is_long, Status.CONVERGED),
             (stuck, Status.STALLED),
         )
         damping = next_damping(last.damping, trial.step)
-        memory = _Memory(coordinates, damping, step.decrement, idle)
+        memory = _Memory(coordinates, damping, step.decrement, idle, outgrown)
         return run.replace(
             x=x, value=trial.value, optimality=optimality, status=status, memory=memory
         )
 
-    memory = _Memory(
-        coordinates=basis.inverse @ problem.rows.without_shifts(run.x),
-        damping=jnp.full_like(run.value, FIRST_DAMPING),
-        decrement=jnp.full_like(run.value, jnp.inf),
-        idle=jnp.int32(0),
-    )
-    run = iterate(advance, run.replace(memory=memory), max_iter).replace(memory=None)
-    return with_separation(problem, run), basis.rank
+    return advance
 
 
 def _newton_step(
@@ -120,11 +172,15 @@ def _newton_step(
     penalised = root @ coordinates
     gradient += root.T @ penalised
     hessian += jnp.kron(root.T @ root, jnp.eye(gradient.shape[1], dtype=gradient.dtype))
-    direction = -solve_definite(hessian, gradient.ravel()).reshape(gradient.shape)
-    direction = problem.rows.without_shifts(direction)
+    uphill, pivot = solve_with_pivot(hessian, gradient.ravel())
+    # A direction that has faded may have been hiding those that the basis dropped.
+    own = jnp.diagonal(hessian).reshape(gradient.shape).sum(axis=1)
+    faded = safe_divide(own.min(where=basis.kept, initial=jnp.inf), own.max())
+    pivot = jnp.where(basis.kept.all(), pivot, jnp.minimum(pivot, faded))
+    direction = problem.rows.without_shifts(-uphill.reshape(gradient.shape))
     change = design.per_row(lambda block: block.matvec(direction))
     value = loss + jnp.sum(penalised**2) / 2
-    return _Step(direction, scores, change, value, -inner(gradient, direction), sizes)
+    return _Step(direction, scores, change, value, -inner(gradient, direction), sizes, pivot)
 
 
 def _line(problem: LinearProblem, step: _Step, x: Array, direction: Array) -> Line:
