@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import reprlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, dataclass_transform
 
@@ -90,7 +89,9 @@ def require_instance(name: str, value: object, kind: type, wanted: str) -> None:
     if isinstance(value, type) and issubclass(value, kind):
         raise TypeError(f"{name} must be an instance: write {value.__name__}(), with brackets.")
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
+        package = type(value).__module__.partition(".")[0]
+        given = type(value).__name__ + f" from {package}" * (package != "builtins")
+        raise TypeError(f"{name} must be {wanted}, not {given}.")
 
 
 def _register(cls: type) -> None:

@@ -10,7 +10,7 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Task
 from jaxsl.core.status import Info, Status
 from jaxsl.inputs.columns import as_columns
-from jaxsl.linalg.basis import Basis
+from jaxsl.linalg.basis import RANK_ROUNDINGS, Basis
 from jaxsl.models.linear import Anchor, Linear
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.stage import Answer, Stage, rows_that_fit
@@ -27,6 +27,7 @@ from jaxsl.scale.stream.survey import (
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Iterative
 from jaxsl.solvers.linear.damping import FIRST_DAMPING
+from jaxsl.solvers.linear.newton import MAX_BASES
 from jaxsl.solvers.linear.rows import LONG_STEP
 
 _PATIENCE = 8
@@ -66,7 +67,7 @@ class Reference(NamedTuple):
 class Ending(NamedTuple):
     """Where the steps stopped."""
 
-    coordinates: np.ndarray
+    x: np.ndarray
     status: Status
     n_iter: int
     value: Any
@@ -82,6 +83,7 @@ class NewtonPass(Stage):
         decrement, rounding: as reported at the probe's base.
         first_value: the objective at the best constant score.
         n_iter: the steps before this one. Step -1 goes from that constant to the pilot's answer.
+        n_bases, is_rough: how often the basis has been renewed, and whether the step predates that.
         idle: how many steps in a row have gained nothing but rounding.
     """
 
@@ -95,6 +97,8 @@ class NewtonPass(Stage):
     first_value: float = 0.0
     n_iter: int = -1
     idle: int = 0
+    n_bases: int = 0
+    is_rough: bool = False
 
     @classmethod
     def towards(cls, start: Any, null: Any, reference: Reference, basis: Basis) -> Self:
@@ -124,7 +128,7 @@ class NewtonPass(Stage):
         counts = np.array([end.status, end.n_iter], np.int32)
         figures = np.array([end.value, end.optimality], layout.dtype)
         info, origin = jax.device_put((Info(*counts, *figures), self.reference.origin))
-        return Answer(solution_at(*self._problem(model, layout), end.coordinates, info), origin)
+        return Answer(solution_at(*self._problem(model, layout), end.x, info), origin)
 
     def advance(self, model: Linear, layout: Layout, limits: Iterative) -> Self | Ending:
         """Judge the step by the totals."""
@@ -136,9 +140,10 @@ class NewtonPass(Stage):
         if self.n_iter < 0:
             return self._after_pilot(report, peaks, limits.max_iter, tol)
         change = float(peaks.change) / self.fraction
-        if change <= tol and np.isfinite(report.values[0]):
+        is_short = change <= tol and np.isfinite(report.values[0])
+        if is_short and not self.is_rough:
             return self._at_end(report, Status.CONVERGED, change)
-        if report.improves[0]:
+        if report.improves[0] or (self.is_rough and (is_short or self._is_settled(change))):
             return self._onward(report, peaks, change, limits.max_iter, tol)
         return self._back(report, change)
 
@@ -157,41 +162,63 @@ class NewtonPass(Stage):
 
     def _back(self, report: Report, change: float) -> Self | Ending:
         """The step was no improvement: try a shorter one, unless only rounding is left."""
-        is_settled = self.decrement <= self.rounding and change <= LONG_STEP
+        is_settled = self._is_settled(change)
         shortest = change * self.fraction * FRACTIONS[-2]
         if not is_settled and report.improves[:-1].any():
             return self._shortened(FRACTIONS[report.improves.argmax()])
         if not is_settled and np.finfo(report.values.dtype).eps < shortest < np.inf:
             return self._shortened(FRACTIONS[-2] / 16)
-        status = Status.CONVERGED if is_settled and report.resolved else Status.STALLED
-        return Ending(np.asarray(self.probe.base), status, self.n_iter, report.values[-1], change)
+        status = Status.CONVERGED if is_settled else Status.STALLED
+        return self._ending(self.probe.base, status, self.n_iter, report.values[-1], change)
 
     def _onward(
         self, report: Report, peaks: Peaks, change: float, max_iter: int, tol: float
     ) -> Self | Ending:
         """Stand at the end of the step, which moved the scores by `change`."""
         decrement, rounding = float(report.decrement), float(report.rounding)
-        idle = self.idle + 1 if 0.8 * self.decrement <= decrement <= rounding else 0
+        outgrown = not report.resolved and self.n_bases < MAX_BASES
+        is_idle = 0.8 * self.decrement <= decrement <= rounding and not (outgrown or self.is_rough)
+        idle = self.idle + 1 if is_idle else 0
         # The coefficients that stay finite should reach their limits first.
         has_settled = decrement <= np.finfo(report.values.dtype).eps ** 0.5 * self.first_value
         recedes = peaks.rises and not peaks.falls and change > LONG_STEP
         for holds, status in (
             (not peaks.overlaps or (recedes and has_settled), Status.SEPARATED),
             (not np.isfinite(decrement), Status.NONFINITE),
-            (idle and change <= LONG_STEP and report.resolved, Status.CONVERGED),
+            (idle and change <= LONG_STEP, Status.CONVERGED),
             (idle >= _PATIENCE, Status.STALLED),
             (self.n_iter + 1 >= max_iter, Status.MAX_ITER),
         ):
             if holds:
                 return self._at_end(report, status, change)
         probe, n_iter = report.following, self.n_iter + 1
-        if report.bound <= tol:
+        if report.bound <= tol and not outgrown:
             # The last step is too short to be worth another pass.
             at, value = np.add(probe.base, probe.step), report.values[0] - decrement / 2
-            return Ending(at, Status.CONVERGED, n_iter + 1, value, float(report.bound))
+            return self._ending(at, Status.CONVERGED, n_iter + 1, value, float(report.bound))
         probe = probe if self.fraction == 1 else probe._replace(damping=self.probe.damping)
         moved = replace(self, probe=probe, totals=None, fraction=1.0, n_iter=n_iter, idle=idle)
-        return replace(moved, decrement=decrement, rounding=rounding)
+        moved = replace(moved, decrement=decrement, rounding=rounding, is_rough=False)
+        return moved._rebased(np.asarray(report.hessian)) if outgrown else moved
+
+    def _is_settled(self, change: float) -> bool:
+        return self.decrement <= self.rounding and change <= LONG_STEP
+
+    def _rebased(self, hessian: np.ndarray) -> Self:
+        """In a basis that whitens `hessian`, as far as its rounding allows."""
+        (size, n_outputs), dtype = self.probe.base.shape, self.probe.base.dtype
+        kept = np.ix_(self.basis.kept, self.basis.kept)
+        gram = np.einsum("ikjk->ij", hessian.reshape(2 * (size, n_outputs)))[kept]
+        values, vectors = np.linalg.eigh(gram.astype(float))
+        lengths = np.sqrt(np.maximum(values / values[-1], RANK_ROUNDINGS * np.finfo(dtype).eps))
+        forth, back = np.eye(size), np.eye(size)
+        forth[kept], back[kept] = vectors / lengths, (vectors * lengths).T
+        matrix = (np.asarray(self.basis.matrix) @ forth).astype(dtype)
+        coordinates = self.basis.inverse, self.probe.base, self.probe.step
+        inverse, base, step = ((back @ np.asarray(part)).astype(dtype) for part in coordinates)
+        basis = self.basis.replace(matrix=matrix, inverse=inverse, rotated=np.array(True))
+        probe = self.probe._replace(base=base, step=step)
+        return replace(self, basis=basis, probe=probe, n_bases=self.n_bases + 1, is_rough=True)
 
     def _shortened(self, by: float) -> Self:
         raised = (4 * self.probe.damping / max(by, FIRST_DAMPING)).clip(FIRST_DAMPING, 1)
@@ -201,8 +228,11 @@ class NewtonPass(Stage):
         return replace(self, probe=probe, totals=None, fraction=float(by * self.fraction))
 
     def _at_end(self, report: Report, status: Status, optimality: float) -> Ending:
-        at = np.asarray(report.following.base)
-        return Ending(at, status, self.n_iter + 1, report.values[0], optimality)
+        at = report.following.base
+        return self._ending(at, status, self.n_iter + 1, report.values[0], optimality)
+
+    def _ending(self, coordinates: Any, *outcome: Any) -> Ending:
+        return Ending(np.asarray(self.basis.matrix) @ coordinates, *outcome)
 
     def _problem(self, model: Linear, layout: Layout) -> tuple[Any, ...]:
         row = self.reference.mean_row(model, layout)

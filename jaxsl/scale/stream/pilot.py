@@ -119,7 +119,7 @@ def _pilot_fit(
     if ending.status == Status.SEPARATED and ending.value > 0.01 * start.null_value:
         # In part only, as by an indicator. The rows left out may well pull its coefficient back.
         ending = minimise(model.replace(l2=model.l2 + start.prior))
-    return np.asarray(basis.matrix) @ ending.coordinates
+    return ending.x
 
 
 def _admit(model: Linear, layout: Layout, table: np.ndarray) -> Admitted:

@@ -92,6 +92,7 @@ class Report(NamedTuple):
     decrement: Array
     rounding: Array
     bound: Array
+    hessian: Array
     resolved: Array
 
 
@@ -182,15 +183,16 @@ def assess(
         decrement=-inner(gradient, step) - _rise(l1, end, step),
         rounding=sizes.rounding(magnitude),
         bound=safe_divide(peaks.row_length * jnp.linalg.norm(step, axis=0).max(), unit),
+        hessian=hessian,
         resolved=resolved,
     )
 
 
 @compiled
 def solution_at(
-    model: Linear, mean: Dataset, anchor: Anchor | None, basis: Basis, at: Array, info: Info
+    model: Linear, mean: Dataset, anchor: Anchor | None, basis: Basis, x: Array, info: Info
 ) -> Solution:
-    problem, x = centred_problem(model, mean, anchor), basis.matrix @ at
+    problem = centred_problem(model, mean, anchor)
     if model.l1 is None:
         return model.solution(problem, mean, x, info.replace(rank=basis.rank))
     x = LassoProblem(problem, _l1(model, problem)).levelled(x)

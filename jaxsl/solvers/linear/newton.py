@@ -21,7 +21,7 @@ from jaxsl.solvers.linear.separation import can_separate, recedes, separates, wi
 from jaxsl.solvers.loop import RUNNING, Run, first_status, iterate
 
 _PATIENCE = 8
-_MAX_BASES = 8
+MAX_BASES = 8
 
 
 class _Memory(NamedTuple):
@@ -69,8 +69,8 @@ def exact_newton(
         is_whole = (basis.rank >= last.basis.rank) & jnp.isfinite(basis.matrix).all()
         is_usable = (last.n_bases == 0) | is_whole
         basis = select(is_usable, basis, last.basis)
-        n_bases = jnp.where(is_usable, last.n_bases + 1, _MAX_BASES)
-        advance = _stepper(problem, basis, line_search, tol, first_value, n_bases < _MAX_BASES)
+        n_bases = jnp.where(is_usable, last.n_bases + 1, MAX_BASES)
+        advance = _stepper(problem, basis, line_search, tol, first_value, n_bases < MAX_BASES)
         coordinates = basis.inverse @ problem.rows.without_shifts(run.x)
         run = run.replace(
             status=first_status((run.memory.outgrown, RUNNING), otherwise=run.status),

@@ -41,6 +41,13 @@ def test_other_batches_and_other_rows_compile_nothing_more(rng):
     np.testing.assert_array_equal(coefficients(again), coefficients(first))
 
 
+def test_far_rows_on_their_own_side_leave_the_fit_of_the_others(dtype, rng):
+    X, y = logistic_rows(rng)
+    peer = sm.Logit(y[2:], sm.add_constant(X[2:])).fit(disp=False, tol=1e-14)
+    X[:2], y[:2] = 1e6 * np.array([[2, -1, 1], [1, 3, -1]]), [True, False]
+    assert_close(coefficients(fit_stream(LOGISTIC, Source(X, y))), peer.params, 1e-5, 1e-9)
+
+
 def test_separation_is_judged_on_all_the_rows(dtype, rng):
     X, y = logistic_rows(rng)
     with pytest.warns(sl.SeparationWarning):
