@@ -150,12 +150,14 @@ def softmax():
 
     model = LogisticRegression(C=1 / (l2 * len(X)), solver="newton-cg")
     yield peer("scikit-learn newton-cg", lambda _: model.fit(X, y), record, 0)
-    yield ours(
-        "jaxsl, to convergence",
-        lambda: sl.fit(sl.SoftmaxRegression(l2=l2), X, y).params,
-        lambda params: objective(params.coef, params.intercept) - reached[0],
-        0,
-    )
+    for tol in (None, 0.01, 0.1):
+        softmax = sl.SoftmaxRegression(l2=l2, solver=sl.solvers.Auto(tol=tol))
+        yield ours(
+            f"jaxsl, {tol or 'to convergence'}",
+            lambda softmax=softmax: sl.fit(softmax, X, y).params,
+            lambda params: objective(params.coef, params.intercept) - reached[0],
+            0,
+        )
 
 
 CASES = [large, growth, many_small, sweep, adult, softmax]

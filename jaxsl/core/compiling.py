@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import jax
 
+from jaxsl.core.lines import Lines
 from jaxsl.core.precision import full_precision
 from jaxsl.core.tracing import is_eager
 
 T = TypeVar("T")
 
-# XLA's older CPU code generator takes half the time, for code as fast. Later releases lack it.
+# XLA's older CPU code generator, which later releases lack, takes half the time. Its code is as
+# fast, except for the gathers of a sparse product.
 _OPTIONS = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ <= (0, 10, 2) else {}
 
 
@@ -24,7 +26,8 @@ def compiled(function: Callable[..., T], static: tuple[str, ...] = ()) -> Callab
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> T:
-        return (outermost if is_eager() else inner)(*args, **kwargs)
+        has_options = is_eager() and not _holds_sparse(args)
+        return (outermost if has_options else inner)(*args, **kwargs)
 
     return call
 
@@ -37,3 +40,10 @@ def compiled_with(*static: str) -> Callable[[Callable[..., T]], Callable[..., T]
 def compiled_for_each(function: Callable[[Any, Any], T]) -> Callable[[Any, Any], T]:
     """`function(shared, entry)`, compiled for a batch of entries and traced once for any size."""
     return compiled(jax.vmap(jax.jit(function), (None, 0)))
+
+
+def _holds_sparse(tree: Any) -> bool:
+    def is_lines(node: Any) -> bool:
+        return isinstance(node, Lines)
+
+    return any(map(is_lines, jax.tree.leaves(tree, is_lines)))

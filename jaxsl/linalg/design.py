@@ -7,7 +7,6 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jaxsl.core.parts import count_parts, scan_parts
 from jaxsl.core.pytree import Pytree, static
@@ -102,14 +101,18 @@ class Design(Pytree):
 
     def gram(self, weight: Array) -> Array:
         """`X' diag(weight) X`."""
-        if self.basis is not None:
-            return _gram(self.dense(), weight)
-        return _gram(self._centred(), weight, 1 if self.intercept else None)
+        matrix = self._centred() if self.basis is None else self.dense()
+        gram = (matrix * weight[:, None]).T @ matrix
+        if self.basis is not None or not self.intercept:
+            return gram
+        return _bordered(gram, weight @ matrix, weight.sum())
 
     def scaled_gram(self, scale: Array, weight: Array) -> Array:
-        """`scaled(scale).gram(weight)`, for a design that has no basis."""
-        matrix = _capped(self._centred() * scale[None, int(self.intercept) :])
-        return _gram(matrix, weight, scale[0] if self.intercept else None)
+        """`scaled(scale).gram(weight)` in one copy, with no basis and no derivative in `weight`."""
+        root, first = jnp.sqrt(weight), int(self.intercept)
+        matrix = _capped(self._centred() * scale[None, first:]) * root[:, None]
+        gram, ones = matrix.T @ matrix, scale[0] * root
+        return _bordered(gram, ones @ matrix, ones @ ones) if self.intercept else gram
 
     def block_gram(self, weight: Array) -> Array:
         """The sum of `kron(outer(x, x), weight)` over rows, for a (K, K) weight on each."""
@@ -285,13 +288,9 @@ class ByColumn(Design):
         return self.values.T
 
 
-def _gram(matrix: Array, weight: Array, constant: ArrayLike | None = None) -> Array:
-    """After a first column that is `constant`, which to write out would cost another copy."""
-    gram = (matrix * weight[:, None]).T @ matrix
-    if constant is None:
-        return gram
-    border = constant * jnp.concatenate([constant * weight.sum(keepdims=True), weight @ matrix])
-    return jnp.vstack([border, jnp.hstack([border[1:, None], gram])])
+def _bordered(gram: Array, border: Array, corner: Array) -> Array:
+    """With the intercept's row and column. To write out its ones would copy the block again."""
+    return jnp.block([[corner, border], [border[:, None], gram]])
 
 
 def _capped(matrix: Array) -> Array:

@@ -89,8 +89,12 @@ def exact_newton(
 
 def _reweighted(problem: LinearProblem, x: Array, last: Array) -> Array:
     """The rows' curvatures, but no row loses more than half the digits of its `last` share."""
-    terms = problem.rows.terms(problem.scores(x), problem.y, problem.shares)
-    weight = jnp.abs(terms.diagonal).mean(axis=1)
+
+    def visit(block: Design, shares: Array, rows: Any) -> tuple[Any, Array]:
+        terms = problem.rows.terms(with_offset(block.matvec(x), rows[1]), rows[0], shares)
+        return (), jnp.abs(terms.diagonal).mean(axis=1)
+
+    weight = problem.design.scan(visit, problem.shares, (problem.y, problem.offset))[1]
     return jnp.maximum(weight, epsilon(x) ** 0.5 * weight.sum() * (last / last.sum()))
 
 
