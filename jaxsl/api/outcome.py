@@ -19,7 +19,7 @@ _MAX_LISTED = 10
 _EXPLANATIONS = {
     Status.MAX_ITER: "the solver ran out of steps. Raise max_iter, or use the default solver.",
     Status.STALLED: (
-        "no step improves the objective, but the gradient is not yet small. Check that the "
+        "the solver can go no further, but it has not reached the minimum. Check that the "
         "objective is smooth, rescale the columns, or use float64."
     ),
     Status.NONFINITE: (

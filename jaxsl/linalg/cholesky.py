@@ -5,7 +5,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxsl.core.batching import repeat_while
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.pytree import Pytree
 
 # Up to this size a loop is as quick as LAPACK, which takes a fifth of a second to load.
@@ -53,9 +53,14 @@ def solve_definite(matrix: Array, vector: Array) -> Array:
 
 
 def solve_with_pivot(matrix: Array, vector: Array) -> tuple[Array, Array]:
-    """`solve_definite`, and the least share of a column that those before it do not explain."""
+    """`solve_definite`, and the least pivot that the matrix has shown with its columns scaled.
+
+    Cholesky's own can hide a weak direction. The solution leans that way, so it counts as one too.
+    """
     lower, scale = _factorise(matrix, epsilon(matrix))
-    return scale * cho_solve((lower, True), scale * vector), jnp.diagonal(lower).min() ** 2
+    solution = cho_solve((lower, True), scale * vector)
+    along = inner(solution, scale * vector) / inner(solution, solution)
+    return scale * solution, jnp.fmin(jnp.diagonal(lower).min() ** 2, along)
 
 
 def is_faint(pivot: Array) -> Array:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
@@ -82,16 +82,29 @@ def test_it_reaches_the_minimiser(dtype, kind):
     assert_close(result.params.coef * scale, coef * scale, 2e-4, 2e-8)
 
 
-@given(seed=st.integers(0, 10_000), n_far=st.integers(1, 3), power=st.integers(3, 6))
-def test_far_rows_on_their_own_side_leave_the_fit_of_the_others(dtype, seed, n_far, power):
+def with_far_rows(seed, n_far, power):
     rng, truth = np.random.default_rng(seed), np.array([1, -0.5, 0.3, 0.2, 0])
     X, weight = rng.normal(size=(300, 5)), np.arange(300) >= n_far
     y = rng.random(300) < expit(X @ truth)
     coef, _ = newton_reference(X, y, weight)
     X[:n_far] = 10**power * (X[:n_far] + 3 * coef)
     y[:n_far] = X[:n_far] @ coef > 0
+    return X, y, coef
+
+
+@given(seed=st.integers(0, 10_000), n_far=st.integers(1, 3), power=st.integers(3, 6))
+@example(seed=1011, n_far=3, power=6)  # Two rows' scores dwarf the change in the third's.
+@example(seed=138, n_far=1, power=5)  # Cholesky's pivots hide the weak direction.
+def test_far_rows_on_their_own_side_leave_the_fit_of_the_others(dtype, seed, n_far, power):
+    X, y, coef = with_far_rows(seed, n_far, power)
     assume(np.abs(X[:n_far] @ coef).min() > 100)
     assert_close(sl.fit(sl.LogisticRegression(), X, y).params.coef, coef)
+
+
+def test_a_gradient_that_far_rows_make_small_does_not_pass_for_convergence():
+    X, y, _ = with_far_rows(seed=2, n_far=3, power=7)
+    with pytest.warns(sl.ConvergenceWarning, match="has not reached the minimum"):
+        sl.fit(sl.LogisticRegression(solver=sl.solvers.LBFGS()), X, y)
 
 
 def test_it_takes_few_passes_on_plain_data(dtype):

@@ -20,6 +20,7 @@ from jaxsl.solvers.point import Evaluate, Point
 
 Map = Callable[[Array], Array]
 _DIAGNOSIS_STEPS = 100
+_NEARBY = 1 / 16
 
 
 def descend_in_coordinates(
@@ -64,7 +65,7 @@ def _whitening(problem: LinearProblem) -> tuple[Map, Map, Array | None]:
 
 
 def _diagnosed(problem: LinearProblem, run: Run) -> Run:
-    """A small gradient cannot tell a minimum from separation, so let Newton's method look."""
+    """Let Newton's method look, as a small gradient can mean separation or a far-off row too."""
     if not can_separate(problem) or problem.n_parameters > MAX_DENSE_HESSIAN:
         return with_separation(problem, run)
 
@@ -72,8 +73,14 @@ def _diagnosed(problem: LinearProblem, run: Run) -> Run:
         x = problem.informed_start(None)
         start = Run.start(x, problem.value(x), _DIAGNOSIS_STEPS, keep_history=False)
         end, _ = exact_newton(problem, start, Backtracking(), epsilon(x) ** 0.5, _DIAGNOSIS_STEPS)
-        return end.status == Status.SEPARATED.value
+        # Only a little way toward Newton's answer, since that may be another local minimum.
+        gain = run.value - problem.value(run.x + _NEARBY * (end.x - run.x))
+        allowed = _NEARBY * (10 * run.optimality + epsilon(x) ** 0.5) * jnp.abs(run.value)
+        return first_status(
+            (end.status == Status.SEPARATED.value, Status.SEPARATED),
+            ((run.status == Status.CONVERGED.value) & (gain > allowed), Status.STALLED),
+            otherwise=run.status,
+        )
 
     # After the descent, so that devices never exchange totals for two loops at once.
-    separated = only_if(jnp.isfinite(run.value), probe, jnp.array(False))
-    return run.replace(status=first_status((separated, Status.SEPARATED), otherwise=run.status))
+    return run.replace(status=only_if(jnp.isfinite(run.value), probe, run.status))

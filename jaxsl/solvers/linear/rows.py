@@ -34,13 +34,26 @@ class Sizes(NamedTuple):
     value: Array
     slope: Array
     curvature: Array
-    score: Array
+    mean_score: Array
+    curved_score: Array
 
     @classmethod
     def of(cls, terms: Terms, scores: Array, shares: Array) -> "Sizes":
-        score = weighted(shares / scores.shape[1], scores)
-        parts = (terms.value, terms.slope, terms.diagonal, score)
+        return cls.of_parts(terms.value, terms.slope, terms.diagonal, scores, shares)
+
+    @classmethod
+    def of_parts(
+        cls, value: Array, slope: Array, diagonal: Array, scores: Array, shares: Array
+    ) -> "Sizes":
+        curved = jnp.where(diagonal != 0, diagonal * scores, 0)
+        parts = value, slope, diagonal, weighted(shares / scores.shape[1], scores), curved
         return cls(*(jnp.abs(part).sum() for part in parts))
+
+    @property
+    def score(self) -> Array:
+        """A typical score. Far-off rows that have lost their curvature can rule the plain mean."""
+        is_ruled = self.curved_score < self.mean_score * self.curvature
+        return jnp.where(is_ruled, safe_divide(self.curved_score, self.curvature), self.mean_score)
 
     @property
     def magnitude(self) -> Array:

@@ -63,8 +63,7 @@ class Rows(NamedTuple):
         return self.stiffened(jax.vmap(one_output, 1, 1)(self.slope, self.diagonal) - self.diagonal)
 
     def sizes(self, scores: Array, shares: Array) -> Sizes:
-        parts = self.value, self.slope, self.diagonal, weighted(shares / scores.shape[1], scores)
-        return Sizes(*(jnp.abs(part).sum() for part in parts))
+        return Sizes.of_parts(self.value, self.slope, self.diagonal, scores, shares)
 
 
 def smooth_model(problem: LinearProblem) -> RowModel:
