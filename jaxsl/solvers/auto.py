@@ -1,6 +1,7 @@
 """The default solver, which picks a method from the shape of the problem."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -38,6 +39,9 @@ class Auto(Iterative):
     to `InteriorPoint`, and an L1 penalty to the proximal form of Newton's method.
     """
 
+    # Rows x parameters^2 from which a tall problem takes its curvature from a sample.
+    least_sampled_work: ClassVar[int] = 2**21
+
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
         method = Newton if start.size <= _MAX_NEWTON_PARAMETERS else LBFGS
         solver = method(max_iter=self.max_iter, tol=self.tol, history=self.history)
@@ -67,7 +71,7 @@ class Auto(Iterative):
         if problem.n_parameters > MAX_DENSE_HESSIAN:
             run = sampled(wary=False)
             return run.x, with_separation(problem, run).report()
-        if not _is_small(problem):
+        if not _is_small(problem, self.least_sampled_work):
             quick = sampled(wary=True)
             gave_up = quick.status == Status.STALLED.value
             resumed = quick.replace(status=first_status((gave_up, RUNNING), otherwise=quick.status))
@@ -96,8 +100,11 @@ class Auto(Iterative):
 class Hasty(Auto):
     """`Auto` without its remedies, which are most of what it compiles and are seldom needed.
 
-    Where this converges, `Auto` gives the same answer.
+    Where this converges, `Auto` gives the same answer, to within `tol`.
     """
+
+    # A sample saves milliseconds on one fit of middling size, and takes seconds to compile.
+    least_sampled_work: ClassVar[int] = 2**26
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
         if LeastSquares.serves(problem):
@@ -110,9 +117,9 @@ class Hasty(Auto):
         return run, jnp.int32(problem.design.n_columns)
 
 
-def _is_small(problem: LinearProblem) -> bool:
+def _is_small(problem: LinearProblem, least_work: int) -> bool:
     """Whether Hessians on all the rows cost about as little as a sample's would."""
     rows, columns, size = problem.design.n_rows, problem.design.n_columns, problem.n_parameters
-    tall = rows >= max(2**14, 200 * columns) and rows * size**2 > 2**26
+    tall = rows >= max(2**14, 200 * columns) and rows * size**2 > least_work
     costly = rows * size**2 > 2**27 and rows >= 32 * columns
     return not (tall or costly)
