@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxsl.core.compiling import forget_programs
+
 # Nearly all of a run is compilation, so XLA spends no effort on fast code, unless XLA_FLAGS is set.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ <= (0, 10, 2):
@@ -33,8 +35,10 @@ settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     for item in items:
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("dtype") is np.float64 and item.get_closest_marker("slow_in_float64"):
-            item.add_marker("slow")
+        if parameters.get("dtype") is np.float64:
+            item.add_marker("double")
+            if item.get_closest_marker("slow_in_float64"):
+                item.add_marker("slow")
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
@@ -59,4 +63,5 @@ def rng():
 def _release_compiled_programs():
     """Each one holds memory maps, and a whole run would pass the kernel's limit."""
     yield
+    forget_programs()
     jax.clear_caches()

@@ -10,17 +10,21 @@ from jax import Array, lax
 from jax.tree_util import Partial
 
 from jaxsl.api.outcome import raise_if_invalid, void_unless, warn_unless_converged
-from jaxsl.core.compiling import compiled, compiled_with
+from jaxsl.api.padding import training_padding
+from jaxsl.core.compiling import Padded, compiled, compiled_with
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.fallback import any_wants_fallback, fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.status import Info, Status
+from jaxsl.core.padding import on_device
+from jaxsl.core.status import Info
 from jaxsl.core.tracing import is_eager
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import Admitted, admit
+from jaxsl.solvers.auto import for_one_eager_fit
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.trees import minimize_tree
 
@@ -65,24 +69,33 @@ def fit(
 def fit_admitted(admitted: Admitted, init: Any, key: Array | None) -> Fit:
     model, data, labels, schema = admitted
     data = fittable(model, data)
-    # Outside a transform the status can be read, so remedies are compiled only if they are needed.
-    hasty = is_eager() and model.hasty(data) is not None
-    held, origin, (params, state), info = _fit(model, data, init, key, hasty)
-    if hasty and int(info.status) != Status.CONVERGED:
-        held, origin, (params, state), info = _fit(model, data, init, key, False)
+    with for_one_eager_fit(is_eager()):
+        held, origin, (params, state), info = fallbacks_on_demand(_fit, model, data, init, key)
     used_weights, used_offset = data.weight is not None, data.offset is not None
     return Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
 
 
-@compiled_with("hasty")
-def _fit(
-    model: Model, data: Dataset, init: Any, key: Array | None, hasty: bool
-) -> tuple[Model, Array, Any, Info]:
-    method = (hasty and model.hasty(data)) or model
+def _pad_fit(model: Model, data: Dataset, init: Any, key: Array | None) -> Padded | None:
+    padding = training_padding(model, data)
+    if padding is None:
+        return None
+
+    def unpad(outcome: Any) -> Any:
+        (_, _, (params, state), info), is_wanted = outcome
+        learned = model.padded_solution(params, state, -padding)
+        return on_device((model, data.X.origin, learned, (-padding).of_info(info))), is_wanted
+
+    start = None if init is None else model.padded_solution(init, None, padding)[0]
+    return Padded((model.padded(padding), padding.of_dataset(data), start, key), unpad)
+
+
+@compiled_with(pad=_pad_fit)
+def _fit(model: Model, data: Dataset, init: Any, key: Array | None) -> tuple[Any, Array]:
     # Data that the user's own jit closes over would be constant-folded, for seconds.
-    solution = method.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
-    learned = solution.params, solution.state
-    return model, data.X.origin, *void_unless(data.valid, learned, solution.info)
+    solution = model.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
+    learned, info = void_unless(data.valid, (solution.params, solution.state), solution.info)
+    is_wanted = any_wants_fallback(data.valid, info.status, learned)
+    return (model, data.X.origin, learned, info), is_wanted
 
 
 def minimize(

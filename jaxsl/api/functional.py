@@ -8,10 +8,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxsl.core.compiling import compiled
+from jaxsl.api.padding import query_padding, training_padding, without_rows
+from jaxsl.core.compiling import Padded, compiled, compiled_with
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
+from jaxsl.core.padding import Padding, can_pad
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.schema import Schema
 from jaxsl.inputs.arrays import arranged, rounded, working_dtype
@@ -83,11 +85,26 @@ def _init_params(model: Model, data: Dataset, key: Array | None) -> Any:
     return model.init_params(data, key)
 
 
-@compiled
+def _pad_apply(model: Model, params: Any, X: Columns, offset: Array | None) -> Padded | None:
+    n_rows = X.shape[0]
+    if not (n_rows and model.pads_queries and can_pad(X)):
+        return None
+    padding = query_padding(params, X)
+    return Padded(
+        (model, params, padding.of_matrix(X), padding.of_rows(offset)), without_rows(padding)
+    )
+
+
+@compiled_with(pad=_pad_apply)
 def _apply(model: Model, params: Any, X: Columns, offset: Array | None) -> Array:
     return add_offset(model.apply(params, X), offset)
 
 
-@compiled
+def _pad_objective(model: Model, params: Any, data: Dataset) -> Padded | None:
+    padding = training_padding(model, data)
+    return padding and Padded((model, params, Padding(padding.rows).of_dataset(data)))
+
+
+@compiled_with(pad=_pad_objective)
 def _objective(model: Model, params: Any, data: Dataset) -> Array:
     return poison_unless(data.valid, model.objective(params, data))

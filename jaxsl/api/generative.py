@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled, compiled_with
+from jaxsl.api.padding import pad_queries
+from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
@@ -23,7 +24,7 @@ def class_log_density(result: Fit, X: Any) -> Array:
     -0.9189
     """
     _require_generative("class_log_density", result)
-    return _log_densities(result, admit_queries(result, X, None)[0])
+    return _log_densities(*admit_queries(result, X, None))
 
 
 def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarray]:
@@ -45,8 +46,8 @@ def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarra
     return X, labels.values[np.asarray(y)]
 
 
-@compiled
-def _log_densities(result: Fit, X: Columns) -> Array:
+@compiled_with(pad=pad_queries)
+def _log_densities(result: Fit, X: Columns, offset: None) -> Array:
     def read(one: Any) -> Array:
         return one.model.log_densities(one.params, one._state, X)
 

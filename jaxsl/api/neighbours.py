@@ -2,11 +2,13 @@
 
 from typing import Any
 
-from jaxsl.core.compiling import compiled_with
+from jaxsl.api.padding import pad_queries
+from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.inputs.queries import admit_queries, for_scoring, require_fit
+from jaxsl.models.memory import count_kept_rows
 from jaxsl.models.neighbours import KNN
 from jaxsl.search.nearest import Neighbors
 
@@ -29,9 +31,18 @@ def neighbors(result: Fit, X: Any = None, *, k: int | None = None) -> Neighbors:
         )
     k = result.model.k if k is None else k
     require_count("k", k, 1)
-    return _neighbors(result, None if X is None else admit_queries(result, X, None)[0], k)
+    if X is None:
+        return _neighbors(for_scoring(result), None, None, k)
+    return _neighbors(*admit_queries(result, X, None), k)
 
 
-@compiled_with("k")
-def _neighbors(result: Fit, X: Columns | None, k: int) -> Neighbors:
+def _pad_neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Padded | None:
+    # Padding rows would hide that there are too few real ones.
+    if X is None or k >= count_kept_rows(result.params):
+        return None
+    return pad_queries(result, X, offset, k)
+
+
+@compiled_with("k", pad=_pad_neighbors)
+def _neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Neighbors:
     return result.map(lambda one: one.model.neighbors(one.params, X, k))  # type: ignore[attr-defined]

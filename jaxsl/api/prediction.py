@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled, compiled_with
+from jaxsl.api.padding import pad_queries
+from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.limits import require_row_room
@@ -16,12 +17,12 @@ from jaxsl.inputs.arrays import is_spread
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.inputs.spread import on_host
 
-Reading = Callable[[Fit, Array], Array]
+Reading = Callable[[Fit, Array], Any]
 
 
 def decision_function(result: Fit, X: Any, *, offset: Any = None) -> Array:
     """The scores: (n,), or (n, K) for K classes or outputs."""
-    return _read(_scores, result, *admit_queries(result, X, offset))
+    return _read(*admit_queries(result, X, offset), _scores)
 
 
 def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
@@ -33,12 +34,12 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
     require_fit(result)
     labels, queries = result._labels, admit_queries(result, X, offset)
     if labels is None:
-        return _read(_mean, result, *queries)
-    index = _read(_index, result, *queries)
+        return _read(*queries, _mean)
+    index, label = _read(*queries, _index_and_label)
     if not is_traced(index) and (not is_spread(index) or index.min() < 0):
         _refuse_undecided(np.asarray(on_host(index)))
     if labels.numbers is not None:
-        return _look_up(labels.numbers, index)
+        return label
     if is_traced(index):
         raise TypeError(
             "JAX cannot hold these labels, so predict cannot be traced. Use predict_index, and "
@@ -50,18 +51,18 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
 def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
     """The predicted class's position in `result.classes`, or -1 where a score is NaN."""
     _require_classifier("predict_index", result)
-    return _read(_index, result, *admit_queries(result, X, offset))
+    return _read(*admit_queries(result, X, offset), _index)
 
 
 def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
     """The probability of each of `result.classes`: (n, K), also for two classes."""
     _require_classifier("predict_proba", result)
-    return _read(_probabilities, result, *admit_queries(result, X, offset))
+    return _read(*admit_queries(result, X, offset), _probabilities)
 
 
-@compiled_with("reading")
-def _read(reading: Reading, result: Fit, X: Columns, offset: Array | None) -> Array:
-    def read_one(result: Fit) -> Array:
+@compiled_with("reading", pad=pad_queries)
+def _read(result: Fit, X: Columns, offset: Array | None, reading: Reading) -> Any:
+    def read_one(result: Fit) -> Any:
         scores = result._scores(X, offset)
         work, remedy = "The rows would have {} scores", "pass them in batches"
         require_row_room(work, scores.shape, X, remedy, varies_with=scores)
@@ -86,10 +87,12 @@ def _index(result: Fit, scores: Array) -> Array:
     return result.model.positions(scores)
 
 
-@compiled
-def _look_up(classes: Array, index: Array) -> Array:
-    labels = jnp.take_along_axis(classes, index.clip(0), axis=-1)
-    return jnp.where(index < 0, jnp.nan, labels) if classes.dtype.kind == "f" else labels
+def _index_and_label(result: Fit, scores: Array) -> tuple[Array, Array | None]:
+    index = _index(result, scores)
+    if result._labels is None or (classes := result._labels.numbers) is None:
+        return index, None
+    label = classes[index.clip(0)]
+    return index, jnp.where(index < 0, jnp.nan, label) if classes.dtype.kind == "f" else label
 
 
 def _refuse_undecided(index: np.ndarray) -> None:

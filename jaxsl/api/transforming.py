@@ -4,7 +4,8 @@ from typing import Any
 
 from jax import Array
 
-from jaxsl.core.compiling import compiled
+from jaxsl.api.padding import pad_queries
+from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.inputs.queries import admit_queries
@@ -13,14 +14,14 @@ from jaxsl.models.pipeline import Pipeline
 
 def transform(result: Fit, X: Any) -> Array:
     """The features that a fitted `Pipeline` makes of X and hands to its model."""
-    columns, _ = admit_queries(result, X, offset=0)
+    result, columns, _ = admit_queries(result, X, offset=0)
     if not isinstance(result.model, Pipeline):
         raise TypeError(
             f"transform takes the fit of a Pipeline, not of {type(result.model).__name__}."
         )
-    return _transform(result, columns)
+    return _transform(result, columns, None)
 
 
-@compiled
-def _transform(result: Fit, X: Columns) -> Array:
+@compiled_with(pad=pad_queries)
+def _transform(result: Fit, X: Columns, offset: None) -> Array:
     return result.map(lambda entry: entry.model.transform(entry.params.transforms, X).dense())  # type: ignore[attr-defined]

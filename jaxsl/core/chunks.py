@@ -8,10 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxsl.core.batching import repeat_while
 from jaxsl.core.limits import require_batch_room, total_bytes
 from jaxsl.core.precision import full_precision
 
 T = TypeVar("T")
+
+# One entry that needs more work costs this fraction of the batch, and all of them this many turns.
+_GROUPS = 8
 
 
 def in_chunks(
@@ -23,13 +27,15 @@ def in_chunks(
     A chunk stays in cache, bounds the scratch memory, and stops with its own slowest entry.
     The result cannot be differentiated in reverse, and `function` must close over nothing traced.
     """
-    chunked = custom_vmap(function)
+    traced_once = jax.jit(
+        function
+    )  # So that each vmap batches its jaxpr, and does not run it anew.
+    chunked = custom_vmap(traced_once)
 
     @chunked.def_vmap
     @full_precision
     def _(n_entries: int, is_mapped: list[Any], *args: Any) -> tuple[T, Any]:
-        axes = tuple(jax.tree.map(lambda mapped: 0 if mapped else None, is_mapped))
-        mapped = jax.vmap(function, axes)
+        mapped = jax.vmap(traced_once, _axes(is_mapped))
         size = max(1, most(*is_mapped) // taken)
         mapped = in_chunks(mapped, most, taken * min(size, n_entries))
         if n_entries <= size:
@@ -41,6 +47,51 @@ def in_chunks(
     return chunked
 
 
+def where_needed(is_needed: Array, function: Callable[..., T], args: Any, otherwise: T) -> T:
+    """`function(*args)` if it `is_needed`. Under `vmap` only those entries run, in groups.
+
+    As with `in_chunks`, there is no reverse derivative, and `function` closes over nothing traced.
+    """
+    function = jax.jit(function)
+
+    @custom_vmap
+    def run(is_needed: Array, args: Any, otherwise: T) -> T:
+        return lax.cond(is_needed, lambda: function(*args), lambda: otherwise)
+
+    @run.def_vmap
+    @full_precision
+    def _(n_entries: int, is_mapped: list[Any], *given: Any) -> tuple[T, Any]:
+        def for_each_entry(array: Array, has_axis: bool) -> Array:
+            return array if has_axis else lax.broadcast(array, (n_entries,))
+
+        is_needed = for_each_entry(given[0], is_mapped[0])
+        size = -(-n_entries // _GROUPS)
+        mapped = jax.vmap(function, _axes(is_mapped[1]), axis_size=size)
+
+        def run_group(state: tuple[Array, T]) -> tuple[Array, T]:
+            waiting, results = state
+            # With too few entries waiting, the group repeats the first.
+            is_real, entries = lax.top_k(waiting.astype(jnp.float32), size)
+            entries = jnp.where(is_real > 0, entries, entries[0])
+            found = mapped(*_take(given[1], is_mapped[1], entries))
+            updated = jax.tree.map(lambda old, new: old.at[entries].set(new), results, found)
+            return waiting.at[entries].set(False), updated
+
+        start = is_needed, jax.tree.map(for_each_entry, given[2], is_mapped[2])
+        results = repeat_while(lambda state: state[0].any(), run_group, start)[1]
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run(is_needed, args, otherwise)
+
+
+def _axes(is_mapped: Any) -> tuple[Any, ...]:
+    return tuple(jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped))
+
+
+def _take(args: Any, is_mapped: Any, entries: Array) -> Any:
+    return jax.tree.map(lambda arg, has_axis: arg[entries] if has_axis else arg, args, is_mapped)
+
+
 def _map_chunks(mapped: Callable[..., T], args: Any, is_mapped: Any, total: int, most: int) -> T:
     n_chunks = -(-total // most)
     size = -(-total // n_chunks)
@@ -48,7 +99,7 @@ def _map_chunks(mapped: Callable[..., T], args: Any, is_mapped: Any, total: int,
     def run(first: Array) -> T:
         # The last chunk repeats the last entry, so that all chunks have one shape.
         entries = jnp.minimum(first + jnp.arange(size, dtype=first.dtype), total - 1)
-        return mapped(*jax.tree.map(lambda arg, on: arg[entries] if on else arg, args, is_mapped))
+        return mapped(*_take(args, is_mapped, entries))
 
     chunks = lax.map(run, jnp.arange(n_chunks, dtype=jnp.int32) * size)
     require_batch_room(total, total_bytes(chunks) // (n_chunks * size))

@@ -1,5 +1,7 @@
 """Data as it stands behind the door: checked, encoded and traceable."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -85,7 +87,7 @@ class Dataset(Pytree):
     def total_weight(self) -> Array:
         return jnp.asarray(len(self.y) if self.weight is None else self.weight.sum(), self.X.dtype)
 
-    def take(self, rows: Array) -> "Dataset":
+    def take(self, rows: Any) -> "Dataset":
         by_row = self.y, self.y_remainder, self.weight, self.offset
         y, remainder, weight, offset = jax.tree.map(lambda array: array[rows], by_row)
         return Dataset(self.X.take(rows), y, remainder, weight, offset, self.valid, self.n_classes)

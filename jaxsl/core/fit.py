@@ -11,13 +11,14 @@ from jaxsl.core.batching import over_batch
 from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
+from jaxsl.core.padding import can_copy, on_device
 from jaxsl.core.pickling import keeping_width
 from jaxsl.core.pytree import static
 from jaxsl.core.report import fit_columns, fit_table
 from jaxsl.core.schema import Schema, Source, feature_names
 from jaxsl.core.status import Info
 from jaxsl.core.table import Tabular
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.tracing import is_eager, is_traced
 
 
 class Fit(Tabular):
@@ -75,6 +76,9 @@ class Fit(Tabular):
         def select(leaf: Array) -> Array:
             return leaf.reshape(np.prod(shape), *leaf.shape[len(shape) :])[chosen]
 
+        if is_eager() and can_copy(self):
+            # In NumPy, which does not compile a program for each array.
+            return on_device(jax.tree.map(select, jax.device_get(self)))
         return jax.tree.map(select, self)
 
     def __iter__(self) -> Iterator[Self]:

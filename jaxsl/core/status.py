@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import Pytree
+from jaxsl.core.tracing import is_traced
 
 
 class Status(enum.IntEnum):
@@ -52,6 +54,14 @@ class Info(Pytree):
 
     @property
     def converged(self) -> Array:
+        if (
+            isinstance(self.status, Array)
+            and not is_traced(self.status)
+            and self.status.is_fully_replicated
+        ):
+            # On the host, where a comparison needs no program.
+            with jax.ensure_compile_time_eval():
+                return jax.device_put(np.asarray(self.status) == Status.CONVERGED)
         return self.status == Status.CONVERGED.value
 
 

@@ -21,6 +21,10 @@ class Transform(Pytree):
     def apply(self, learned: Any, X: Columns) -> Columns:
         raise NotImplementedError
 
+    def padded_width(self, n_rows: int, n_columns: int) -> int | None:
+        """How many columns it makes of padded rows; None if padding would change what it learns."""
+        return None
+
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...] | None:
         """The names of the new columns, if they have natural ones."""
         return None

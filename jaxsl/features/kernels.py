@@ -59,6 +59,11 @@ class RBF(Transform):
             )
         return Landmarks(plain(centers), jnp.ones(len(centers), bool))
 
+    def padded_width(self, n_rows: int, n_columns: int) -> int | None:
+        if self.n_centers is not None:
+            return self.n_centers if self.n_centers <= n_rows else None
+        return None if self.centers is None else np.shape(self.centers)[0]
+
     def apply(self, learned: Landmarks, X: Columns) -> Columns:
         self.require_room(X, len(learned.active), "use fewer centers or rows", learned)
         return plain(_kernel(X, learned, self.bandwidth))
@@ -94,6 +99,9 @@ class Nystroem(Transform):
             landmarks, jax.scipy.linalg.solve_triangular(lower, identity, lower=True).T
         )
 
+    def padded_width(self, n_rows: int, n_columns: int) -> int | None:
+        return self.n_components if self.n_components <= n_rows else None
+
     def apply(self, learned: NystroemBasis, X: Columns) -> Columns:
         self.require_room(X, self.n_components, "use fewer components or rows", learned)
         return plain(_kernel(X, learned.landmarks, self.bandwidth) @ learned.whitener)
@@ -125,6 +133,9 @@ class RandomFourier(Transform):
             jax.random.normal(for_frequencies, (X.shape[1], self.n_components), X.dtype),
             jax.random.uniform(for_phases, (self.n_components,), X.dtype, maxval=2 * math.pi),
         )
+
+    def padded_width(self, n_rows: int, n_columns: int) -> int:
+        return self.n_components
 
     def apply(self, learned: Waves, X: Columns) -> Columns:
         self.require_room(X, self.n_components, "use fewer components or rows", learned)

@@ -35,11 +35,7 @@ class Polynomial(Transform):
 
     def apply(self, learned: None, X: Columns) -> Columns:
         n_inputs = X.shape[1]
-        count = (
-            math.comb(n_inputs + self.degree, n_inputs) - 1
-            if self.interactions
-            else n_inputs * self.degree
-        )
+        count = self._count(n_inputs)
         remedy = "lower the degree, or use Nystroem"
         self.require_room(X, count, remedy)
         work, term_bytes = "Polynomial would list {} products", _TERM_BYTES + 8 * self.degree
@@ -57,12 +53,20 @@ class Polynomial(Transform):
             jnp.hstack([b.values for b in blocks]), jnp.hstack([b.origin for b in blocks])
         )
 
+    def padded_width(self, n_rows: int, n_columns: int) -> int:
+        return self._count(n_columns)
+
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         def name(term: Term) -> str:
             powers = collections.Counter(term).items()
             return " ".join(inputs[index] + f"^{power}" * (power > 1) for index, power in powers)
 
         return tuple(name(term) for terms in self._terms(len(inputs)) for term in terms)
+
+    def _count(self, n_inputs: int) -> int:
+        if self.interactions:
+            return math.comb(n_inputs + self.degree, n_inputs) - 1
+        return n_inputs * self.degree
 
     def _terms(self, n_inputs: int) -> list[list[Term]]:
         """For each degree, the columns that each product multiplies."""

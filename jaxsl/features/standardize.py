@@ -34,5 +34,8 @@ class Standardize(Transform):
         self.require_room(X, X.origin.size, "standardize X beforehand", learned)
         return plain(X.relative_to(learned.mean) / learned.scale[None])
 
+    def padded_width(self, n_rows: int, n_columns: int) -> int:
+        return n_columns
+
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         return inputs

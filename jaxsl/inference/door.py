@@ -8,18 +8,25 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsl.api.padding import padded_fit
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.fallback import any_wants_fallback
 from jaxsl.core.fit import Fit
+from jaxsl.core.padding import Padding
 from jaxsl.core.parts import count_parts
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status
 from jaxsl.core.tracing import is_traced
-from jaxsl.inference.view import served_model
-from jaxsl.inputs.arrays import require_dense
+from jaxsl.inference.view import View, served_model
+from jaxsl.inputs.arrays import arranged, require_dense
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import group_numbers
-from jaxsl.inputs.queries import admit_queries
+from jaxsl.inputs.queries import (
+    for_scoring,
+    require_fitted_columns,
+    require_fitted_offset,
+)
 from jaxsl.inputs.spread import on_host
 from jaxsl.inputs.training import admit, one_for_each_row
 from jaxsl.inputs.vectors import read_labels, require_aligned
@@ -63,7 +70,7 @@ def admit_training_rows(
     groups: Any = None,
     dispersion: Any = None,
     **choices: Any,
-) -> tuple[Dataset, Method]:
+) -> tuple[Fit, Dataset, Method]:
     served_model(result.model)
     if result._used_weights and sample_weight is None:
         raise ValueError(
@@ -72,7 +79,8 @@ def admit_training_rows(
     require_dense("Inference", X)
     require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
     X = read_table(X, result._schema, sample_weight)[0]
-    admit_queries(result, X[:1], offset if offset is None else 0)
+    require_fitted_columns(result, arranged(result.model, X))
+    require_fitted_offset(result, offset)
     classes = result.classes if classes is None else classes
     data = admit(result.model, X, y, sample_weight, offset, classes).data
     if isinstance(dispersion, str):
@@ -83,12 +91,27 @@ def admit_training_rows(
     if isinstance(groups, np.ndarray) and count_parts(data.X) > 1:
         # Devices exchange a total for each group. Powers of two keep the programs few.
         choices["most_groups"] = 1 << int(groups.max()).bit_length()
-    return data, checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
+    method = checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
+    return for_scoring(result), data, method
+
+
+def padded_arguments(
+    result: Fit, data: Dataset, method: Method, padding: Padding
+) -> tuple[Fit, Dataset, Method]:
+    result = padded_fit(result, padding).replace(model=result.model.padded(padding))
+    return result, padding.of_dataset(data), method.replace(groups=padding.of_rows(method.groups))
+
+
+def needs_fallback(view: View, numbers: Any) -> Array:
+    """Columns that are collinear, or nearly, leave NaN among the `numbers` until it has run."""
+    return any_wants_fallback(view.status != Status.INVALID_INPUT.value, view.status, numbers)
 
 
 def require_own_rows(result: Fit, status: Array) -> None:
     """Raise if the view found, on the host, that the rows are not the fit's."""
-    if not is_traced(status) and result.info.converged and np.any(status == Status.INVALID_INPUT):
+    if is_traced(status) or not result.info.converged:
+        return
+    if np.any(np.asarray(status) == Status.INVALID_INPUT):
         raise ValueError(
             "These rows do not give the fit's objective. Pass the X, y, sample_weight and offset "
             "that it was fitted to."

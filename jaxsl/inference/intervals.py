@@ -5,12 +5,21 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.compiling import compiled_with
+from jaxsl.api.padding import query_padding, training_padding, without_rows
+from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.fallback import fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
+from jaxsl.core.padding import can_pad
 from jaxsl.core.pytree import Pytree
-from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
+from jaxsl.inference.door import (
+    Method,
+    admit_training_rows,
+    needs_fallback,
+    padded_arguments,
+    require_own_rows,
+)
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.student import critical_value
 from jaxsl.inference.view import View, query_rows, view_of
@@ -55,9 +64,8 @@ def _for_each_fit(
                 "This model has an offset, so pass new_offset= for X_new; 0 gives rates."
             )
         training = admit_training_rows(result, X, y, **options)
-        interval, status = _interval(
-            result, *training, *admit_queries(result, X_new, offset), with_noise
-        )
+        queries = admit_queries(result, X_new, offset)[1:]
+        interval, status = fallbacks_on_demand(_interval, *training, *queries, with_noise)
         require_own_rows(result, status)
         return interval
 
@@ -65,10 +73,26 @@ def _for_each_fit(
     return result.map(for_one)
 
 
-@compiled_with("with_noise")
+def _pad_interval(
+    result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
+) -> Padded | None:
+    padding = training_padding(result.model, data)
+    if padding is None or not (X.shape[0] and can_pad(X)):
+        return None
+    arguments = padded_arguments(result, data, method, padding)
+    queries = query_padding(arguments[0].params, X)._replace(columns=padding.columns)
+
+    def unpad(outcome: Any) -> Any:
+        (interval, status), is_wanted = outcome
+        return (without_rows(queries)(interval), status), is_wanted
+
+    return Padded((*arguments, queries.of_matrix(X), queries.of_rows(offset), with_noise), unpad)
+
+
+@compiled_with("with_noise", pad=_pad_interval)
 def _interval(
     result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
-) -> tuple[Interval, Array]:
+) -> tuple[tuple[Interval, Array], Array]:
     view = view_of(result, data)
     loss, rows = view.loss, query_rows(result, view.centre, X)
     if loss.task is Task.MULTICLASS:
@@ -99,4 +123,5 @@ def _interval(
         respond(below.clip(0) if loss.needs_positive_scores else below),
         respond(scores + half_width),
     )
-    return Interval(respond(scores), jnp.minimum(*ends), jnp.maximum(*ends)), view.status
+    interval = Interval(respond(scores), jnp.minimum(*ends), jnp.maximum(*ends))
+    return (interval, view.status), needs_fallback(view, half_width)

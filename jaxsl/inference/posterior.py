@@ -8,16 +8,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.api.padding import query_padding, training_padding, without_rows
 from jaxsl.core.batching import over_batch
-from jaxsl.core.compiling import compiled, compiled_with
+from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.fallback import fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.limits import require_room
 from jaxsl.core.model import Task
+from jaxsl.core.padding import Padding, can_pad
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Status
-from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
+from jaxsl.inference.door import (
+    Method,
+    admit_training_rows,
+    needs_fallback,
+    padded_arguments,
+    require_own_rows,
+)
 from jaxsl.inference.information import information_of
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.summary import log_likelihood
@@ -71,7 +80,8 @@ class Posterior(Pytree):
         if task is Task.MULTICLASS and key is None:
             raise ValueError("K classes are averaged over draws, so pass key=jax.random.key(0).")
         require_count("n_draws", n_draws, least=1)
-        return _predict_proba(self, *admit_queries(self._fit, X, offset), key, n_draws)
+        result, columns, offset = admit_queries(self._fit, X, offset)
+        return _predict_proba(self.replace(_fit=result), columns, offset, key, n_draws)
 
     def _map(self, function: Any) -> Any:
         self._fit._require_precision()
@@ -97,18 +107,23 @@ def laplace(
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes}
 
     def for_one(result: Fit) -> Posterior:
-        posterior, status = _laplace(
-            result, *admit_training_rows(result, X, y, **rows, dispersion=dispersion)
-        )
+        arguments = admit_training_rows(result, X, y, **rows, dispersion=dispersion)
+        posterior, status = fallbacks_on_demand(_laplace, *arguments)
         require_own_rows(result, status)
-        return posterior
+        return posterior.replace(_fit=result)
 
     require_fit(result)
     return result.map(for_one)
 
 
-@compiled
-def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[Posterior, Array]:
+def _pad_laplace(result: Fit, data: Dataset, method: Method) -> Padded | None:
+    """Rows alone, since more columns would change the evidence and the draws."""
+    padding = training_padding(result.model, data)
+    return padding and Padded(padded_arguments(result, data, method, Padding(padding.rows)))
+
+
+@compiled_with(pad=_pad_laplace)
+def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterior, Array], Array]:
     view = view_of(result, data)
     problem, is_multiclass = view.problem, view.loss.task is Task.MULTICLASS
     if not view.loss.is_likelihood:
@@ -135,9 +150,8 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[Posterior, Arr
     sound = (view.status == Status.CONVERGED.value) & information.basis.kept.all()
     evidence, (root, view_root) = poison_unless(sound, (evidence, roots))
     mean = view.coef if is_multiclass else view.coef[:, 0]
-    return Posterior(
-        mean, evidence, result, view.centre, root, view_root, view.has_intercept
-    ), view.status
+    posterior = Posterior(mean, evidence, result, view.centre, root, view_root, view.has_intercept)
+    return (posterior, view.status), needs_fallback(view, evidence)
 
 
 @compiled_with("n_draws")
@@ -153,7 +167,17 @@ def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
     return posterior._map(for_one)
 
 
-@compiled_with("n_draws")
+def _pad_queries(
+    posterior: Posterior, X: Columns, offset: Array | None, *others: Any
+) -> Padded | None:
+    if not (X.shape[0] and can_pad(X)):
+        return None
+    padding = query_padding((posterior._root, _NODES), X)
+    arguments = posterior, padding.of_matrix(X), padding.of_rows(offset), *others
+    return Padded(arguments, without_rows(padding.batched(posterior.log_evidence.ndim)))
+
+
+@compiled_with("n_draws", pad=_pad_queries)
 def _predict_proba(
     posterior: Posterior, X: Columns, offset: Array | None, key: Array, n_draws: int
 ) -> Array:

@@ -2,6 +2,8 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import scipy
 from jax import Array, lax
 
 from jaxsl.core.compiling import compiled
@@ -39,6 +41,14 @@ def critical_value(level: Array, df: Array) -> Array:
 
     normal = -jax.scipy.special.ndtri((1 - level) / 2)
     return jnp.exp(lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.log(normal)))
+
+
+def two_sided_p_on_host(t: np.ndarray, df: np.ndarray) -> np.ndarray:
+    return 2 * scipy.special.stdtr(df, -np.abs(t))
+
+
+def critical_value_on_host(level: np.ndarray, df: np.ndarray) -> np.ndarray:
+    return -scipy.special.stdtrit(df, (1 - level) / 2)
 
 
 def _normal_deviate(t: Array, df: Array) -> Array:

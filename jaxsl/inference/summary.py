@@ -6,20 +6,30 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.compiling import compiled
+from jaxsl.api.padding import training_padding
+from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.fallback import fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
+from jaxsl.core.padding import on_device
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.report import input_names
 from jaxsl.core.status import Status
-from jaxsl.inference.door import Method, admit_training_rows, require_own_rows
+from jaxsl.inference.door import (
+    Method,
+    admit_training_rows,
+    needs_fallback,
+    padded_arguments,
+    require_own_rows,
+)
 from jaxsl.inference.information import Information
 from jaxsl.inference.sandwich import Sandwich, sandwich_of
 from jaxsl.inference.table import Summary
-from jaxsl.inference.view import View, view_of
+from jaxsl.inference.view import View, served_model, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.losses.regression import Squared
+from jaxsl.models.linear import Linear
 from jaxsl.models.terms import feature_names
 
 
@@ -59,9 +69,10 @@ def summary(
     choices = {"cov": cov, "weights": weights, "information": information, "dispersion": dispersion}
 
     def for_one(result: Fit) -> Summary:
-        table = _summary(result, *admit_training_rows(result, X, y, **rows, **choices, level=level))
-        require_own_rows(result, table.status)
-        return table
+        arguments = admit_training_rows(result, X, y, **rows, **choices, level=level)
+        figures = fallbacks_on_demand(_summary, *arguments)
+        require_own_rows(result, figures["status"])
+        return _named(result, figures, arguments[2])
 
     require_fit(result)
     return result.map(for_one)
@@ -74,7 +85,8 @@ def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
     """
 
     def for_one(result: Fit) -> Array:
-        matrix, status = _covariance(result, *admit_training_rows(result, X, y, **options))
+        arguments = admit_training_rows(result, X, y, **options)
+        matrix, status = fallbacks_on_demand(_covariance, *arguments)
         require_own_rows(result, status)
         return matrix
 
@@ -97,27 +109,62 @@ def log_likelihood(
     return jnp.sum(saturated, where=weight > 0) - weight @ information.losses / dispersion
 
 
-@compiled
-def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[Array, Array]:
+def _pad_covariance(result: Fit, data: Dataset, method: Method) -> Padded | None:
+    padding = training_padding(result.model, data)
+    if padding is None:
+        return None
+
+    def unpad(outcome: Any) -> Any:
+        (matrix, status), is_wanted = outcome
+        for axis in (0, 2 if result.model.task is Task.MULTICLASS else 1):
+            matrix = (-padding).of_columns(matrix, axis=axis)
+        return (on_device(matrix), status), is_wanted
+
+    return Padded(padded_arguments(result, data, method, padding), unpad)
+
+
+@compiled_with(pad=_pad_covariance)
+def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array, Array], Array]:
     def for_output(view: View) -> Array:
         matrix = sandwich_of(view, method).covariance(view.to_user)
         return matrix if view.loss.task is Task.MULTICLASS else matrix[:, 0, :, 0]
 
     view = view_of(result, data)
-    return view.per_output(for_output), view.status
+    matrix = view.per_output(for_output)
+    return (matrix, view.status), needs_fallback(view, matrix)
 
 
-@compiled
-def _summary(result: Fit, data: Dataset, method: Method) -> Summary:
+def _pad_summary(result: Fit, data: Dataset, method: Method) -> Padded | None:
+    padding = training_padding(result.model, data)
+    if padding is None:
+        return None
+
+    def unpad(outcome: Any) -> Any:
+        figures, is_wanted = outcome
+        figures |= (-padding).of_columns({"coef": figures["coef"], "se": figures["se"]})
+        figures["rank"] = (-padding).of_rank(figures["rank"])
+        return on_device(figures), is_wanted
+
+    return Padded(padded_arguments(result, data, method, padding), unpad)
+
+
+@compiled_with(pad=_pad_summary)
+def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any], Array]:
     view = view_of(result, data)
     figures = view.per_output(functools.partial(_figures, method=method))
-    kind = method.information if view.loss.is_likelihood else "observed"
-    slopes = feature_names(result.model, input_names(result), len(view.coef) - view.has_intercept)
+    figures |= {"level": jnp.asarray(method.level), "status": view.status}
+    return figures, needs_fallback(view, figures["se"])
+
+
+def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
+    model = served_model(result.model)
+    has_intercept = not isinstance(model, Linear) or model.fit_intercept
+    is_likelihood = not isinstance(model, Linear) or model.loss.is_likelihood
+    kind = method.information if is_likelihood else "observed"
+    slopes = feature_names(result.model, input_names(result), len(figures["coef"]) - has_intercept)
     return Summary(
         **figures,
-        level=jnp.asarray(method.level),
-        status=view.status,
-        names=("intercept",) * view.has_intercept + slopes,
+        names=("intercept", *slopes) if has_intercept else slopes,
         method=f"{method.cov} errors from the {kind} information, with {method.weights} weights",
         _labels=result._labels,
     )

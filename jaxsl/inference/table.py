@@ -1,7 +1,10 @@
 """The table of coefficients that `summary` returns."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -12,7 +15,13 @@ from jaxsl.core.report import class_names
 from jaxsl.core.status import Status
 from jaxsl.core.table import Table, Tabular, crossed, positions, sampled
 from jaxsl.core.terms import scores_of
-from jaxsl.inference.student import critical_value, two_sided_p
+from jaxsl.core.tracing import is_traced
+from jaxsl.inference.student import (
+    critical_value,
+    critical_value_on_host,
+    two_sided_p,
+    two_sided_p_on_host,
+)
 
 _MAX_ROWS = 120
 _FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")
@@ -51,24 +60,38 @@ class Summary(Tabular):
 
     @property
     def statistic(self) -> Array:
-        return self.coef / self.se
+        return self._derived(np.divide, jnp.divide, self.coef, self.se)
 
     @property
     def p_value(self) -> Array:
         """Two-sided."""
-        return two_sided_p(self.statistic, self._beside_coef(self.df))
+        return self._derived(two_sided_p_on_host, two_sided_p, self.statistic, self.df)
 
     @property
     def conf_int(self) -> Array:
         """The lower and upper ends at `level`, on a last axis."""
-        reach = critical_value(self._beside_coef(self.level), self._beside_coef(self.df)) * self.se
-        return jnp.stack([self.coef - reach, self.coef + reach], axis=-1)
+        critical = self._derived(critical_value_on_host, critical_value, self.level, self.df)
+        on_host, traceable = functools.partial(_ends, np), functools.partial(_ends, jnp)
+        return self._derived(on_host, traceable, self.coef, critical, self.se)
 
-    def _beside_coef(self, value: Array) -> Array:
+    def _derived(
+        self, on_host: Callable[..., Any], traceable: Callable[..., Array], *figures: Any
+    ) -> Array:
+        """Concrete figures are worked on in NumPy, so that a table prints without compiling."""
+        if is_traced(figures):
+            return traceable(*(self._beside_coef(jnp.asarray(f)) for f in figures))
+        with np.errstate(all="ignore"):
+            values = on_host(*(self._beside_coef(np.asarray(f, np.float64)) for f in figures))
+            values = values.astype(self.coef.dtype)
+        # JAX has no subnormal numbers.
+        is_subnormal = np.abs(values) < np.finfo(values.dtype).tiny
+        return jax.device_put(np.where(is_subnormal, values.dtype.type(0), values))
+
+    def _beside_coef(self, value: Any) -> Any:
         """Line up a number for each fit, or for each output, with the coefficients."""
         batch = self.status.ndim
-        extra = range(batch, batch + self.coef.ndim - value.ndim)
-        return jnp.expand_dims(value, extra)
+        extra = (1,) * (self.coef.ndim - np.ndim(value))
+        return value.reshape(value.shape[:batch] + extra + value.shape[batch:])
 
     def _scores(self) -> dict[str, tuple[Any, ...]]:
         """The column of classes or outputs, where there are several."""
@@ -122,3 +145,7 @@ class Summary(Tabular):
             line("n_obs", "rank", "df_residual", "dispersion"),
             line("deviance", "log_likelihood", "aic", "r_squared"),
         ]
+
+
+def _ends(backend: Any, coef: Any, critical: Any, se: Any) -> Any:
+    return backend.stack([coef - critical * se, coef + critical * se], axis=-1)

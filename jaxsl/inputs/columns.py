@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
+from jaxsl.core.padding import MAX_HOST_NUMBERS
 from jaxsl.core.sparse import SparseColumns, SparseMatrix
 from jaxsl.core.tracing import is_eager, is_traced
 from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.inputs.spread import on_host
-
-_SMALL = 2**21
 
 
 def as_columns(
@@ -38,27 +38,26 @@ def as_columns(
             np.subtract(X, origin.astype(np.float64)[None], out=values, casting="unsafe")
         else:
             origin, values[...] = zero, X
-    if values.size <= _SMALL and is_eager():
-        # A compiled call moves a small array in a fraction of the time that device_put takes.
+    if values.size <= MAX_HOST_NUMBERS and is_eager():
+        # It may yet be padded, and a compiled call moves it in less time than device_put takes.
         return Columns(values, origin)  # type: ignore[arg-type]
     with jax.ensure_compile_time_eval():
         return Columns(*jax.device_put((values, origin)))
 
 
-@jax.jit
+@compiled
 def finite_rows(values: Array | SparseMatrix) -> Array:
     # A product reads the matrix about three times as fast as a reduction of booleans.
     matrix = values if isinstance(values, SparseMatrix) else values.reshape(len(values), -1)
-    return jnp.isfinite(
-        matrix @ jnp.full(matrix.shape[1], 0.25 / max(1, matrix.shape[1]), matrix.dtype)
-    )
+    return jnp.isfinite(matrix @ jnp.full(matrix.shape[1], _share(matrix), matrix.dtype))
 
 
 def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
-    """`finite_rows` of a concrete X, on the host. A small one is not worth a compilation."""
-    if isinstance(X, np.ndarray) and X.size <= _SMALL:
-        finite = np.isfinite(np.asarray(columns.values))
-        return np.ones(len(X), bool) if finite.all() else finite.reshape(len(X), -1).all(axis=1)
+    """`finite_rows` of a concrete X. What is in the host's memory needs no compiled program."""
+    if _is_on_host(columns.values):
+        values = np.asarray(columns.values).reshape(len(X), -1)
+        with np.errstate(all="ignore"):
+            return np.isfinite(values @ np.full(values.shape[1], _share(values), values.dtype))
     with jax.ensure_compile_time_eval():
         return np.asarray(on_host(finite_rows(columns.values)))
 
@@ -73,6 +72,17 @@ def refuse_row(X: AnyArray, columns: Columns, row: int, names: tuple[str, ...] |
         f"{describe(given[column], working_dtype(X))}. Fill it in, drop the row, or give the row "
         "a sample_weight of 0."
     )
+
+
+def _share(matrix: Any) -> float:
+    """A weight for each column so small that no finite row's sum can overflow."""
+    return 0.25 / max(1, matrix.shape[1])
+
+
+def _is_on_host(values: Any) -> bool:
+    if isinstance(values, Array):
+        return [device.platform for device in values.devices()] == ["cpu"]
+    return isinstance(values, np.ndarray)
 
 
 def _given_row(X: Any, row: int) -> np.ndarray:

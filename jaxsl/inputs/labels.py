@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
 from jaxsl.core.parts import row_at
@@ -158,7 +159,7 @@ def _traced_classes(y: AnyArray, task: Task, weight: AnyArray | None) -> Labels:
     return Labels(_extreme_labels(y, weight))
 
 
-@jax.jit
+@compiled
 def _extreme_labels(y: Array, weight: Array | None) -> Array:
     if weight is not None:
         y = jnp.where(weight > 0, y, row_at(y, jnp.argmax(weight)))
@@ -173,7 +174,7 @@ def _traced_positions(y: AnyArray, labels: Labels) -> Array:
     return _positions(y, labels.values)
 
 
-@jax.jit
+@compiled
 def _positions(y: Array, classes: Array) -> Array:
     with jax.numpy_dtype_promotion("standard"):
         matches = (y[:, None] == classes[None]) & jnp.isfinite(classes)[None]

@@ -6,6 +6,8 @@ import numpy as np
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
+from jaxsl.core.labels import Labels
+from jaxsl.core.status import Info
 from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray, arranged, rounded
 from jaxsl.inputs.columns import as_columns
@@ -21,25 +23,45 @@ def require_fit(result: Any) -> None:
         )
 
 
-def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Columns, AnyArray | None]:
-    """Encode X as the training rows were, whatever else is in the batch of queries."""
+def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, AnyArray | None]:
+    """Encode X as the training rows were, whatever else is in the batch of queries.
+
+    The fit comes back with only what scores rows, so that fits that differ in names share programs.
+    """
     require_fit(result)
     result._require_precision()
     require_aligned(X=X, offset=offset)
     X = arranged(result.model, read_new_rows(X, result._schema))
+    require_fitted_columns(result, X)
+    if not is_traced(X):
+        result.model.check_rows(X, np.ones(len(X), bool))
+    require_fitted_offset(result, offset)
     batch_ndim = result.info.status.ndim
-    expected = result._origin.shape[batch_ndim:]
+    dtype = np.dtype(result._origin.dtype)
+    origin = None if is_traced(result._origin) else np.asarray(result._origin)[(0,) * batch_ndim]
+    offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)
+    return for_scoring(result), as_columns(X, dtype, origin=origin), offset
+
+
+def require_fitted_columns(result: Fit, X: Any) -> None:
+    expected = result._origin.shape[result.info.status.ndim :]
     if X.shape[1:] != expected:
         given, fitted = (" x ".join(map(str, shape)) or "1" for shape in (X.shape[1:], expected))
         raise ValueError(f"X has {given} columns, but the model was fitted on {fitted}.")
-    if not is_traced(X):
-        result.model.check_rows(X, np.ones(len(X), bool))
+
+
+def require_fitted_offset(result: Fit, offset: Any) -> None:
     if offset is None and result._used_offset:
         raise ValueError(
             "This model was fitted with an offset, so it needs offset= here too; pass offset=0 "
             "for rates."
         )
-    dtype = np.dtype(result._origin.dtype)
-    origin = None if is_traced(result._origin) else np.asarray(result._origin)[(0,) * batch_ndim]
-    offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)
-    return as_columns(X, dtype, origin=origin), offset
+
+
+def for_scoring(result: Fit) -> Fit:
+    info = Info(result.info.status, None, result.info.objective, None)  # type: ignore[arg-type]
+    labels = result._labels
+    if labels is not None and labels.numbers is None:
+        labels = Labels(None, tuple(range(labels.count)), "int32")
+    state, origin = result._state, result._origin
+    return Fit(result.model, result.params, info, None, labels, state, origin, False, False)

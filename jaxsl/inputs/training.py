@@ -1,13 +1,11 @@
 """The door for a model and its training rows."""
 
-import functools
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from jaxsl.core.compiling import Compiled
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
@@ -86,7 +84,7 @@ def admit(
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
-        data = data.replace(valid=audit(model, data, finite, allow_one_class))
+        data = data.replace(valid=_audit(model, data, finite, allow_one_class))
     return Admitted(model, data, labels, schema)
 
 
@@ -140,18 +138,22 @@ def within(
     return held
 
 
-@functools.partial(jax.jit, static_argnames="allow_one_class")
-def audit(model: Model, data: Dataset, finite: Array | None, allow_one_class: bool) -> Array:
-    """The rules above, for values that are not known until the program runs."""
+def audit(model: Model, data: Dataset, finite: AnyArray | None, allow_one_class: bool) -> Any:
+    """The rules above, as one flag. It is traceable, and stays in NumPy if its arguments are."""
     sound = finite_rows(data.X.values) if finite is None else finite
     response = model.support.contains(data.y) if data.n_classes is None else data.y >= 0
-    for holds in (response, None if data.offset is None else jnp.isfinite(data.offset)):
-        sound &= True if holds is None else holds.reshape(len(sound), -1).all(axis=1)
+    for holds in (response, None if data.offset is None else FINITE.contains(data.offset)):
+        sound = sound if holds is None else sound & holds.reshape(len(sound), -1).all(axis=1)
     weight = data.row_weights
     live = weight > 0
-    valid = jnp.all((sound | ~live) & NON_NEGATIVE.contains(weight)) & live.any() & in_domain(model)
+    valid = ((sound | ~live) & NON_NEGATIVE.contains(weight)).all() & live.any()
+    if is_traced(model):
+        valid &= in_domain(model)
     if data.n_classes is None or allow_one_class:
         return valid
     return valid & (
         data.y.min(where=live, initial=data.n_classes) < data.y.max(where=live, initial=0)
     )
+
+
+_audit = Compiled(audit, static=("allow_one_class",))

@@ -3,10 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry, only_if, repeat_while, select
+from jaxsl.core.batching import any_entry, repeat_while, select
+from jaxsl.core.fallback import fallback, fallbacks_are_left_out
 from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
-from jaxsl.linalg.cholesky import equilibrate, inverse_root
+from jaxsl.linalg.cholesky import bare_inverse_root, equilibrate
 from jaxsl.linalg.design import Design
 
 # Up to this variance inflation, scaling the columns is enough: a Gram matrix costs two digits.
@@ -63,11 +64,13 @@ class Basis(Pytree):
         rotated = design.replace(basis=self.matrix)
         if not design.is_one_block:
             return rotated
-        return lax.cond(
-            any_entry(self.rotated),
-            rotated.cached,
-            lambda: design.cached().scaled(jnp.diagonal(self.matrix)),
-        )
+
+        def scaled() -> Design:
+            return design.cached().scaled(jnp.diagonal(self.matrix))
+
+        if fallbacks_are_left_out():  # Only a fallback rotates.
+            return scaled()
+        return lax.cond(any_entry(self.rotated), rotated.cached, scaled)
 
 
 def column_scales(design: Design, weight: Array, ridge: Array) -> Array:
@@ -82,19 +85,19 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     Where that is singular, the basis spans the solutions whose coefficients, the intercept
     apart, have the least norm.
     """
-    scaled, unit, collinear = scaled_basis(design, weight, ridge)
+    scaled, unit, collinear = _scaled_basis(design, weight, ridge)
     to_unit = jnp.diagonal(scaled.matrix)
-    return only_if(
+    return fallback(
         collinear, lambda: _orthonormal(design.for_gram(), weight, ridge, unit, to_unit), scaled
     )
 
 
-def scaled_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, Array, Array]:
+def _scaled_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, Array, Array]:
     """A basis that only scales the columns, the Gram matrix in it, and whether it falls short."""
     gram, scale = _gram_in_range(design.for_gram().cached(), weight, ridge)
     unit, rescale = equilibrate(gram)
     to_unit = scale * jnp.where(rescale > 0, rescale, 1)
-    factor = inverse_root(unit, epsilon(unit) / 4)
+    factor = bare_inverse_root(unit)
     scaled = Basis(
         matrix=jnp.diag(to_unit),
         inverse=jnp.diag(1 / to_unit),

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry, only_if
+from jaxsl.core.batching import any_entry
+from jaxsl.core.fallback import fallback
 from jaxsl.core.precision import epsilon, full_precision, safe_divide
 from jaxsl.core.pytree import Pytree
 
@@ -90,7 +91,7 @@ def _factorise(covariance: Array, product: Product | None, magnitude: Array | No
         resolution = jnp.clip(eps * lax.stop_gradient(magnitude) * scale, eps ** (2 / 3), 1e-2)
     found = cholesky_whitener(unit)
     is_benign = jnp.sum(found.matrix**2, axis=1).max() < _BENIGN_INFLATION
-    found = only_if(~is_benign, lambda: _by_directions(unit, unit_product, resolution), found)
+    found = fallback(~is_benign, lambda: _by_directions(unit, unit_product, resolution), found)
     return Whitener(
         matrix=scale[:, None] * found.matrix,
         log_determinant=found.log_determinant + columns.log_determinant,

@@ -7,12 +7,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.compiling import compiled
+from jaxsl.core.compiling import Padded, compiled_with
+from jaxsl.core.padding import Padding, can_copy, padded_size
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
 from jaxsl.inputs.scoring import Scored, admit_scored
 
 _NEEDS = ("labels", "probabilities", "scores", "mean")
+# A metric is one pass, so more sizes than a fit's can share a program.
+_LEAST_ROWS = 4096
 
 
 class Metric(Pytree):
@@ -94,7 +97,17 @@ def built_in(
     return wrap
 
 
-@compiled
+def _pad_scored(metric: Metric, scored: Scored) -> Padded | None:
+    if not can_copy(scored):
+        return None
+    n_rows = len(scored.y)
+    padding = Padding(padded_size(n_rows, scored.prediction.size // n_rows, _LEAST_ROWS) - n_rows)
+    y, prediction = padding.of_rows((scored.y, scored.prediction))
+    weight = padding.of_weights(scored.weight)
+    return Padded((metric, Scored(y, prediction, weight, scored.n_classes)))
+
+
+@compiled_with(pad=_pad_scored)
 def _evaluate(metric: Metric, scored: Scored) -> Array:
     return metric.evaluate(scored)
 

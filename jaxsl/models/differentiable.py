@@ -1,7 +1,7 @@
 """Any differentiable function of any pytree, under any loss."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +36,7 @@ class Differentiable(LossBased):
     loss: Loss
     l2: ArrayLike = number(NON_NEGATIVE)
     solver: Solver | None
+    relative_work: ClassVar[int] = 20
 
     def __init__(
         self,
@@ -65,6 +66,10 @@ class Differentiable(LossBased):
         if not X.ndim:
             raise ValueError("X must have one entry for each row, but it is a single number.")
         return X
+
+    @property
+    def pads_queries(self) -> bool:
+        return False  # `apply` sees all the rows at once, and may count them.
 
     def init_params(self, data: Dataset, key: Array | None) -> Any:
         params = self.init

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model, Solution
+from jaxsl.core.padding import padded_size
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.status import Info, Status
 
@@ -16,6 +17,9 @@ class Direct(Model):
 
     def learn(self, data: Dataset) -> Solution:
         raise NotImplementedError
+
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        return padded_size(n_rows, n_columns * cost), n_columns
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         if data.offset is not None:

@@ -39,9 +39,6 @@ class FirthRegression(Linear):
     def takes_sparse(self) -> bool:
         return False
 
-    def hasty(self, data: Dataset) -> None:
-        return None
-
     def problem(self, data: Dataset) -> LinearProblem:
         # The prior's derivatives take high powers of every row, deleted ones too.
         return super().problem(data.replace(X=data.tamed()))

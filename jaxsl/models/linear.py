@@ -1,11 +1,11 @@
 """Any loss on a linear score."""
 
-import math
 from dataclasses import KW_ONLY, field
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
@@ -14,6 +14,7 @@ from jaxsl.core.chunks import in_chunks
 from jaxsl.core.closures import hoisted
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
+from jaxsl.core.padding import Padding, padded_size, padded_width
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.sparse import SparseColumns
 from jaxsl.core.status import Info, translated
@@ -25,12 +26,12 @@ from jaxsl.losses.base import FunctionLoss, Loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.regression import Squared
 from jaxsl.models.loss_based import LossBased
-from jaxsl.solvers.auto import Auto, Hasty
+from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
-from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.lasso.path import along_paths
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
+from jaxsl.solvers.least_squares import WIDE_COLUMNS
 from jaxsl.solvers.linear.feasible import feasible_start
 from jaxsl.solvers.linear.problem import Centring, LinearProblem
 from jaxsl.solvers.linear.room import with_room
@@ -86,11 +87,34 @@ class Linear(LossBased):
     def takes_sparse(self) -> bool:
         return True
 
-    def hasty(self, data: Dataset) -> "Linear | None":
-        size = (data.X.shape[1] + self.fit_intercept) * math.prod(self.score_shape(data))
-        has_remedies = self.solver is None and self.l1 is None and size <= MAX_DENSE_HESSIAN
-        is_served = self.loss.smooth and not isinstance(data.X, SparseColumns)
-        return self.replace(solver=Hasty()) if has_remedies and is_served else None
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        if n_columns > WIDE_COLUMNS and n_columns > n_rows:
+            return None  # Wide data is solved in the space of its rows, which would grow.
+        # Other solvers are asked for by their steps, which optax may draw at random.
+        seeks_minimum = self.solver is None or (
+            isinstance(self.solver, Auto) and not self.solver.history
+        )
+        if seeks_minimum and n_columns:
+            n_columns = padded_width(n_columns, n_rows * cost)
+        cost *= getattr(self.solver, "relative_work", 1)
+        return padded_size(n_rows, (n_columns + 1) * cost), n_columns
+
+    def padded(self, padding: Padding) -> Self:
+        """A ridge on each padding column keeps the Hessian definite."""
+        if padding.n_columns is None:
+            return self
+
+        def for_each_feature(penalty: Any) -> Any:
+            return penalty if np.ndim(penalty) else np.full(padding.n_columns, penalty)
+
+        l2, l1 = jax.tree.map(for_each_feature, (self.l2, self.l1))
+        return self.replace(l2=padding.of_columns(l2, fill=1), l1=padding.of_columns(l1))
+
+    def padded_solution(
+        self, params: LinearParams, state: Anchor | None, padding: Padding
+    ) -> tuple[LinearParams, Anchor | None]:
+        state = state and state.replace(row=padding.of_columns(state.row))
+        return params.replace(coef=padding.of_columns(params.coef)), state
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         shape, dtype = self.score_shape(data), data.X.dtype

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.limits import require_room
 from jaxsl.core.model import Solution, Task
+from jaxsl.core.padding import Padding
 from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
 from jaxsl.core.status import Info
@@ -85,6 +86,17 @@ class LocalRegression(Direct):
     @property
     def task(self) -> Task:
         return Task.REGRESSION
+
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        # Robust iterations compare every row with every other.
+        cost *= max(1, self.robust_iterations * n_rows)
+        return super().padded_shape(n_rows, n_columns, cost)
+
+    def padded_solution(
+        self, params: LocalParams, state: Any, padding: Padding
+    ) -> tuple[LocalParams, Any]:
+        robustness = padding.of_rows(params.robustness)
+        return params.replace(rows=params.rows.padded(padding), robustness=robustness), state
 
     def learn(self, data: Dataset) -> Solution:
         rows = Memory.of(data)

@@ -1,11 +1,13 @@
 """The training rows, as the models that predict from them keep them."""
 
-from typing import Self
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import Pytree
 
 
@@ -21,6 +23,10 @@ class Memory(Pytree):
         y = jnp.where(jnp.isfinite(data.y), data.y, 0)
         return cls(data.tamed(), y, data.row_weights)
 
+    def padded(self, padding: Padding) -> Self:
+        X = self.X.replace(values=padding.of_rows(self.X.values))
+        return self.replace(X=X, y=padding.of_rows(self.y), weight=padding.of_weights(self.weight))
+
     def relative(self, queries: Columns) -> Array:
         """Queries measured from the same origin as `X.values`."""
         if queries.shape[1:] != self.X.shape[1:]:
@@ -29,3 +35,9 @@ class Memory(Pytree):
                 f"{self.X.shape[1:]}."
             )
         return queries.values + (queries.origin - self.X.origin)[None]
+
+
+def count_kept_rows(params: Any) -> int:
+    """How many training rows any model's parameters hold."""
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Memory))
+    return next((node.weight.shape[-1] for node in nodes if isinstance(node, Memory)), 0)

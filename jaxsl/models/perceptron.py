@@ -1,7 +1,7 @@
 """Rosenblatt's perceptron."""
 
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxsl.core.batching import repeat_while, select
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.padding import padded_size
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, number, require_count, static
 from jaxsl.core.status import Status, translated
@@ -68,6 +69,7 @@ class Perceptron(Model):
     tol: ArrayLike = number(NON_NEGATIVE, default=0.0)
     fit_intercept: bool = static(default=True)
     history: bool = static(default=False)
+    relative_work: ClassVar[int] = 100
 
     def __post_init__(self) -> None:
         require_count("max_iter", self.max_iter, least=0)
@@ -77,6 +79,11 @@ class Perceptron(Model):
     @property
     def task(self) -> Task:
         return Task.MULTICLASS
+
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        if self.rule == "row":
+            return None  # More rows would be shuffled into another order.
+        return padded_size(n_rows, n_columns * cost * self.relative_work), n_columns
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         return self._linear(data.n_classes).init_params(data, key)

@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task, require_model
+from jaxsl.core.padding import Padding
 from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Domain, Pytree
 from jaxsl.core.status import Info, Status
@@ -56,9 +57,22 @@ class Pipeline(Model):
     def support(self) -> Domain:
         return self.model.support
 
-    def hasty(self, data: Dataset) -> Model | None:
-        model = self.model.hasty(data)
-        return None if model is None else self.replace(model=model)
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        width: int | None = n_columns
+        for step in self.transforms:
+            width = width and step.padded_width(n_rows, width)
+        shape = self.model.padded_shape(n_rows, width, cost) if width else None
+        return shape and (shape[0], n_columns)
+
+    @property
+    def pads_queries(self) -> bool:
+        return self.model.pads_queries
+
+    def padded_solution(
+        self, params: PipelineParams, state: Any, padding: Padding
+    ) -> tuple[PipelineParams, Any]:
+        inner, state = self.model.padded_solution(params.model, state, padding)
+        return params.replace(model=inner), state
 
     def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
         learned, key = self._learn(data, key)

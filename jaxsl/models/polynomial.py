@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.padding import padded_size
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Info, Status
@@ -62,6 +63,11 @@ class PolynomialRegression(Model):
                 "use Pipeline([features.Polynomial(degree)], LinearRegression())."
             )
         return X.reshape(len(X), 1)
+
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        if self.degree >= n_rows:
+            return None
+        return padded_size(n_rows, (self.degree + 1) * cost), n_columns
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         zeros = jnp.zeros((self.degree + 1, *data.y.shape[1:]), data.X.dtype)

@@ -1,6 +1,6 @@
 """What the wrappers share: K classes reduced to two-class members by a code matrix."""
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Model, Solution, Task, require_model
+from jaxsl.core.padding import Padding
 from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import FINITE, Pytree, static
 from jaxsl.core.status import Info, Status
@@ -112,9 +113,28 @@ class Reduction(Model):
         reasons = {base.explain_stop(status) for base in self.bases}
         return reasons.pop() if len(reasons) == 1 else None
 
-    def hasty(self, data: Dataset) -> Model | None:
-        base = None if isinstance(self.base, tuple) else self.base.hasty(data)
-        return None if base is None else self.replace(base=base)
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        shapes = {base.padded_shape(n_rows, n_columns, cost) for base in self.bases}
+        return shapes.pop() if len(shapes) == 1 else None
+
+    @property
+    def pads_queries(self) -> bool:
+        return all(base.pads_queries for base in self.bases)
+
+    def padded(self, padding: Padding) -> Self:
+        if isinstance(self.base, tuple):
+            return self.replace(base=tuple(base.padded(padding) for base in self.base))
+        return self.replace(base=self.base.padded(padding))
+
+    def padded_solution(
+        self, params: ReductionParams, state: Any, padding: Padding
+    ) -> tuple[ReductionParams, Any]:
+        if not isinstance(self.base, tuple):
+            members, state = self.base.padded_solution(params.members, state, padding.batched())
+            return params.replace(members=members), state
+        each = zip(self.base, params.members, state or [None] * len(self.base), strict=True)
+        members, states = zip(*(b.padded_solution(p, s, padding) for b, p, s in each), strict=True)
+        return params.replace(members=members), state and states
 
     def init_params(self, data: Dataset, key: Array | None) -> ReductionParams:
         members = self._map(lambda base, rows, _, key: base.init_params(rows, key), data, None, key)

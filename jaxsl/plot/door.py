@@ -38,7 +38,7 @@ def require_one(plot: str, result: Fit, *, classifier: bool | None = None) -> No
 
 def read_inputs(result: Fit, X: Any, *, plot: str, n_columns: int) -> np.ndarray:
     """X as the fit reads it, for a plot that has an axis for each column."""
-    columns = admit_queries(result, X, offset=0)[0]
+    columns = admit_queries(result, X, offset=0)[1]
     if columns.shape[1:] != (n_columns,):
         raise ValueError(
             f"{plot} needs a fit on exactly {n_columns} of X's columns, and this one has "

@@ -9,28 +9,61 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
-from tqdm import tqdm
 
+from jaxsl.core.batching import any_entry
+from jaxsl.core.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
 from jaxsl.core.limits import TooLargeError, current_limit, require_batch_room, total_bytes
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.padding import on_device
+from jaxsl.core.tracing import is_eager, is_traced
 
 T = TypeVar("T")
 
 DEFAULT_MEMORY = 2**30
 # A fit holds about this many arrays the size of its largest at once.
 _LIVE_ARRAYS = 12
-# A batch size that is unlikely to be any other dimension, and too small to be chunked inside.
-_PROBE = 7
+_SHRINKAGE = 8
 _SECONDS_BEFORE_PROGRESS = 5
 # Reading a fit's program takes longer than running a thousand small fits.
-_MEASURED: WeakKeyDictionary[Jaxpr, int] = WeakKeyDictionary()
+_MEASURED: WeakKeyDictionary[Jaxpr, dict[int, int]] = WeakKeyDictionary()
+
+
+def require_memory(memory: float) -> None:
+    if not memory > 0:
+        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
+
+
+def map_fits(memory: float, mapped: Callable[..., tuple[T, Array]], shared: Any, batch: Any) -> T:
+    """`map_within`, for a function that also tells of each entry whether it wants a fallback."""
+    if not (is_eager() and can_try_without_fallbacks()):
+
+        def run() -> tuple[T, Array]:
+            results, is_wanted = map_within(memory, mapped, shared, batch)
+            return results, any_entry(is_wanted.any())
+
+        return fallbacks_on_demand(run)
+    shared = on_device(shared)  # Once, and not again for every chunk.
+    with without_fallbacks():
+        results, is_wanted = map_within(memory, mapped, shared, batch)
+    failed = np.flatnonzero(is_wanted)
+    if not len(failed):
+        return results
+    # Repeating some of them keeps the sizes few.
+    failed = np.resize(failed, min(len(is_wanted), 1 << (len(failed) - 1).bit_length()))
+    again = map_within(memory, mapped, shared, _take(batch, failed))[0]
+
+    def merged(first: Array, second: Array) -> np.ndarray:
+        whole = np.array(first)
+        whole[failed] = second
+        return whole
+
+    return on_device(jax.tree.map(merged, results, again))
 
 
 def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any) -> T:
     """`mapped(shared, batch)`, some entries at a time, with about `memory` bytes of scratch."""
-    if not memory > 0:
-        raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
+    require_memory(memory)
     total = len(jax.tree.leaves(batch)[0])
     most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
     if total <= most:
@@ -49,46 +82,59 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
         return jax.tree.map(
             lambda part: part.reshape(chunks.size, *part.shape[2:])[:total], stacked
         )
+    from tqdm import tqdm  # Slow to import.
+
     results = []
     with tqdm(total=total, unit="fit", delay=_SECONDS_BEFORE_PROGRESS, leave=False) as progress:
         for rows in chunks:
             results.append(jax.block_until_ready(mapped(shared, _take(batch, rows))))
             progress.update(len(set(rows)))
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
+    if not is_eager():
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)
+    return on_device(jax.tree.map(lambda *parts: np.concatenate(parts)[:total], *results))
 
 
 def _chunk_size(memory: float, mapped: Callable[..., Any], shared: Any, batch: Any) -> int:
-    try:
-        largest = _largest_array(mapped, shared, batch)
-    except TooLargeError:
-        # The probe is a batch of several. If even one is too large, running it will say so.
-        return 1
-    return max(1, int(min(memory, sys.maxsize) // (_LIVE_ARRAYS * largest)))
+    """It reads the program of the whole batch, which is traced only once if that fits."""
+    size = len(jax.tree.leaves(batch)[0])
+    while size > 1:
+        try:
+            largest = _largest_array(mapped, shared, batch, size)
+        except TooLargeError:
+            size //= _SHRINKAGE
+        else:
+            return min(size, max(1, int(min(memory, sys.maxsize) // (_LIVE_ARRAYS * largest))))
+    return 1  # If even one is too large, running it will say so.
 
 
 def _take(batch: Any, rows: Any) -> Any:
     return jax.tree.map(lambda leaf: leaf[rows], batch)
 
 
-def _largest_array(mapped: Callable[..., Any], shared: Any, batch: Any) -> int:
+def _largest_array(mapped: Callable[..., Any], shared: Any, batch: Any, size: int) -> int:
     """The bytes that each entry adds to the largest array of the mapped program."""
-    probe = jax.tree.map(
-        lambda leaf: jax.ShapeDtypeStruct((_PROBE, *leaf.shape[1:]), jax.typeof(leaf[:0]).dtype),
-        batch,
-    )
-    program = jax.make_jaxpr(lambda batch: mapped(shared, batch))(probe)
-    return _largest_batched(program.jaxpr) // _PROBE + 1
+
+    def outline(leaf: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((size, *leaf.shape[1:]), jax.typeof(leaf).dtype)
+
+    program = jax.make_jaxpr(lambda batch: mapped(shared, batch))(jax.tree.map(outline, batch))
+    return _largest_by_side(program.jaxpr).get(size, 0) // size + 1
 
 
-def _largest_batched(jaxpr: Jaxpr) -> int:
+def _largest_by_side(jaxpr: Jaxpr) -> dict[int, int]:
+    """For each length of an axis, the bytes of the largest array that has one."""
     if jaxpr not in _MEASURED:
-        _MEASURED[jaxpr] = max(_batched_sizes(jaxpr), default=0)
+        largest: dict[int, int] = {}
+        for side, n_bytes in _sides_and_sizes(jaxpr):
+            largest[side] = max(n_bytes, largest.get(side, 0))
+        _MEASURED[jaxpr] = largest
     return _MEASURED[jaxpr]
 
 
-def _batched_sizes(jaxpr: Jaxpr) -> Iterator[int]:
+def _sides_and_sizes(jaxpr: Jaxpr) -> Iterator[tuple[int, int]]:
     for equation in jaxpr.eqns:
         for array in (variable.aval for variable in equation.outvars):
-            if isinstance(array, jax.core.ShapedArray) and _PROBE in array.shape:
-                yield array.size * array.dtype.itemsize
-        yield from map(_largest_batched, jaxprs_in_params(equation.params))
+            if isinstance(array, jax.core.ShapedArray):
+                yield from ((side, array.size * array.dtype.itemsize) for side in array.shape)
+        for inner in jaxprs_in_params(equation.params):
+            yield from _largest_by_side(inner).items()

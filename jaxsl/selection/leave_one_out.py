@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.compiling import compiled, compiled_for_each
+from jaxsl.core.fallback import any_wants_fallback, fallbacks_on_demand
 from jaxsl.core.model import Model, Task
 from jaxsl.core.precision import epsilon, poison_unless
 from jaxsl.core.pytree import Pytree, static
@@ -18,9 +19,9 @@ from jaxsl.metrics.base import Metric
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
-from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
+from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.neighbours import can_skip_itself, left_out_scores
-from jaxsl.selection.study import Study, require_metric
+from jaxsl.selection.study import Study, needs_fallback, require_metric
 
 
 class LeaveOneOut(Pytree):
@@ -70,10 +71,10 @@ def leave_one_out(
     if is_searched:
         scores, status = left_out_scores(study, model, every_k)
     elif _has_newton_step(model) and not refit:
-        scores, status = _by_newton_step(study, model)
+        scores, status = fallbacks_on_demand(_by_newton_step, study, model)
         exact = type(getattr(model, "loss", Squared())) is Squared
     else:
-        scores, status = map_within(memory, _by_refit, (study, model), np.arange(study.n_rows))
+        scores, status = map_fits(memory, _by_refit, (study, model), np.arange(study.n_rows))
     measure = jax.vmap(_measure, (None, None, None, 0)) if every_k else _measure
     return LeaveOneOut(measure(study, metric, model, scores), scores, status, exact)
 
@@ -88,18 +89,21 @@ _measure = compiled(Study.measure)
 
 
 @compiled_for_each
-def _by_refit(shared: tuple[Study, Model], row: Array) -> tuple[Array, Array]:
+def _by_refit(shared: tuple[Study, Model], row: Array) -> tuple[tuple[Array, Array], Array]:
     study, model = shared
     result = study.fit(model, jnp.ones(study.n_rows, study.data.X.dtype).at[row].set(0))
     scores = study.replace(data=study.data.take(row[None])).scores(result)[0]
-    return poison_unless(result.info.converged, scores), result.info.status
+    outcome = poison_unless(result.info.converged, scores), result.info.status
+    return outcome, needs_fallback(result)
 
 
 @compiled
-def _by_newton_step(study: Study, model: Model) -> tuple[Array, Array]:
+def _by_newton_step(study: Study, model: Model) -> tuple[tuple[Array, Array], Array]:
     result = study.fit(model)
     scores = study.scores(result) + view_of(result, study.data).per_output(_score_changes)
-    return poison_unless(result.info.converged, scores), result.info.status
+    status = result.info.status
+    is_wanted = any_wants_fallback(study.data.valid, status, scores)
+    return (poison_unless(result.info.converged, scores), status), is_wanted
 
 
 def _score_changes(view: View) -> Array:

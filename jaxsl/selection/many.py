@@ -1,7 +1,7 @@
 """Batches of fits: of any arguments, along a path, and of bootstrap resamples."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.api.fitting import fit
-from jaxsl.core.batching import select
+from jaxsl.core.batching import any_entry, select
 from jaxsl.core.compiling import compiled, compiled_for_each
+from jaxsl.core.fallback import fallbacks_on_demand, with_fallbacks
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.precision import poison_unless
@@ -21,10 +22,10 @@ from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels
-from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
+from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.settings import Stack, read_grid, with_settings
 from jaxsl.selection.splits import resample_counts
-from jaxsl.selection.study import Study, warn_of_failures
+from jaxsl.selection.study import Study, needs_fallback, warn_of_failures
 
 
 def fit_many(
@@ -75,15 +76,15 @@ def fit_many(
         index, labels = encode_labels(flat, classes, stack.first.task, None, strict=False)
         batch["y"], classes = index.reshape(batch["y"].shape), np.arange(labels.count)
 
-    def fit_one(_: Any, entry: tuple[Array, dict[str, Any]]) -> Fit:
+    def fit_one(_: Any, entry: tuple[Array, dict[str, Any]]) -> tuple[Fit, Array]:
         result = fit(**arguments | entry[1] | {"model": stack.entry(entry[0])}, classes=classes)
         result = result if schema is None else result.replace(_schema=schema)
-        return result if labels is None else result.replace(_labels=labels)
+        result = result if labels is None else result.replace(_labels=labels)
+        return result, needs_fallback(result)
 
     traced = [leaf for leaf in jax.tree.leaves(arguments) if is_traced(leaf)]
-    results = map_within(
-        memory, jax.vmap(fit_one, (None, 0)), traced, (np.arange(sizes.pop()), batch)
-    )
+    entries = np.arange(sizes.pop()), batch
+    results = map_fits(memory, jax.vmap(fit_one, (None, 0)), traced, entries)
     warn_of_failures(results.info)
     return results
 
@@ -111,7 +112,8 @@ def path(
     steps = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
     models = [with_settings(model, settings) for settings in steps]
     _, study = Study.admit(models[0], X, y, sample_weight, offset, classes, key)
-    results = _follow(study, Stack.of(checked(models, study.data.X.dtype)), np.arange(len(models)))
+    stack = Stack.of(checked(models, study.data.X.dtype))
+    results = fallbacks_on_demand(_follow, study, stack, np.arange(len(models)))
     warn_of_failures(results.info)
     return results
 
@@ -154,12 +156,8 @@ def bootstrap_interval(
     for_model = jax.random.fold_in(key, n_resamples)
     model, study = Study.admit(model, X, y, sample_weight, offset, classes, for_model)
     whole, keys = study.fit(model), jax.random.split(key, n_resamples)
-
-    def resample(models: Sequence[Model]) -> tuple[Any, Info]:
-        shared = study, models[0], whole.params, jax.tree_util.Partial(statistic)
-        return map_within(memory, _resample, shared, keys)
-
-    draws, info = study.hasty_first([model], resample)
+    shared = study, model, whole.params, jax.tree_util.Partial(statistic)
+    draws, info = map_fits(memory, _resample, shared, keys)
     warn_of_failures(info)
     lower, upper = _percentiles(draws, level)
     return BootstrapInterval(statistic(whole), lower, upper, draws, info)
@@ -173,21 +171,24 @@ def _stack_models(model: Any, axis: int) -> Stack:
 
 
 @compiled
-def _follow(study: Study, models: Stack, steps: Array) -> Fit:
-    def step(start: Any, index: Array) -> tuple[Any, Fit]:
+def _follow(study: Study, models: Stack, steps: Array) -> tuple[Fit, Array]:
+    def step(start: Any, index: Array) -> tuple[Any, tuple[Fit, Array]]:
         result = study.fit(models.entry(index), init=start)
-        return select(result.info.converged, result.params, start), result
+        return select(result.info.converged, result.params, start), (result, needs_fallback(result))
 
-    return lax.scan(step, models.first.init_params(study.data, study.key), steps)[1]
+    first = models.first.init_params(study.data, study.key)
+    results, is_wanted = lax.scan(step, first, steps)[1]
+    return results, any_entry(is_wanted.any())
 
 
 @compiled_for_each
-def _resample(shared: Any, key: Array) -> tuple[Any, Info]:
+def _resample(shared: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
     study, model, start, statistic = shared
     counts = resample_counts(key, study.n_rows).astype(study.data.X.dtype)
     result = study.fit(model, counts, init=start)
-    values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
-    return poison_unless(result.info.converged, values), result.info
+    with with_fallbacks():
+        values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
+    return (poison_unless(result.info.converged, values), result.info), needs_fallback(result)
 
 
 @compiled

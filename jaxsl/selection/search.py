@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
@@ -112,7 +111,7 @@ def _validate(
         result = validate_models(study, splits, metric, [models[i] for i in members], memory)
         if result.scores.ndim != 2:
             raise TypeError(f"{metric} must give one number to rank models by.")
-        scores[members], status[members] = jax.device_get((result.scores, result.info.status))
+        scores[members], status[members] = result.scores, result.info.status
     return scores, status
 
 

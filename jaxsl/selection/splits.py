@@ -1,6 +1,5 @@
 """Ways to split rows. A split is a pair of weight vectors, so no fold copies the data."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,10 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.limits import require_room
+from jaxsl.core.padding import on_device
 from jaxsl.core.pytree import Pytree, require_count
 from jaxsl.core.tracing import is_traced
-from jaxsl.inputs.arrays import as_numbers
+from jaxsl.inputs.arrays import as_numbers, rounded
 from jaxsl.inputs.labels import group_numbers
 
 
@@ -30,7 +31,7 @@ def kfold(n: int, k: int, *, key: Array | None = None) -> Splits:
     _require_folds(k, n, "rows")
     sizes = n // k + (np.arange(k) < n % k)
     folds = np.repeat(np.arange(k), sizes)
-    return _held_out(folds if key is None else jax.random.permutation(key, folds), k)
+    return _held_out(folds if key is None else _shuffled(key, folds), k)
 
 
 def stratified_kfold(y: Any, k: int, *, key: Array | None = None) -> Splits:
@@ -43,8 +44,7 @@ def stratified_kfold(y: Any, k: int, *, key: Array | None = None) -> Splits:
         folds = np.empty_like(dealt)
         folds[np.argsort(classes, kind="stable")] = dealt[np.lexsort([dealt, np.sort(classes)])]
         return _held_out(folds, k)
-    order = jnp.lexsort([jax.random.permutation(key, len(classes)), jnp.asarray(classes)])
-    return _held_out(jnp.zeros_like(order).at[order].set(dealt), k)
+    return _held_out(_dealt_at_random(key, classes, dealt), k)
 
 
 def group_kfold(groups: Any, k: int, *, key: Array | None = None) -> Splits:
@@ -55,11 +55,9 @@ def group_kfold(groups: Any, k: int, *, key: Array | None = None) -> Splits:
     members = _concrete_numbers("groups", groups)
     sizes = np.bincount(members)
     _require_folds(k, len(sizes), "groups")
-    order = (
-        np.arange(len(sizes))
-        if key is None
-        else np.asarray(jax.random.permutation(key, len(sizes)))
-    )
+    order = np.arange(len(sizes))
+    if key is not None:
+        order = np.asarray(_shuffled(key, order))
     folds, loads = np.empty_like(sizes), np.zeros(k)
     for group in order[np.argsort(-sizes[order], kind="stable")]:
         folds[group] = loads.argmin()
@@ -82,7 +80,7 @@ def forward(n: int, k: int, *, gap: int = 0) -> Splits:
             f"{n} rows are too few for {k} blocks after a first one and a gap of {gap}."
         )
     test = (rows >= starts) & (rows < starts + size)
-    return Splits(jnp.asarray(rows < starts - gap, float), jnp.asarray(test, float))
+    return _from_masks(rows < starts - gap, test)
 
 
 def bootstrap(n: int, b: int, *, key: Array) -> Splits:
@@ -90,11 +88,9 @@ def bootstrap(n: int, b: int, *, key: Array) -> Splits:
     require_count("n", n, least=1)
     require_count("b", b, least=1)
     _require_room(b, n)
-    counts = jax.vmap(resample_counts, (0, None))(jax.random.split(key, b), n)
-    return Splits(counts, (counts == 0).astype(counts.dtype))
+    return _resampled(key, n, b)
 
 
-@functools.partial(jax.jit, static_argnames="n")
 def resample_counts(key: Array, n: int) -> Array:
     return jnp.zeros(n).at[jax.random.randint(key, (n,), 0, n, jnp.int32)].add(1)
 
@@ -112,14 +108,37 @@ def read_splits(splits: Any, n_rows: int, dtype: np.dtype) -> Splits:
             f"splits.train and splits.test must both be (splits, {n_rows}) for this X, but they "
             f"are {train.shape} and {test.shape}."
         )
-    return Splits(jnp.asarray(train, dtype), jnp.asarray(test, dtype))
+    return Splits(rounded(train, dtype), rounded(test, dtype))  # type: ignore[arg-type]
 
 
-@functools.partial(jax.jit, static_argnames="k")
-def _held_out(folds: Array, k: int) -> Splits:
+def _held_out(folds: Any, k: int) -> Splits:
     _require_room(k, len(folds))
-    test = jax.nn.one_hot(folds, k, axis=0)
-    return Splits(1 - test, test)
+    test = (folds if is_traced(folds) else np.asarray(folds))[None] == np.arange(k, dtype=np.int32)[
+        :, None
+    ]
+    return _from_masks(~test, test)
+
+
+def _from_masks(train: Any, test: Any) -> Splits:
+    dtype = jnp.result_type(float)
+    return on_device(Splits(train.astype(dtype), test.astype(dtype)))
+
+
+@compiled
+def _shuffled(key: Array, values: Array) -> Array:
+    return jax.random.permutation(key, values)
+
+
+@compiled
+def _dealt_at_random(key: Array, classes: Array, dealt: Array) -> Array:
+    order = jnp.lexsort([jax.random.permutation(key, len(classes)), classes])
+    return jnp.zeros_like(order).at[order].set(dealt)
+
+
+@compiled_with("n", "b")
+def _resampled(key: Array, n: int, b: int) -> Splits:
+    counts = jax.vmap(resample_counts, (0, None))(jax.random.split(key, b), n)
+    return Splits(counts, (counts == 0).astype(counts.dtype))
 
 
 def _concrete_numbers(name: str, labels: Any) -> np.ndarray:

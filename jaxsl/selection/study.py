@@ -2,10 +2,8 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -13,6 +11,7 @@ from jax import Array
 from jaxsl.api.fitting import fit_admitted
 from jaxsl.api.outcome import check
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.fallback import wants_fallback
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
@@ -26,8 +25,6 @@ from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
 from jaxsl.models.pipeline import innermost
 
-T = TypeVar("T")
-
 
 class Study(Pytree):
     data: Dataset
@@ -40,8 +37,7 @@ class Study(Pytree):
         cls, model: Model, X: Any, y: Any, sample_weight: Any, offset: Any, classes: Any, key: Any
     ) -> tuple[Model, Self]:
         model, data, labels, schema = admit(model, X, y, sample_weight, offset, classes)
-        # On the device once, and not again for every chunk.
-        return model, cls(jax.tree.map(jnp.asarray, data), labels, key, schema)
+        return model, cls(data, labels, key, schema)
 
     @property
     def n_rows(self) -> int:
@@ -57,22 +53,11 @@ class Study(Pytree):
 
     def fit(self, model: Model, weight: Array | None = None, init: Any = None) -> Fit:
         data = self.weighted(weight)
-        # The door has read X already, and a split can only delete rows.
-        valid = data.valid & audit(model, data, jnp.ones(self.n_rows, bool), allow_one_class=False)
+        # X has been checked already, and a split can only delete rows.
+        valid = data.valid & audit(model, data, _all_rows(data), allow_one_class=False)
         return fit_admitted(
             Admitted(model, data.replace(valid=valid), self.labels, self.schema), init, self.key
         )
-
-    def hasty_first(
-        self, models: Sequence[Model], run: Callable[[Sequence[Model]], tuple[T, Info]]
-    ) -> tuple[T, Info]:
-        """`run(models)`, compiling their remedies only if some fit turns out to need them."""
-        hasty = [quick for model in models if (quick := model.hasty(self.data)) is not None]
-        if is_eager() and len(hasty) == len(models):
-            outcome, info = run(hasty)
-            if not np.any(np.asarray(info.status)):
-                return outcome, info
-        return run(models)
 
     def scores(self, result: Fit) -> Array:
         """The fit's scores on every row."""
@@ -94,6 +79,13 @@ class Study(Pytree):
         value = jnp.asarray(metric(y, prediction, sample_weight=weight), scores.dtype)
         undecided = jnp.isnan(scores).reshape(self.n_rows, -1).any(axis=1)
         return jnp.where(jnp.any(undecided & (weight > 0)), jnp.nan, value)
+
+
+def needs_fallback(result: Fit) -> Array:
+    """Of a single fit. The input was valid unless its status says otherwise."""
+    status = result.info.status
+    is_valid = status != Status.INVALID_INPUT.value
+    return wants_fallback(is_valid, status, (result.params, result._state))
 
 
 def warn_of_failures(info: Info) -> None:
@@ -130,3 +122,8 @@ def _prediction(metric: Metric, model: Model, scores: Array, n_classes: int | No
     if needs == "scores":
         return scores
     return model.mean(scores) if needs == "mean" else model.probabilities(scores)
+
+
+def _all_rows(data: Dataset) -> Any:
+    # A NumPy array would become a constant of the program, as long as the data.
+    return (np if is_eager() else jnp).ones(len(data.y), bool)

@@ -7,15 +7,27 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled_for_each
+from jaxsl.api.padding import pad_queries
+from jaxsl.core.compiling import Padded, compiled_for_each, compiled_with
+from jaxsl.core.fallback import without_fallbacks
+from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
+from jaxsl.core.padding import Padding, can_pad, on_device
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
+from jaxsl.core.tracing import is_eager
+from jaxsl.inputs.queries import for_scoring
 from jaxsl.metrics.base import Metric
-from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
+from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
 from jaxsl.selection.settings import Stack
 from jaxsl.selection.splits import Splits, read_splits
-from jaxsl.selection.study import Study, require_metric, warn_of_failures
+from jaxsl.selection.study import Study, needs_fallback, require_metric, warn_of_failures
+
+# One fit at a time loses this share of the time that compiling a batch takes: for the call, and for
+# each number in X. However little that is, a batch is compiled after this many calls.
+_LOSS_PER_FIT = 2**-10
+_LOSS_PER_NUMBER = 2**-28
+_CALLS_UNTIL_BATCHED = 32
 
 
 class CrossValidation(Pytree):
@@ -51,8 +63,7 @@ def cross_validate(
     require_metric(metric)
     model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
     splits = read_splits(splits, study.n_rows, study.data.X.dtype)
-    pairs = None, np.arange(len(splits), dtype=np.int32)
-    result = _validate(study, splits, metric, [model], pairs, memory)
+    result = on_device(_validate(study, splits, metric, [model], memory))
     warn_of_failures(result.info)
     return result
 
@@ -60,26 +71,65 @@ def cross_validate(
 def validate_models(
     study: Study, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
 ) -> CrossValidation:
-    """For models of one structure: (models, splits)."""
-    pairs = tuple(np.indices((len(models), len(splits)), np.int32).reshape(2, -1))
-    flat = _validate(study, splits, metric, models, pairs, memory)
+    """For models of one structure, on the host: (models, splits)."""
+    flat = jax.device_get(_validate(study, splits, metric, models, memory))
     return jax.tree.map(lambda a: a.reshape(len(models), len(splits), *a.shape[1:]), flat)
 
 
 def _validate(
-    study: Study, splits: Splits, metric: Metric, models: Sequence[Model], pairs: Any, memory: float
+    study: Study, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
 ) -> CrossValidation:
-    def run(models: Sequence[Model]) -> tuple[Array, Info]:
-        stack = Stack.of(models) if len(models) > 1 else Stack(models[0], {})
-        return map_within(memory, _validate_pair, (study, splits, metric, stack), pairs)
-
-    return CrossValidation(*study.hasty_first(models, run))
+    require_memory(memory)
+    candidates, folds = np.indices((len(models), len(splits)), np.int32).reshape(2, -1)
+    stack = Stack.of(models) if len(models) > 1 else Stack(models[0], {})
+    shared = study, splits, metric, stack
+    pairs = candidates if len(models) > 1 else None, folds
+    if is_eager() and can_pad(study.data.X):
+        loss = len(folds) * (_LOSS_PER_FIT + _LOSS_PER_NUMBER * study.data.X.values.size)
+        with without_fallbacks():
+            can_wait = _validate_pair.can_wait(max(loss, 1 / _CALLS_UNTIL_BATCHED), shared, pairs)
+        if can_wait:
+            return _validate_in_turn(study, splits, metric, models)
+    return CrossValidation(*map_fits(memory, _validate_pair, shared, pairs))
 
 
 @compiled_for_each
-def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> tuple[Array, Info]:
+def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> tuple[Any, Array]:
     (study, splits, metric, models), (candidate, split) = shared, pair
     model = models.entry(candidate)
     result = study.fit(model, splits.train[split])
     score = study.measure(metric, model, study.scores(result), splits.test[split])
-    return score, result.info
+    return (score, result.info), needs_fallback(result)
+
+
+def _validate_in_turn(
+    study: Study, splits: Splits, metric: Metric, models: Sequence[Model]
+) -> CrossValidation:
+    """A few small fits run one after another, in the program that `fit` itself uses."""
+    study = study.replace(data=jax.device_get(study.data), schema=None)
+    splits = jax.device_get(splits)
+    outcomes = []
+    for model in models:
+        for train, test in zip(splits.train, splits.test, strict=True):
+            result = study.fit(model, train)
+            held_out = study.weighted(test)
+            if test.any() and not metric.is_own:
+                held_out = held_out.take(np.flatnonzero(test))
+            score = _score(for_scoring(result), study.replace(data=held_out, key=None), metric)
+            outcomes.append(CrossValidation(score, result.info))
+    return jax.tree.map(lambda *parts: np.stack(parts), *outcomes)
+
+
+def _pad_held_out(result: Fit, held_out: Study, metric: Metric) -> Padded | None:
+    # The user's own metric is promised every row, and no others.
+    queries = None if metric.is_own else pad_queries(result, held_out.data.X, None)
+    if queries is None:
+        return None
+    result, X, _ = queries.args
+    data = Padding(X.shape[0] - held_out.n_rows).of_dataset(held_out.data).replace(X=X)
+    return Padded((result, held_out.replace(data=data), metric))
+
+
+@compiled_with(pad=_pad_held_out)
+def _score(result: Fit, held_out: Study, metric: Metric) -> Array:
+    return held_out.measure(metric, result.model, held_out.scores(result))

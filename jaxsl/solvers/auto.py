@@ -1,33 +1,82 @@
-"""The default solver, which picks a method from the shape of the problem."""
+"""The default solver, and the choice of a method from the shape of the problem."""
 
 from collections.abc import Callable
-from typing import ClassVar
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 from jax import Array
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon
+from jaxsl.core.fallback import fallback_for_entries
 from jaxsl.core.status import Info, Status
+from jaxsl.linalg.sparse_design import SparseDesign
+from jaxsl.losses.regression import Squared
+from jaxsl.solvers import methods
 from jaxsl.solvers.base import Iterative, gradient_tolerance
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
 from jaxsl.solvers.gradient import LBFGS
-from jaxsl.solvers.interior_point import InteriorPoint
 from jaxsl.solvers.lasso.newton import proximal_newton
 from jaxsl.solvers.lasso.problem import LassoProblem
-from jaxsl.solvers.least_squares import LeastSquares, hasty_least_squares
-from jaxsl.solvers.line_search import Backtracking
-from jaxsl.solvers.linear.newton import exact_newton
-from jaxsl.solvers.linear.plain import plain_newton
+from jaxsl.solvers.least_squares import factorised_side
 from jaxsl.solvers.linear.problem import LinearProblem
-from jaxsl.solvers.linear.sampled import sampled_descent
-from jaxsl.solvers.linear.separation import with_separation
-from jaxsl.solvers.loop import RUNNING, Run, first_status
 from jaxsl.solvers.newton import Newton
-from jaxsl.solvers.wide.choice import goes_by_products, solve_by_products
 
-Ranked = tuple[Run, Array]
+# For any function: a Hessian costs about one gradient for each parameter.
 _MAX_NEWTON_PARAMETERS = 64
+# The largest matrix that least squares or an interior-point method factorises unasked.
+_MAX_FACTORISED = 4096
+# On a sparse design, an interior-point method is worth this many times Newton's arithmetic.
+_KINK_ALLOWANCE = 32
+# Rows x parameters^2 from which a sample's curvature is quicker than that of all the rows. For one
+# eager fit it must also repay a longer compilation.
+_LEAST_SAMPLED_WORK = 2**21
+_LEAST_SAMPLED_EAGER_WORK = 2**26
+# Past this, even a sample that holds most of the rows is worth taking.
+_COSTLY_HESSIAN_WORK = 2**27
+
+# True while a fit outside every transform is traced. It is part of the key of jit's cache.
+for_one_eager_fit = jax.make_user_context(False)
+
+
+class Plan(NamedTuple):
+    """Two of `jaxsl.solvers.methods`. The fallback takes over wherever the first one stalls."""
+
+    first: Callable[..., methods.Answer]
+    fallback: Callable[..., methods.Answer] | None = None
+
+
+def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bool = False) -> Plan:
+    """How `Auto` solves a linear problem. It depends on shapes and structure alone."""
+    is_sparse = isinstance(problem.design, SparseDesign)
+    hessian_fits = problem.n_parameters <= MAX_DENSE_HESSIAN
+
+    if not problem.rows.loss.smooth:
+        wastes_zeros = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
+        if problem.n_parameters <= _MAX_FACTORISED and not wastes_zeros:
+            return Plan(methods.interior_point)
+        if hessian_fits:
+            return Plan(methods.multipliers_if_unique, methods.interior_point_afresh)
+        return Plan(methods.multipliers)
+
+    is_squared = type(problem.rows.loss) is Squared
+    is_direct = is_squared and factorised_side(problem.design) <= _MAX_FACTORISED
+    is_direct = is_direct and (not is_sparse or problem.has_cheap_hessian())
+    if is_direct and not history:
+        return Plan(methods.least_squares)
+
+    if not is_direct and (is_sparse or problem.design.n_columns > MAX_DENSE_HESSIAN):
+        if not hessian_fits:
+            return Plan(methods.matrix_free_newton)
+        if problem.has_cheap_hessian():
+            return Plan(methods.safeguarded_newton)
+        return Plan(methods.matrix_free_newton_if_unique, methods.safeguarded_newton_onward)
+
+    if not hessian_fits:
+        return Plan(methods.sampled_lbfgs)
+    if _is_worth_sampling(problem, is_eager):
+        return Plan(methods.sampled_lbfgs_until_in_doubt, methods.safeguarded_newton_onward)
+    if history:
+        return Plan(methods.safeguarded_newton)
+    return Plan(methods.undamped_newton, methods.safeguarded_newton_afresh)
 
 
 class Auto(Iterative):
@@ -39,56 +88,22 @@ class Auto(Iterative):
     to `InteriorPoint`, and an L1 penalty to the proximal form of Newton's method.
     """
 
-    # Rows x parameters^2 from which a tall problem takes its curvature from a sample.
-    least_sampled_work: ClassVar[int] = 2**21
-
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
         method = Newton if start.size <= _MAX_NEWTON_PARAMETERS else LBFGS
         solver = method(max_iter=self.max_iter, tol=self.tol, history=self.history)
         return solver.solve(problem, start)
 
+    def plan(self, problem: LinearProblem) -> Plan:
+        return choose_method(problem, history=self.history, is_eager=for_one_eager_fit.value)
+
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        if goes_by_products(problem):
-            return solve_by_products(self, problem, start)
-        if not problem.rows.loss.smooth:
-            solver = InteriorPoint(max_iter=self.max_iter, tol=self.tol, history=self.history)
-            return solver.solve_linear(problem, start)
-        if LeastSquares.serves(problem) and not self.history:
-            return LeastSquares().solve_linear(problem, start)
-        x = problem.informed_start(start)
-        tol = self.tolerance(epsilon(x) ** 0.5)
-
-        def sampled(wary: bool) -> Run:
-            cold = start is None
-            return sampled_descent(problem, x, self.begin, tol, self.max_iter, cold=cold, wary=wary)
-
-        def careful(run: Run) -> Ranked:
-            return exact_newton(problem, run, Backtracking(), tol, self.max_iter)
-
-        def afresh() -> Ranked:
-            return careful(self.begin(x, problem.value(x)))
-
-        if problem.n_parameters > MAX_DENSE_HESSIAN:
-            run = sampled(wary=False)
-            return run.x, with_separation(problem, run).report()
-        if not _is_small(problem, self.least_sampled_work):
-            quick = sampled(wary=True)
-            gave_up = quick.status == Status.STALLED.value
-            resumed = quick.replace(status=first_status((gave_up, RUNNING), otherwise=quick.status))
-            run, rank = self.rescue(problem, quick, gave_up, lambda: careful(resumed))
-        elif self.history:
-            run, rank = afresh()
-        else:
-            quick = plain_newton(problem, x, tol, self.max_iter)
-            gave_up = (quick.status != Status.CONVERGED.value) & problem.valid
-            run, rank = self.rescue(problem, quick, gave_up, afresh)
-        return run.x, run.report(rank)
-
-    def rescue(
-        self, problem: LinearProblem, run: Run, gave_up: Array, remedy: Callable[[], Ranked]
-    ) -> Ranked:
-        """`remedy()` where the quick method gave up. It converges only at full rank."""
-        return only_if(gave_up, remedy, (run, jnp.int32(problem.design.n_columns)))
+        plan = self.plan(problem)
+        answer = plan.first(self, problem, start)
+        if plan.fallback is None:
+            return answer
+        has_stalled = answer[1].status == Status.STALLED.value
+        arguments = self, problem, start, answer
+        return fallback_for_entries(has_stalled, plan.fallback, arguments, answer)
 
     def solve_lasso(self, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
         x = problem.smooth.informed_start(start)
@@ -97,29 +112,11 @@ class Auto(Iterative):
         return run.x, run.report()
 
 
-class Hasty(Auto):
-    """`Auto` without its remedies, which are most of what it compiles and are seldom needed.
-
-    Where this converges, `Auto` gives the same answer, to within `tol`.
-    """
-
-    # A sample saves milliseconds on one fit of middling size, and takes seconds to compile.
-    least_sampled_work: ClassVar[int] = 2**26
-
-    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        if LeastSquares.serves(problem):
-            return hasty_least_squares(problem)
-        return super().solve_linear(problem, start)
-
-    def rescue(
-        self, problem: LinearProblem, run: Run, gave_up: Array, remedy: Callable[[], Ranked]
-    ) -> Ranked:
-        return run, jnp.int32(problem.design.n_columns)
-
-
-def _is_small(problem: LinearProblem, least_work: int) -> bool:
-    """Whether Hessians on all the rows cost about as little as a sample's would."""
-    rows, columns, size = problem.design.n_rows, problem.design.n_columns, problem.n_parameters
-    tall = rows >= max(2**14, 200 * columns) and rows * size**2 > least_work
-    costly = rows * size**2 > 2**27 and rows >= 32 * columns
-    return not (tall or costly)
+def _is_worth_sampling(problem: LinearProblem, is_eager: bool) -> bool:
+    n_rows = problem.design.n_rows
+    n_columns = problem.design.n_columns
+    work = n_rows * problem.n_parameters**2
+    least_work = _LEAST_SAMPLED_EAGER_WORK if is_eager else _LEAST_SAMPLED_WORK
+    is_tall = n_rows >= max(2**14, 200 * n_columns) and work > least_work
+    is_costly = n_rows >= 32 * n_columns and work > _COSTLY_HESSIAN_WORK
+    return is_tall or is_costly

@@ -31,6 +31,7 @@ class FirstOrder(Iterative):
 
     # Whether a linear model is solved on orthonormal columns, in place of the user's.
     whitens: ClassVar[bool] = False
+    relative_work: ClassVar[int] = 100
 
     @property
     def descends(self) -> bool:

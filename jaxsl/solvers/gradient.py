@@ -63,6 +63,7 @@ class LBFGS(FirstOrder):
     line_search: LineSearch | None = None
 
     whitens: ClassVar[bool] = True
+    relative_work: ClassVar[int] = 5
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ import jax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
+from jaxsl.core.fallback import with_fallbacks
 from jaxsl.core.precision import full_precision, poison_unless
 from jaxsl.core.status import Info
 
@@ -62,7 +63,9 @@ def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
 
     moving = {index: leaves[index] for index in changes}
     _, (d_value, d_gradient) = jax.jvp(value_and_gradient, (moving,), (changes,))
-    return (x, value), poison_unless(converged, (-problem.solve_hessian(x, d_gradient), d_value))
+    with with_fallbacks():
+        d_x = -problem.solve_hessian(x, d_gradient)
+    return (x, value), poison_unless(converged, (d_x, d_value))
 
 
 _at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)

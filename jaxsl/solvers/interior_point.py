@@ -21,8 +21,6 @@ from jaxsl.solvers.linear.piecewise import Program, gap_tolerance, largest, over
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status, iterate
 
-# `Auto` turns to a matrix-free method past this.
-_MAX_PARAMETERS = 4096
 _TO_BOUNDARY = 0.99
 _PATIENCE = 12
 
@@ -52,10 +50,6 @@ class InteriorPoint(Iterative):
 
     _: KW_ONLY
     max_iter: int = static(default=200)
-
-    @staticmethod
-    def serves(problem: LinearProblem) -> bool:
-        return problem.n_parameters <= _MAX_PARAMETERS
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
         _require_program(problem)

@@ -1,16 +1,16 @@
 """The direct solver for squared error."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.batching import any_entry, repeat_while
+from jaxsl.core.fallback import fallbacks_are_left_out
 from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info, Status
-from jaxsl.linalg.basis import RANK_ROUNDINGS, Basis, find_basis, scaled_basis
+from jaxsl.linalg.basis import RANK_ROUNDINGS, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
@@ -20,10 +20,9 @@ from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import weighted
 from jaxsl.solvers.loop import first_status
 
-_MAX_SIDE = 4096
 _MAX_REFINEMENTS = 30
 # Below this many columns, reducing a wide problem saves less than it costs to compile.
-_WIDE = 256
+WIDE_COLUMNS = 256
 
 
 class LeastSquares(Solver):
@@ -33,16 +32,12 @@ class LeastSquares(Solver):
     they are dependent, `info.rank` says so and `coef` is the solution of least norm.
     """
 
-    @staticmethod
-    def serves(problem: LinearProblem) -> bool:
-        return type(problem.rows.loss) is Squared and _side(problem.design) <= _MAX_SIDE
-
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
         if type(problem.rows.loss) is not Squared:
             name = type(problem.rows.loss).__name__
             raise TypeError(f"LeastSquares serves the Squared loss alone, not {name}; use Auto.")
         work, remedy = "LeastSquares would factorise a {} matrix", "use Auto or LBFGS"
-        require_matrix_room(work, _side(problem.design), problem.design.dtype, remedy)
+        require_matrix_room(work, factorised_side(problem.design), problem.design.dtype, remedy)
         problem = problem.replace(design=problem.design.replace(row_scratch=1))  # No curvatures.
         return _solve_wide(problem) if _is_wide(problem.design) else _solve(problem)
 
@@ -55,32 +50,18 @@ class _Refinement(NamedTuple):
     going: Array
 
 
-def hasty_least_squares(problem: LinearProblem) -> tuple[Array, Info]:
-    """What `LeastSquares` gives, but STALLED where the columns need whitening."""
-    if _is_wide(problem.design):
-        return _solve_wide(problem)
-    basis, _, collinear = scaled_basis(problem.design, problem.shares, problem.ridge)
-    x, info = _refined(problem, basis, lambda x: problem.point(x.high)[1:3])
-    return x, info.replace(status=first_status((collinear, Status.STALLED), otherwise=info.status))
-
-
 def _solve(problem: LinearProblem) -> tuple[Array, Info]:
     basis = find_basis(problem.design, problem.shares, problem.ridge)
 
     def evaluate(x: Doubled) -> tuple[Array, Array]:
-        return lax.cond(
-            any_entry(basis.rotated),
-            lambda: _doubled_evaluation(problem, x),
-            lambda: problem.point(x.high)[1:3],
-        )
+        def plainly() -> tuple[Array, Array]:
+            point = problem.point(x.high)
+            return point.value, point.gradient
 
-    return _refined(problem, basis, evaluate)
+        if fallbacks_are_left_out():  # Only a fallback rotates.
+            return plainly()
+        return lax.cond(any_entry(basis.rotated), lambda: _doubled_evaluation(problem, x), plainly)
 
-
-def _refined(
-    problem: LinearProblem, basis: Basis, evaluate: Callable[[Doubled], tuple[Array, Array]]
-) -> tuple[Array, Info]:
-    """Take Newton's steps, with the value and the gradient that `evaluate` gives."""
     units = jnp.abs(basis.inverse).max(axis=0)[:, None]
 
     def refine(last: _Refinement) -> _Refinement:
@@ -174,8 +155,8 @@ def _row_space(columns: Array) -> tuple[Array, Array]:
 def _is_wide(design: Design) -> bool:
     """Whether to work in the space of the rows, which takes a dense copy of them."""
     is_dense = not isinstance(design, SparseDesign)
-    return is_dense and design.n_columns > max(_WIDE, 2 * design.n_rows + 1)
+    return is_dense and design.n_columns > max(WIDE_COLUMNS, 2 * design.n_rows + 1)
 
 
-def _side(design: Design) -> int:
+def factorised_side(design: Design) -> int:
     return 2 * design.n_rows + 1 if _is_wide(design) else design.n_columns

@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxsl.core.batching import any_entry, select
 from jaxsl.core.limits import require_room
@@ -64,7 +65,7 @@ def first_status(*cases: tuple[Array, Status], otherwise: Status | Array = RUNNI
     return status
 
 
-def iterate(step: Callable[[Run, Array], Run], run: Run, max_iter: int) -> Run:
+def iterate(step: Callable[[Run, Array], Run], run: Run, max_iter: ArrayLike) -> Run:
     """Call `step(run, active)` until the run has a verdict or has taken `max_iter` steps.
 
     In a batch, entries that have finished are stepped too and the result is dropped; `active`

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 import jaxsl as sl
+from jaxsl.core.compiling import forget_programs
 from jaxsl.linalg.cholesky import bare_inverse_root
 from tests.support import assert_close, count_compilations
 
@@ -39,6 +40,7 @@ def test_the_default_agrees_with_careful_newton(dtype, seed, correlation, unit, 
 @pytest.mark.parametrize("model", [sl.LogisticRegression(), sl.LinearRegression()], ids=repr)
 def test_remedies_are_compiled_only_for_data_that_needs_them(model):
     (X, y), (twins, _) = rows(0), rows(0, correlation=1)
+    forget_programs()
     with count_compilations() as compiled:
         sl.fit(model, X[1:], y[1:])
         usual = sum("_fit" in event["fun_name"] for event in compiled)

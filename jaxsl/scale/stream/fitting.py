@@ -12,6 +12,7 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxsl.api.outcome import raise_if_invalid, warn_unless_converged
+from jaxsl.core.compiling import steadily
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
 from jaxsl.core.tracing import is_traced
@@ -70,7 +71,9 @@ def fit_stream(
     fittable(model, None)  # type: ignore[arg-type]  # The data matters only to a traced model.
     saved = Checkpoint(checkpoint, model)
     run = _Run(model, batches, Door(model, classes), saved, saved.load())
-    with tqdm(desc="pass 1", unit=" rows", unit_scale=True, disable=not progress) as bar:
+    bar = tqdm(desc="pass 1", unit=" rows", unit_scale=True, disable=not progress)
+    # A resumed run must give the same bits as one that was never stopped.
+    with bar, steadily():
         result = run.as_fit(run.finish(bar))
     raise_if_invalid(result)
     warn_unless_converged(result.info, result.model)

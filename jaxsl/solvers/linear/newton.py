@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.batching import only_if, repeat_while, select
+from jaxsl.core.fallback import with_fallbacks
 from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import Basis, find_basis
@@ -83,7 +84,8 @@ def exact_newton(
     memory = _Memory(run.x, damping, decrement, jnp.int32(0), jnp.array(False))
     blank = Basis.blank(problem.design)
     start = _Stage(run.replace(memory=memory), blank, problem.shares, jnp.int32(0))
-    end = repeat_while(lambda s: (s.n_bases == 0) | s.run.memory.outgrown, in_next_basis, start)
+    with with_fallbacks():
+        end = repeat_while(lambda s: (s.n_bases == 0) | s.run.memory.outgrown, in_next_basis, start)
     return with_separation(problem, end.run.replace(memory=None)), end.basis.rank
 
 

@@ -76,7 +76,7 @@ def method_of_multipliers(
     x: Array,
     begin: Callable[[Array, Array], Run],
     tolerances: tuple[ArrayLike, ArrayLike],
-    max_iter: int,
+    max_iter: ArrayLike,
 ) -> Run:
     """Converge at the first of two relative duality gaps, and go on to the second if it is near."""
     (tol, aim), problem, typical = tolerances, program.problem, program.typical_spread()

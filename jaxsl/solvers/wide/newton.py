@@ -38,7 +38,7 @@ class _Memory(NamedTuple):
     idle: Array
 
 
-def truncated_newton(problem: LinearProblem, run: Run, tol: ArrayLike, max_iter: int) -> Run:
+def truncated_newton(problem: LinearProblem, run: Run, tol: ArrayLike, max_iter: ArrayLike) -> Run:
     """Continue `run` until a step changes no score, nor any term of one, by more than `tol`."""
     model, eps, first_value = smooth_model(problem), epsilon(run.x), jnp.abs(run.value)
     reach = problem.design.largest_entries(problem.shares)[:, None]
