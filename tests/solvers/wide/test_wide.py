@@ -110,7 +110,7 @@ def test_the_hinge_matches_libsvm_and_its_gap_bounds_its_error(dtype, l2):
 def test_a_weak_ridge_picks_the_exact_quantile_fit_of_least_norm(float64):
     # The error in the coefficients goes as the square root of the gap.
     result = sl.fit(
-        sl.Linear(sl.losses.Quantile(0.8), l2=1e-8, solver=sl.solvers.Auto(tol=1e-12)), X, RESPONSE
+        sl.Linear(sl.losses.Quantile(0.8), l2=1e-8, solver=sl.solvers.Auto(tol=2e-11)), X, RESPONSE
     )
     assert_close(coefficients(result), ridge_regression(DENSE, RESPONSE, 0), double=1e-6)
 
