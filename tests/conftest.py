@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
-from jaxsl.core.compiling import forget_programs
+from jaxsl.runtime.compiling import forget_programs
 
 # Nearly all of a run is compilation, so XLA spends no effort on fast code, unless XLA_FLAGS is set.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"

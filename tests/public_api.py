@@ -63,7 +63,7 @@ def members(cls):
         name
         + (signature(getattr(cls, name)) if inspect.isfunction(getattr(cls, name, None)) else "")
         for name in names
-        if not name.startswith("_") and name != "replace"
+        if not name.startswith("_") and name not in ("replace", "relative_work")
     ]
 
 

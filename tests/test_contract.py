@@ -59,16 +59,27 @@ def trial(request, dtype):
 
 
 def test_every_public_model_is_entered():
-    public = {value for value in vars(sl).values() if isinstance(value, type)}
+    public = {getattr(sl, name) for name in sl.__all__ if isinstance(getattr(sl, name), type)}
     entered = {type(entry.model(0.1)) for entry in ENTRIES.values()}
     assert {model for model in public if issubclass(model, Model)} <= entered
 
 
 def test_jit_equals_eager(trial, dtype):
+    """Only the eager fit is padded, and only the other holds its fallbacks."""
     scores, status = jax.jit(trial.run)(0.1, trial.X, trial.y, trial.ones)
     assert status == sl.Status.CONVERGED
     assert scores.dtype == dtype
     assert_close(scores, trial.scores(), 1e-4, 1e-7)
+
+
+def test_other_sizes_share_the_programs_of_the_first(trial):
+    trial.scores()
+    with count_compilations() as compilations:
+        result = trial.fit(0.1, trial.X[:53], trial.y[:53], trial.ones[:53])
+        scores = sl.decision_function(result, trial.queries[:5])
+    assert len(scores) == 5
+    # The user's own function may count its rows, so they are never padded.
+    assert bool(compilations) == isinstance(result.model, sl.Differentiable)
 
 
 def test_vmap_equals_a_loop_and_a_bad_entry_fails_alone(trial):

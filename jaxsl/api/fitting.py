@@ -11,20 +11,20 @@ from jax.tree_util import Partial
 
 from jaxsl.api.outcome import raise_if_invalid, void_unless, warn_unless_converged
 from jaxsl.api.padding import training_padding
-from jaxsl.core.compiling import Padded, compiled, compiled_with
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.fallback import any_wants_fallback, fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.padding import on_device
-from jaxsl.core.status import Info
-from jaxsl.core.tracing import is_eager
+from jaxsl.core.status import Info, any_wants_fallback
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import Admitted, admit
-from jaxsl.solvers.auto import for_one_eager_fit
+from jaxsl.runtime.compiling import Padded, compiled, compiled_with
+from jaxsl.runtime.contexts import for_one_eager_fit
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.tracing import is_eager
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.trees import minimize_tree
 

@@ -9,12 +9,10 @@ from typing import Any
 from jax import Array
 
 from jaxsl.api.padding import query_padding, training_padding, without_rows
-from jaxsl.core.compiling import Padded, compiled, compiled_with
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
 from jaxsl.core.padding import Padding, can_pad
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.schema import Schema
 from jaxsl.inputs.arrays import arranged, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns
@@ -23,6 +21,8 @@ from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import admit, read_offset
 from jaxsl.inputs.vectors import require_aligned
+from jaxsl.runtime.compiling import Padded, compiled, compiled_with
+from jaxsl.runtime.precision import poison_unless
 
 
 def init_params(

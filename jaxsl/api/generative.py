@@ -6,13 +6,13 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.padding import pad_queries
-from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.models.gaussian import GaussianDiscriminant
+from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.tracing import is_traced
 
 
 def class_log_density(result: Fit, X: Any) -> Array:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from jaxsl.api.padding import pad_queries
-from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
 from jaxsl.inputs.queries import admit_queries, for_scoring, require_fit
 from jaxsl.models.memory import count_kept_rows
 from jaxsl.models.neighbours import KNN
+from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.search.nearest import Neighbors
 
 

@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.solvers.loop import first_status
 
 Checked = TypeVar("Checked", Fit, Info)

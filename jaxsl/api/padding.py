@@ -8,12 +8,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import Padded
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.padding import Padding, can_copy, can_pad, on_device, padded_size
 from jaxsl.models.memory import count_kept_rows
+from jaxsl.runtime.compiling import Padded
 
 # Parameters are copied on every call to be padded, so only small ones are.
 _MAX_PADDED_PARAMETERS = 2**18

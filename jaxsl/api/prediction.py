@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.padding import pad_queries
-from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.limits import require_row_room
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import is_spread
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.inputs.spread import on_host
+from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.tracing import is_traced
 
 Reading = Callable[[Fit, Array], Any]
 

@@ -5,11 +5,11 @@ from typing import Any
 from jax import Array
 
 from jaxsl.api.padding import pad_queries
-from jaxsl.core.compiling import compiled_with
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.inputs.queries import admit_queries
 from jaxsl.models.pipeline import Pipeline
+from jaxsl.runtime.compiling import compiled_with
 
 
 def transform(result: Fit, X: Any) -> Array:

@@ -1,24 +1,24 @@
 """The result of `fit`."""
 
+import math
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxsl.core.batching import over_batch
 from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.padding import can_copy, on_device
 from jaxsl.core.pickling import keeping_width
 from jaxsl.core.pytree import static
-from jaxsl.core.report import fit_columns, fit_table
 from jaxsl.core.schema import Schema, Source, feature_names
 from jaxsl.core.status import Info
-from jaxsl.core.table import Tabular
-from jaxsl.core.tracing import is_eager, is_traced
+from jaxsl.core.tabular import Printable, Tabular
+from jaxsl.runtime.batching import over_batch
+from jaxsl.runtime.tracing import is_eager, is_traced
 
 
 class Fit(Tabular):
@@ -36,6 +36,9 @@ class Fit(Tabular):
     _origin: Array
     _used_weights: bool = static()
     _used_offset: bool = static()
+
+    # Its solver's loop is over, and adds nothing to the work of a verb that takes it.
+    relative_work: ClassVar[int] = 1
 
     @property
     def classes(self) -> Array | np.ndarray | None:
@@ -93,7 +96,22 @@ class Fit(Tabular):
         vars(twin).update(vars(self))
         return twin
 
-    _table, _columns = fit_table, fit_columns
+    def _report(self) -> Any:
+        # It knows every model, and a first fit should not wait for them all to be imported.
+        from jaxsl.reports.fits import FitReport, class_names
+
+        n_inputs = math.prod(self._origin.shape[self.info.status.ndim :])
+        inputs = self.feature_names or tuple(f"x{j}" for j in range(n_inputs))
+        given = {"weights": self._used_weights, "an offset": self._used_offset}
+        extras = tuple(name for name, is_used in given.items() if is_used)
+        classes = class_names(self._labels)
+        return FitReport(self.model, self.params, self.info, inputs, classes, extras)
+
+    def _table(self) -> Printable:
+        return self._report().table()
+
+    def _columns(self) -> dict[str, Any]:
+        return self._report().columns()
 
     def _scores(self, X: Columns, offset: Array | None) -> Array:
         """Of a single fit, on rows that have passed the door."""

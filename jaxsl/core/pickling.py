@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.tracing import is_traced
 
 
 class _Wide:

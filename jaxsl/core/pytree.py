@@ -20,6 +20,11 @@ FINITE = Domain("finite", lambda value: abs(value) < np.inf)
 POSITIVE = Domain("positive and finite", lambda value: (value > 0) & (value < np.inf))
 FRACTION = Domain("between 0 and 1", lambda value: (value > 0) & (value < 1))
 NON_NEGATIVE = Domain("finite and not negative", lambda value: (value >= 0) & (value < np.inf))
+UNIT_INTERVAL = Domain("from 0 to 1", lambda value: (value >= 0) & (value <= 1))
+AT_LEAST_ONE = Domain("at least 1", lambda value: value >= 1)
+PROBABILITIES = Domain(
+    "probabilities that sum to 1", lambda value: (value >= 0) & (abs(value.sum() - 1) < 0.01)
+)
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:

@@ -5,11 +5,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.tracing import is_traced
 
 
 class Status(enum.IntEnum):
@@ -68,6 +70,19 @@ class Info(Pytree):
 def translated(history: History | None, function: Callable[[Any], Any]) -> History | None:
     """The history with `function` applied to each iterate."""
     return history and history.replace(params=jax.vmap(function)(history.params))
+
+
+def wants_fallback(valid: Array, status: Array, numbers: Any) -> Array:
+    """Whether `valid` input led to NaN among the `numbers`, or to a status that NaN leads to."""
+    has_failed = (status == Status.STALLED.value) | (status == Status.NONFINITE.value)
+    for leaf in jax.tree.leaves(numbers):
+        has_failed |= jnp.isnan(leaf).any()
+    return valid & has_failed
+
+
+def any_wants_fallback(valid: Array, status: Array, numbers: Any) -> Array:
+    """`wants_fallback` over the enclosing `vmap`s, so that the caller can read it."""
+    return any_entry(wants_fallback(valid, status, numbers))
 
 
 class FitError(RuntimeError):

@@ -10,10 +10,10 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import Pytree, fields_of
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.tracing import is_traced
 
 
 class Distance(Pytree):

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.precision import safe_divide, tiny
 from jaxsl.distances.outline import mean_distance
 from jaxsl.distances.spline import offsets
+from jaxsl.runtime.precision import safe_divide, tiny
 
 # The outer edges of the innermost and outermost rings, in mean distances between points.
 _INNER, _OUTER = 0.125, 2.0

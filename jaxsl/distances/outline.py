@@ -6,10 +6,10 @@ import numpy as np
 from jax import Array, lax
 from jax.scipy.ndimage import map_coordinates
 
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.distances.base import safe_sqrt
 from jaxsl.distances.spline import squared_distances
+from jaxsl.runtime.precision import safe_divide
 
 # Blank pixels round the image, so that an outline that touches the border still closes.
 _MARGIN = 2

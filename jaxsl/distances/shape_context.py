@@ -10,24 +10,24 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
-from jaxsl.core.domains import UNIT_INTERVAL
-from jaxsl.core.limits import require_matrix_room
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import (
     NON_NEGATIVE,
     POSITIVE,
+    UNIT_INTERVAL,
     Pytree,
     number,
     require_count,
     static,
 )
-from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import Distance, as_row
 from jaxsl.distances.histograms import chi_squared, log_polar_histograms
 from jaxsl.distances.outline import Outline, is_point_set, outline, sketch, unit_vectors
 from jaxsl.distances.spline import Spline, fit_spline, squared_distances
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.tiles import map_rows, tile_size
 
 # Matching and the spline both take time in the cube of the number of points.
 # The first matches are rough, so the first spline is all but affine.

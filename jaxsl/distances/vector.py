@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.domains import AT_LEAST_ONE
-from jaxsl.core.limits import require_matrix_room
-from jaxsl.core.precision import safe_divide
-from jaxsl.core.pytree import number
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.pytree import AT_LEAST_ONE, number
 from jaxsl.distances.base import Distance, safe_sqrt
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener, cholesky_whitener, find_whitener
+from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.precision import safe_divide
+from jaxsl.runtime.tracing import is_traced
 
 
 class Euclidean(Distance):

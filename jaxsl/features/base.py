@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.limits import require_row_room
-from jaxsl.core.parts import row_at
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.shards import row_at
 
 
 class Transform(Pytree):

@@ -11,12 +11,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.limits import require_matrix_room, require_room
-from jaxsl.core.parts import map_parts
-from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import FINITE, POSITIVE, Pytree, number, require_count, static
 from jaxsl.features.base import Transform, mean_row, plain
 from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
+from jaxsl.runtime.limits import require_matrix_room, require_room
+from jaxsl.runtime.precision import epsilon
+from jaxsl.runtime.shards import map_parts
 
 _TILE_ELEMENTS = 2**22
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.precision import safe_divide
 
 
 class Landmarks(Pytree):

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.limits import require_room
 from jaxsl.core.pytree import require_count, static
 from jaxsl.features.base import Transform
+from jaxsl.runtime.limits import require_room
 
 Term = tuple[int, ...]
 

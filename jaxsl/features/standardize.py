@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.features.base import Transform, mean_row, plain
+from jaxsl.runtime.precision import safe_divide
 
 
 class Moments(Pytree):

@@ -10,13 +10,10 @@ from jax.typing import ArrayLike
 
 from jaxsl.api.padding import padded_fit
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.fallback import any_wants_fallback
 from jaxsl.core.fit import Fit
 from jaxsl.core.padding import Padding
-from jaxsl.core.parts import count_parts
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
-from jaxsl.core.status import Status
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.status import Status, any_wants_fallback
 from jaxsl.inference.view import View, served_model
 from jaxsl.inputs.arrays import arranged, require_dense
 from jaxsl.inputs.frames import read_table
@@ -30,6 +27,8 @@ from jaxsl.inputs.queries import (
 from jaxsl.inputs.spread import on_host
 from jaxsl.inputs.training import admit, one_for_each_row
 from jaxsl.inputs.vectors import read_labels, require_aligned
+from jaxsl.runtime.shards import count_parts
+from jaxsl.runtime.tracing import is_traced
 
 _CHOICES = {
     "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster"),

@@ -7,9 +7,7 @@ import scipy
 from jax import Array, lax
 
 from jaxsl.core.dataset import replace_rows
-from jaxsl.core.limits import require_matrix_room, require_row_room
 from jaxsl.core.model import Task
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.inference.view import View
 from jaxsl.linalg.basis import Basis, find_basis
@@ -17,6 +15,8 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import curvature_gram
 from jaxsl.losses.base import unusable_rows
 from jaxsl.losses.classification import Softmax
+from jaxsl.runtime.limits import require_matrix_room, require_row_room
+from jaxsl.runtime.precision import epsilon, safe_divide
 
 
 class Information(Pytree):

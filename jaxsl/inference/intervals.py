@@ -6,9 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.api.padding import query_padding, training_padding, without_rows
-from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.fallback import fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import can_pad
@@ -25,6 +23,8 @@ from jaxsl.inference.student import critical_value
 from jaxsl.inference.view import View, query_rows, view_of
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.fallback import fallbacks_on_demand
 
 
 class Interval(Pytree):

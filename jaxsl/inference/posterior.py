@@ -9,15 +9,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.api.padding import query_padding, training_padding, without_rows
-from jaxsl.core.batching import over_batch
-from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.fallback import fallbacks_on_demand
 from jaxsl.core.fit import Fit
-from jaxsl.core.limits import require_room
 from jaxsl.core.model import Task
 from jaxsl.core.padding import Padding, can_pad
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Status
 from jaxsl.inference.door import (
@@ -33,6 +28,11 @@ from jaxsl.inference.summary import log_likelihood
 from jaxsl.inference.view import query_rows, view_of
 from jaxsl.inputs.queries import admit_queries, require_fit
 from jaxsl.models.linear import LinearParams
+from jaxsl.runtime.batching import over_batch
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.precision import poison_unless
 
 # The trapezoid rule on a normal density, which suits a sigmoid better than Gauss-Hermite does.
 _NODES = np.linspace(-8, 8, 513)

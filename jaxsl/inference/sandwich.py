@@ -4,15 +4,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Task
-from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Status
 from jaxsl.inference.door import Method
 from jaxsl.inference.information import Information, information_of
 from jaxsl.inference.view import View
 from jaxsl.inputs.hyperparameters import in_domain
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.precision import epsilon, poison_unless, safe_divide
 
 
 class Sandwich(Pytree):

@@ -6,8 +6,8 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from jaxsl.core.compiling import compiled
 from jaxsl.losses.special import normal_cdf
+from jaxsl.runtime.compiling import compiled
 
 _NEWTON_STEPS = 8
 

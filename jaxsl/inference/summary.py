@@ -7,14 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.api.padding import training_padding
-from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.fallback import fallbacks_on_demand
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import on_device
-from jaxsl.core.precision import poison_unless
-from jaxsl.core.report import input_names
 from jaxsl.core.status import Status
 from jaxsl.inference.door import (
     Method,
@@ -30,7 +26,10 @@ from jaxsl.inference.view import View, served_model, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import Linear
-from jaxsl.models.terms import feature_names
+from jaxsl.reports.terms import feature_names
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.precision import poison_unless
 
 
 def summary(
@@ -161,7 +160,9 @@ def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
     has_intercept = not isinstance(model, Linear) or model.fit_intercept
     is_likelihood = not isinstance(model, Linear) or model.loss.is_likelihood
     kind = method.information if is_likelihood else "observed"
-    slopes = feature_names(result.model, input_names(result), len(figures["coef"]) - has_intercept)
+    slopes = feature_names(
+        result.model, result._report().inputs, len(figures["coef"]) - has_intercept
+    )
     return Summary(
         **figures,
         names=("intercept", *slopes) if has_intercept else slopes,

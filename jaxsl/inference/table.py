@@ -11,17 +11,18 @@ from jax import Array
 
 from jaxsl.core.labels import Labels
 from jaxsl.core.pytree import static
-from jaxsl.core.report import class_names
 from jaxsl.core.status import Status
-from jaxsl.core.table import Table, Tabular, crossed, positions, sampled
-from jaxsl.core.terms import scores_of
-from jaxsl.core.tracing import is_traced
+from jaxsl.core.tabular import Tabular
 from jaxsl.inference.student import (
     critical_value,
     critical_value_on_host,
     two_sided_p,
     two_sided_p_on_host,
 )
+from jaxsl.reports.fits import class_names
+from jaxsl.reports.table import Table, crossed, positions, sampled
+from jaxsl.reports.terms import scores_of
+from jaxsl.runtime.tracing import is_traced
 
 _MAX_ROWS = 120
 _FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")

@@ -10,8 +10,6 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
-from jaxsl.core.parts import row_at
-from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import Status
 from jaxsl.linalg.design import Design
@@ -22,6 +20,8 @@ from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.pipeline import Pipeline, innermost
 from jaxsl.models.polynomial import PolynomialRegression, exact_response
+from jaxsl.runtime.precision import epsilon
+from jaxsl.runtime.shards import row_at
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
 from jaxsl.solvers.loop import first_status

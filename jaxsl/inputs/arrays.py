@@ -8,8 +8,8 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.model import Model
-from jaxsl.core.sparse import SparseColumns
-from jaxsl.core.tracing import is_traced
+from jaxsl.linalg.sparse import SparseColumns
+from jaxsl.runtime.tracing import is_traced
 
 AnyArray = Array | np.ndarray
 

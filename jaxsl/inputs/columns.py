@@ -7,14 +7,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns
 from jaxsl.core.padding import MAX_HOST_NUMBERS
-from jaxsl.core.sparse import SparseColumns, SparseMatrix
-from jaxsl.core.tracing import is_eager, is_traced
 from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.inputs.spread import on_host
+from jaxsl.linalg.sparse import SparseColumns, SparseMatrix
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.tracing import is_eager, is_traced
 
 
 def as_columns(

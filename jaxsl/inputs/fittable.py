@@ -9,7 +9,7 @@ import numpy as np
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import Domain, Pytree, fields_of
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.tracing import is_traced
 
 
 def fittable(model: Model, data: Dataset) -> Dataset:

@@ -4,14 +4,14 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxsl.core.limits import require_room
 from jaxsl.core.schema import Schema, Source, feature_names
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.headers import as_frame, columns_of, first_repeat, require_named, select
 from jaxsl.inputs.levels import find_levels, level_positions
 from jaxsl.inputs.series import Coded, Column, as_coded, brief
 from jaxsl.inputs.vectors import numbers_in, read_numbers
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.tracing import is_traced
 
 # Float64 holds every whole number up to here.
 _EXACT_INTEGERS = 2**53

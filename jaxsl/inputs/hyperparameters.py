@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import Pytree, fields_of
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import as_numbers, describe, rounded
+from jaxsl.runtime.tracing import is_traced
 
 T = TypeVar("T")
 

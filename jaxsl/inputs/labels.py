@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
-from jaxsl.core.parts import row_at
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.vectors import read_labels
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.shards import row_at
+from jaxsl.runtime.tracing import is_traced
 
 # Fractional labels, nearly all different and more than this many, are a regression's y.
 _MAX_FRACTIONAL_CLASSES = 20

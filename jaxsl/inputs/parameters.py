@@ -5,8 +5,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import as_numbers, rounded
+from jaxsl.runtime.tracing import is_traced
 
 
 def read_params(name: str, params: Any, dtype: np.dtype, *, allow_nan: bool = False) -> Any:

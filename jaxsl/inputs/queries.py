@@ -8,12 +8,12 @@ from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.status import Info
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray, arranged, rounded
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_new_rows
 from jaxsl.inputs.training import read_offset
 from jaxsl.inputs.vectors import require_aligned
+from jaxsl.runtime.tracing import is_traced
 
 
 def require_fit(result: Any) -> None:

@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE, Pytree, static
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray, rounded, working_dtype
 from jaxsl.inputs.labels import encode_labels, plain_labels
 from jaxsl.inputs.training import read_weight, within
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
+from jaxsl.runtime.tracing import is_traced
 
 
 class Scored(Pytree):

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 from jax import Array
-from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxsl.core.model import Model, Task
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import is_spread
+from jaxsl.runtime.tracing import is_traced
 
 Door = TypeVar("Door", bound=Callable[..., Any])
 
@@ -54,16 +53,22 @@ def on_host(array: Any) -> Any:
     if array.is_fully_addressable:
         return np.asarray(array)
     with jax.ensure_compile_time_eval():
-        return multihost_utils.process_allgather(array, tiled=True)
+        return _gathered(array, tiled=True)
 
 
 def from_each_process(values: np.ndarray) -> list[np.ndarray]:
     """Every process's vector, in their order. They share a dtype, and may differ in length."""
     # As bytes, which JAX does not narrow.
     raw = np.ascontiguousarray(values).view(np.uint8)
-    lengths = multihost_utils.process_allgather(np.int32(len(raw)))
-    table = multihost_utils.process_allgather(np.pad(raw, (0, lengths.max() + 1 - len(raw))))
+    lengths = _gathered(np.int32(len(raw)))
+    table = _gathered(np.pad(raw, (0, lengths.max() + 1 - len(raw))))
     return [row[:n].copy().view(values.dtype) for row, n in zip(table, lengths, strict=True)]
+
+
+def _gathered(array: Any, tiled: bool = False) -> np.ndarray:
+    from jax.experimental import multihost_utils  # Slow to import.
+
+    return multihost_utils.process_allgather(array, tiled=tiled)
 
 
 def _admit_in_place(

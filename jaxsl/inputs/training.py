@@ -5,13 +5,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsl.core.compiling import Compiled
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import AnyArray, arranged, describe, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
@@ -19,6 +17,8 @@ from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
 from jaxsl.inputs.spread import across_devices
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
+from jaxsl.runtime.compiling import Compiled
+from jaxsl.runtime.tracing import is_traced
 
 
 class Admitted(NamedTuple):

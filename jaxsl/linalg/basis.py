@@ -3,12 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry, repeat_while, select
-from jaxsl.core.fallback import fallback, fallbacks_are_left_out
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.cholesky import bare_inverse_root, equilibrate
 from jaxsl.linalg.design import Design
+from jaxsl.runtime.batching import any_entry, repeat_while, select
+from jaxsl.runtime.fallback import fallback, fallbacks_are_left_out
+from jaxsl.runtime.precision import epsilon, safe_divide
 
 # Up to this variance inflation, scaling the columns is enough: a Gram matrix costs two digits.
 _BENIGN_INFLATION = 100.0

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxsl.core.batching import repeat_while
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.batching import repeat_while
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 
 # Up to this size a loop is as quick as LAPACK, which takes a fifth of a second to load.
 _MAX_ELIMINATED = 16

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.precision import epsilon, poison_unless, safe_divide
+from jaxsl.runtime.precision import epsilon, poison_unless, safe_divide
 
 _MAX_PRODUCTS = 20_000
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.parts import count_parts, scan_parts
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
+from jaxsl.runtime.shards import count_parts, scan_parts
 
 # A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
 # share a larger one between cores. On an accelerator the block only bounds the scratch memory.

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.precision import epsilon, safe_divide
 
 # Up to this many terms and outputs, each is an array of its own, and the steps on them fuse.
 _FEW_COLUMNS = 4

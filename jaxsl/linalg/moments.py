@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.parts import sum_parts
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.tiles import tile_size
+from jaxsl.runtime.precision import safe_divide
+from jaxsl.runtime.shards import sum_parts
+from jaxsl.runtime.tiles import tile_size
 
 _BLOCK_ELEMENTS = 2**21
 _CLASS_BLOCK_ROWS = 512

@@ -7,10 +7,10 @@ largest. That is Gaussian elimination with partial pivoting on the Vandermonde m
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.limits import require_row_room
-from jaxsl.core.parts import row_at
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.doubled import Doubled
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.shards import row_at
 
 
 class NewtonBasis(Pytree):

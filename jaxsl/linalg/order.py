@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.runtime.precision import epsilon, safe_divide
 
 
 def ranked(values: Array, weight: Array, rank: Array) -> Array:

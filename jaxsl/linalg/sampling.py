@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.parts import count_parts, in_parts
+from jaxsl.runtime.shards import count_parts, in_parts
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _CENTRE_ROWS = 15

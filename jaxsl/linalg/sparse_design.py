@@ -6,10 +6,10 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.lines import Entrywise
 from jaxsl.core.pytree import static
-from jaxsl.core.sparse import NEEDS_DENSE, SparseMatrix
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.padded_rows import Entrywise
+from jaxsl.linalg.sparse import NEEDS_DENSE, SparseMatrix
 
 _BLOCK_ELEMENTS = 2**18
 _LEAST_BLOCK_ROWS = 256

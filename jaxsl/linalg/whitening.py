@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry
-from jaxsl.core.fallback import fallback
-from jaxsl.core.precision import epsilon, full_precision, safe_divide
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.fallback import fallback
+from jaxsl.runtime.precision import epsilon, full_precision, safe_divide
 
 Product = Callable[[Array], Array]
 

@@ -11,7 +11,6 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, Domain, number, static
-from jaxsl.core.tracing import is_traced
 from jaxsl.losses.base import Loss
 from jaxsl.losses.special import (
     factorial_excess,
@@ -22,6 +21,7 @@ from jaxsl.losses.special import (
     sigmoid,
     softplus,
 )
+from jaxsl.runtime.tracing import is_traced
 
 _PROPORTION = Domain(
     "a proportion from 0 to 1 (trials go in sample_weight)", lambda y: (y >= 0) & (y <= 1)

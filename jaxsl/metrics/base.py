@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.compiling import Padded, compiled_with
 from jaxsl.core.padding import Padding, can_copy, padded_size
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
 from jaxsl.inputs.scoring import Scored, admit_scored
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.precision import poison_unless
 
 _NEEDS = ("labels", "probabilities", "scores", "mean")
 # A metric is one pass, so more sizes than a fit's can share a program.

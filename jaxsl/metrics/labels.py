@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.precision import safe_divide
 from jaxsl.inputs.scoring import Scored
 from jaxsl.metrics.base import built_in
+from jaxsl.runtime.precision import safe_divide
 
 _AVERAGES = ("auto", "macro", "weighted", "micro", None)
 

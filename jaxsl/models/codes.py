@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.core.limits import require_room
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.tracing import is_traced
 
 Code = tuple[tuple[int, ...], ...]
 

@@ -8,8 +8,8 @@ from jax import Array
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model, Solution
 from jaxsl.core.padding import padded_size
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.status import Info, Status
+from jaxsl.runtime.precision import poison_unless
 
 
 class Direct(Model):

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution
 from jaxsl.core.status import translated
 from jaxsl.linalg.basis import Basis, find_basis
@@ -14,6 +13,7 @@ from jaxsl.losses.base import Loss
 from jaxsl.losses.classification import Logistic
 from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear, LinearParams
+from jaxsl.runtime.limits import require_matrix_room
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.trees import minimize_tree
 

@@ -11,14 +11,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.domains import PROBABILITIES, UNIT_INTERVAL
-from jaxsl.core.limits import require_matrix_room, require_room, require_row_room
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.pytree import Pytree, number, static
+from jaxsl.core.pytree import PROBABILITIES, UNIT_INTERVAL, Pytree, number, static
 from jaxsl.core.status import Info
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener
 from jaxsl.models.direct import Direct
+from jaxsl.runtime.limits import require_matrix_room, require_room, require_row_room
 
 
 class Gaussians(Pytree):

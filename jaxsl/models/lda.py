@@ -5,7 +5,6 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Status
 from jaxsl.linalg.moments import Classes
@@ -22,6 +21,7 @@ from jaxsl.models.gaussian import (
     out_of_range,
     require_columns,
 )
+from jaxsl.runtime.precision import safe_divide
 
 
 class LDAParams(Pytree):

@@ -9,23 +9,23 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import pooled
-from jaxsl.core.chunks import in_chunks
-from jaxsl.core.closures import hoisted
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
 from jaxsl.core.padding import Padding, padded_size, padded_width
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
-from jaxsl.core.sparse import SparseColumns
 from jaxsl.core.status import Info, translated
 from jaxsl.linalg.affine import scores_from
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
+from jaxsl.linalg.sparse import SparseColumns
 from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.base import FunctionLoss, Loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.regression import Squared
 from jaxsl.models.loss_based import LossBased
+from jaxsl.runtime.batching import pooled
+from jaxsl.runtime.chunks import in_chunks
+from jaxsl.runtime.closures import hoisted
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.implicit import solve_differentiably

@@ -10,18 +10,18 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.limits import require_room
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.padding import Padding
-from jaxsl.core.precision import epsilon, poison_unless, safe_divide
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
 from jaxsl.core.status import Info
-from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import safe_sqrt
 from jaxsl.linalg.local_polynomial import count_terms, polynomial_at
 from jaxsl.linalg.order import median, radii_on_line, ranked, trimmed_deviation
 from jaxsl.models.direct import Direct, solved
 from jaxsl.models.memory import Memory
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.precision import epsilon, poison_unless, safe_divide
+from jaxsl.runtime.tiles import map_rows, tile_size
 
 _TILE_ELEMENTS = 2**19
 _WORTH_SORTING = 1000

@@ -13,13 +13,13 @@ from jax.typing import ArrayLike
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.padding import Padding
-from jaxsl.core.precision import epsilon, poison_unless
 from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
 from jaxsl.core.status import Info
 from jaxsl.distances.base import Distance, as_distance
 from jaxsl.distances.vector import Euclidean
 from jaxsl.models.direct import Direct, solved
 from jaxsl.models.memory import Memory
+from jaxsl.runtime.precision import epsilon, poison_unless
 from jaxsl.search.nearest import Catalogue, Neighbors
 
 _WEIGHTS = ("uniform", "distance", "similarity", "kernel")

@@ -7,10 +7,10 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset, add_offset
 from jaxsl.core.model import require_model
-from jaxsl.core.precision import tiny
 from jaxsl.models import codes
 from jaxsl.models.members import map_members, positive_probability
 from jaxsl.models.reduction import Reduction
+from jaxsl.runtime.precision import tiny
 
 
 class OneVsRest(Reduction):

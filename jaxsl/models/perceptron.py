@@ -8,16 +8,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import repeat_while, select
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.padding import padded_size
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, number, require_count, static
 from jaxsl.core.status import Status, translated
 from jaxsl.linalg.design import Design
 from jaxsl.losses.hinge import Hinge, MulticlassHinge, leads
 from jaxsl.models.linear import Linear, LinearParams
+from jaxsl.runtime.batching import repeat_while, select
+from jaxsl.runtime.precision import poison_unless
 from jaxsl.solvers.implicit import without_derivatives
 from jaxsl.solvers.linear.rows import weighted
 from jaxsl.solvers.loop import Run, first_status, iterate

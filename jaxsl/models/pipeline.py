@@ -10,10 +10,10 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.padding import Padding
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Domain, Pytree
 from jaxsl.core.status import Info, Status
 from jaxsl.features.base import Transform
+from jaxsl.runtime.precision import poison_unless
 from jaxsl.solvers.loop import first_status
 
 

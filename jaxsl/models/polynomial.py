@@ -6,10 +6,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
-from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.padding import padded_size
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import find_basis
@@ -19,6 +17,8 @@ from jaxsl.linalg.newton_form import NewtonBasis
 from jaxsl.losses.base import mean_loss
 from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import LinearParams
+from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.precision import safe_divide
 from jaxsl.solvers.loop import first_status
 
 _CORRECTIONS = 3

@@ -8,14 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.padding import Padding
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import FINITE, Pytree, static
 from jaxsl.core.status import Info, Status
 from jaxsl.models import codes
 from jaxsl.models.members import Bases, as_scores, map_members, member_of, stacked
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.precision import safe_divide
 from jaxsl.solvers.loop import first_status
 
 _WORST_FIRST = (

@@ -9,7 +9,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from jaxsl.core.text import describe, printable, shortened
+from jaxsl.reports.text import describe, printable, shortened
 
 GUIDE: dict[str, Any] = {"color": "0.6", "linewidth": 0.8, "zorder": 1}
 _MAX_LABEL = 60

@@ -11,9 +11,9 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.status import History, Info
-from jaxsl.core.terms import entries_of
 from jaxsl.plot.canvas import axes_for, caption, literal, padded, plane, with_legend
 from jaxsl.plot.door import fit_names
+from jaxsl.reports.terms import entries_of
 
 Runs = Fit | Info | Mapping[str, Fit | Info]
 

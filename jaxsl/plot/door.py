@@ -8,7 +8,6 @@ import numpy as np
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE
-from jaxsl.core.report import varying
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.labels import encode_labels
 from jaxsl.inputs.queries import admit_queries, require_fit
@@ -77,7 +76,7 @@ def read_rows(
 
 def fit_names(result: Fit) -> list[str]:
     """What tells the fits of a batch apart, with the batch flat; one empty name for one fit."""
-    settings, status = varying(result), result.info.status
+    settings, status = result._report().varying(), result.info.status
     return [
         settings_text({name: values[index] for name, values in settings.items()})
         or f"fit {index}" * bool(status.shape)

@@ -7,12 +7,11 @@ from matplotlib.axes import Axes
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.core.report import learned, varying
-from jaxsl.core.terms import Terms
 from jaxsl.inference.table import Summary
 from jaxsl.inputs.queries import require_fit
 from jaxsl.plot.canvas import GUIDE, axes_for, broken, caption, literal, scale_for, with_legend
 from jaxsl.plot.door import require_one
+from jaxsl.reports.terms import Terms
 
 
 def coefficients(
@@ -91,14 +90,14 @@ def _with_ends(result: Any) -> tuple[Terms, np.ndarray]:
 
 
 def _coefficients_of(plot: str, result: Fit) -> Terms:
-    terms = learned(result)
+    terms = result._report().terms()
     if terms.quantity != "coef":
         raise TypeError(f"{plot} needs a linear model; {type(result.model).__name__} has no coef.")
     return terms
 
 
 def _penalties(results: Fit, over: str | None) -> tuple[str, np.ndarray]:
-    settings = varying(results)
+    settings = results._report().varying()
     if results.info.status.ndim != 1 or not settings:
         raise ValueError(
             "penalty_path needs one batch axis along which a hyperparameter varies, as from "

@@ -10,7 +10,6 @@ from matplotlib.colors import ListedColormap
 from jaxsl.api.prediction import decision_function, predict_index
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.core.report import input_names
 from jaxsl.plot.canvas import axes_for, colours, dots, literal, padded, plane, with_legend
 from jaxsl.plot.door import rate_offset, read_inputs, read_rows, require_one
 
@@ -51,7 +50,7 @@ def decision_regions(
     for k, (label, colour) in enumerate(zip(classes, palette, strict=True)):
         own = rows.values[rows.y == k]
         ax.scatter(*own.T, color=colour, label=literal(label), zorder=2, **dots(len(rows.y)))
-    across, up = map(literal, input_names(result))
+    across, up = map(literal, result._report().inputs)
     ax.set(xlabel=across, ylabel=up, xlim=grid[0, [0, -1], 0], ylim=grid[[0, -1], 0, 1])
     return with_legend(ax, loc="upper right")
 

@@ -1,6 +1,6 @@
 """Data that is sparse, spread over devices or larger than memory, and the limit on memory."""
 
-from jaxsl.core.limits import memory_limit
+from jaxsl.runtime.limits import memory_limit
 from jaxsl.scale.sharding import shard
 from jaxsl.scale.sparse_input import sparse
 from jaxsl.scale.stream.fitting import fit_stream

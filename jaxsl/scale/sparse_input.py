@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from jaxsl.core.sparse import SparseColumns
 from jaxsl.inputs.arrays import as_numbers, is_sparse, working_dtype
 from jaxsl.inputs.columns import as_columns
+from jaxsl.linalg.sparse import SparseColumns
 
 
 def sparse(X: Any) -> SparseColumns:

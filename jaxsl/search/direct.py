@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import Distance
+from jaxsl.runtime.tiles import map_rows, tile_size
 
 # A block of rows stays in cache while a tile of queries is compared with it.
 _BLOCK_ELEMENTS = 2**17

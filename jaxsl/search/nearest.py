@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import only_if
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import Distance
 from jaxsl.distances.vector import Euclidean
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.tiles import map_rows, tile_size
 from jaxsl.search.direct import as_keys, least, map_pairs
 from jaxsl.search.screened import exact_search
 

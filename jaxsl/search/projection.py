@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.precision import epsilon
 from jaxsl.linalg.sampling import spread_rows
+from jaxsl.runtime.precision import epsilon
 
 _SAMPLE_ROWS = 4096
 # With more of the variance left out than this, a projection proves too few answers to pay.

@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry, only_if
-from jaxsl.core.limits import require_row_room
-from jaxsl.core.precision import epsilon
-from jaxsl.core.tiles import map_rows, tile_size
 from jaxsl.distances.base import Distance
 from jaxsl.linalg.sampling import typical_row
+from jaxsl.runtime.batching import any_entry, only_if
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.precision import epsilon
+from jaxsl.runtime.tiles import map_rows, tile_size
 from jaxsl.search.direct import direct_search, keys_to, least
 from jaxsl.search.projection import principal_axes, projection_slack
 

@@ -12,11 +12,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxsl.core.batching import any_entry
-from jaxsl.core.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
-from jaxsl.core.limits import TooLargeError, current_limit, require_batch_room, total_bytes
 from jaxsl.core.padding import on_device
-from jaxsl.core.tracing import is_eager, is_traced
+from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
+from jaxsl.runtime.limits import TooLargeError, current_limit, require_batch_room, total_bytes
+from jaxsl.runtime.tracing import is_eager, is_traced
 
 T = TypeVar("T")
 

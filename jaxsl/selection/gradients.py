@@ -11,19 +11,19 @@ from jax.tree_util import Partial
 
 from jaxsl.api.fitting import fit
 from jaxsl.api.outcome import warn_unless_converged
-from jaxsl.core.compiling import compiled, compiled_with
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.base import mean_loss
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.probabilities import roc_auc
 from jaxsl.models.loss_based import LossBased
 from jaxsl.models.pipeline import innermost
+from jaxsl.runtime.compiling import compiled, compiled_with
+from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.settings import setting, with_settings
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.study import Study, require_metric

@@ -7,11 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled, compiled_for_each
-from jaxsl.core.fallback import any_wants_fallback, fallbacks_on_demand
 from jaxsl.core.model import Model, Task
-from jaxsl.core.precision import epsilon, poison_unless
 from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.status import any_wants_fallback
 from jaxsl.inference.information import information_of
 from jaxsl.inference.view import View, view_of
 from jaxsl.losses.regression import Squared
@@ -19,6 +17,9 @@ from jaxsl.metrics.base import Metric
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
+from jaxsl.runtime.compiling import compiled, compiled_for_each
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.precision import epsilon, poison_unless
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.neighbours import can_skip_itself, left_out_scores
 from jaxsl.selection.study import Study, needs_fallback, require_metric

@@ -10,18 +10,18 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.api.fitting import fit
-from jaxsl.core.batching import any_entry, select
-from jaxsl.core.compiling import compiled, compiled_for_each
-from jaxsl.core.fallback import fallbacks_on_demand, with_fallbacks
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.pytree import Pytree, require_count
 from jaxsl.core.status import Info
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels
+from jaxsl.runtime.batching import any_entry, select
+from jaxsl.runtime.compiling import compiled, compiled_for_each
+from jaxsl.runtime.fallback import fallbacks_on_demand, with_fallbacks
+from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.settings import Stack, read_grid, with_settings
 from jaxsl.selection.splits import resample_counts

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.compiling import compiled, compiled_with
-from jaxsl.core.limits import require_row_room
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import structure_of
 from jaxsl.distances.base import Distance
 from jaxsl.metrics.base import Metric
 from jaxsl.models.neighbours import KNN
+from jaxsl.runtime.compiling import compiled, compiled_with
+from jaxsl.runtime.limits import require_row_room
 from jaxsl.selection.settings import Stack
 from jaxsl.selection.splits import Splits
 from jaxsl.selection.study import Study

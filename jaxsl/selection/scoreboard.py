@@ -9,8 +9,9 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Status
-from jaxsl.core.table import Table, Tabular, sampled
-from jaxsl.core.text import counted, describe
+from jaxsl.core.tabular import Tabular
+from jaxsl.reports.table import Table, sampled
+from jaxsl.reports.text import counted, describe
 
 Settings = dict[str, Any]
 

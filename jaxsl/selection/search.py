@@ -10,13 +10,13 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.fitting import fit
-from jaxsl.core.limits import require_room
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import structure_of
 from jaxsl.core.status import ConvergenceWarning, FitError, Status
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.neighbours import one_search_serves, validate_every_k
 from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error

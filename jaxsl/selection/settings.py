@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.pytree import Pytree, structure_of
-from jaxsl.core.tracing import is_traced
+from jaxsl.runtime.tracing import is_traced
 
 T = TypeVar("T")
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled, compiled_with
-from jaxsl.core.limits import require_room
 from jaxsl.core.padding import on_device
 from jaxsl.core.pytree import Pytree, require_count
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.arrays import as_numbers, rounded
 from jaxsl.inputs.labels import group_numbers
+from jaxsl.runtime.compiling import compiled, compiled_with
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.tracing import is_traced
 
 
 class Splits(Pytree):

@@ -11,19 +11,25 @@ from jax import Array
 from jaxsl.api.fitting import fit_admitted
 from jaxsl.api.outcome import check
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.fallback import wants_fallback
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.schema import Schema
-from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
-from jaxsl.core.tracing import is_eager, is_traced
+from jaxsl.core.status import (
+    ConvergenceWarning,
+    FitError,
+    Info,
+    SeparationWarning,
+    Status,
+    wants_fallback,
+)
 from jaxsl.inputs.scoring import Scored
 from jaxsl.inputs.training import Admitted, admit, audit
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
 from jaxsl.models.pipeline import innermost
+from jaxsl.runtime.tracing import is_eager, is_traced
 
 
 class Study(Pytree):

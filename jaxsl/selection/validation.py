@@ -8,16 +8,18 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.padding import pad_queries
-from jaxsl.core.compiling import Padded, compiled_for_each, compiled_with
-from jaxsl.core.fallback import without_fallbacks
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.padding import Padding, can_pad, on_device
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
-from jaxsl.core.tracing import is_eager
 from jaxsl.inputs.queries import for_scoring
+from jaxsl.losses.regression import Squared
 from jaxsl.metrics.base import Metric
+from jaxsl.models.pipeline import innermost
+from jaxsl.runtime.compiling import Padded, compiled_for_each, compiled_with
+from jaxsl.runtime.fallback import without_fallbacks
+from jaxsl.runtime.tracing import is_eager
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
 from jaxsl.selection.settings import Stack
 from jaxsl.selection.splits import Splits, read_splits
@@ -28,6 +30,8 @@ from jaxsl.selection.study import Study, needs_fallback, require_metric, warn_of
 _LOSS_PER_FIT = 2**-10
 _LOSS_PER_NUMBER = 2**-28
 _CALLS_UNTIL_BATCHED = 32
+# This many models fill a matrix product on their own, so each split is then a batch.
+_LEAST_MODELS_BY_SPLIT = 16
 
 
 class CrossValidation(Pytree):
@@ -90,15 +94,49 @@ def _validate(
             can_wait = _validate_pair.can_wait(max(loss, 1 / _CALLS_UNTIL_BATCHED), shared, pairs)
         if can_wait:
             return _validate_in_turn(study, splits, metric, models)
+    is_squared = isinstance(getattr(innermost(models[0]), "loss", None), Squared)
+    if is_eager() and is_squared and len(models) >= _LEAST_MODELS_BY_SPLIT:
+        return _validate_by_split(study, splits, metric, stack, len(models), memory)
     return CrossValidation(*map_fits(memory, _validate_pair, shared, pairs))
+
+
+def _validate_by_split(
+    study: Study, splits: Splits, metric: Metric, models: Stack, n_models: int, memory: float
+) -> CrossValidation:
+    """Least-squares fits to one split have the same weights, so they share a Gram matrix."""
+    study = on_device(study)
+    splits = jax.device_get(splits)
+    candidates = np.arange(n_models, dtype=np.int32)
+    outcomes = [
+        map_fits(memory, _validate_candidate, (study, train, test, metric, models), candidates)
+        for train, test in zip(splits.train, splits.test, strict=True)
+    ]
+
+    def by_model(*parts: Array) -> np.ndarray:
+        return np.stack(parts, axis=1).reshape(n_models * len(parts), *parts[0].shape[1:])
+
+    return CrossValidation(*jax.tree.map(by_model, *outcomes))
+
+
+@compiled_for_each
+def _validate_candidate(shared: Any, candidate: Array) -> tuple[Any, Array]:
+    study, train, test, metric, models = shared
+    return _fit_and_score(study, train, test, metric, models.entry(candidate))
 
 
 @compiled_for_each
 def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> tuple[Any, Array]:
-    (study, splits, metric, models), (candidate, split) = shared, pair
+    study, splits, metric, models = shared
+    candidate, split = pair
     model = models.entry(candidate)
-    result = study.fit(model, splits.train[split])
-    score = study.measure(metric, model, study.scores(result), splits.test[split])
+    return _fit_and_score(study, splits.train[split], splits.test[split], metric, model)
+
+
+def _fit_and_score(
+    study: Study, train: Array, test: Array, metric: Metric, model: Model
+) -> tuple[Any, Array]:
+    result = study.fit(model, train)
+    score = study.measure(metric, model, study.scores(result), test)
     return (score, result.info), needs_fallback(result)
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 from jax import Array
 
-from jaxsl.core.fallback import fallback_for_entries
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.contexts import for_one_eager_fit
+from jaxsl.runtime.fallback import fallback_for_entries
 from jaxsl.solvers import methods
 from jaxsl.solvers.base import Iterative, gradient_tolerance
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
@@ -32,9 +32,6 @@ _LEAST_SAMPLED_WORK = 2**21
 _LEAST_SAMPLED_EAGER_WORK = 2**26
 # Past this, even a sample that holds most of the rows is worth taking.
 _COSTLY_HESSIAN_WORK = 2**27
-
-# True while a fit outside every transform is traced. It is part of the key of jit's cache.
-for_one_eager_fit = jax.make_user_context(False)
 
 
 class Plan(NamedTuple):

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.precision import epsilon
 from jaxsl.core.status import Info, Status
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.base import Iterative, gradient_tolerance
 from jaxsl.solvers.function import FunctionProblem
 from jaxsl.solvers.linear.coordinates import descend_in_coordinates

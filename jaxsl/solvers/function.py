@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.tiles import map_rows
 from jaxsl.linalg.cholesky import solve_symmetric
 from jaxsl.linalg.conjugate import conjugate_gradients
+from jaxsl.runtime.precision import safe_divide
+from jaxsl.runtime.tiles import map_rows
 from jaxsl.solvers.point import Evaluate, Point
 
 # The most parameters for which a Hessian is written out unasked.

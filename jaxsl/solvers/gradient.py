@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import select
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.pytree import POSITIVE, number, require_count, static
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.precision import safe_divide
 from jaxsl.solvers.descent import FirstOrder
 from jaxsl.solvers.line_search import Backtracking, LineSearch, Wolfe, require_line_search
 from jaxsl.solvers.point import Evaluate, Point, line_through

@@ -7,9 +7,9 @@ import jax
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from jaxsl.core.fallback import with_fallbacks
-from jaxsl.core.precision import full_precision, poison_unless
 from jaxsl.core.status import Info
+from jaxsl.runtime.fallback import with_fallbacks
+from jaxsl.runtime.precision import full_precision, poison_unless
 
 
 class Smooth(Protocol):

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.batching import select
-from jaxsl.core.limits import require_matrix_room, require_row_room
-from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.losses.piecewise import PiecewiseLinear
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.limits import require_matrix_room, require_row_room
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.base import Iterative
 from jaxsl.solvers.linear.piecewise import Program, gap_tolerance, largest, over_pieces, spread
 from jaxsl.solvers.linear.problem import LinearProblem

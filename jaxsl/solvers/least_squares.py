@@ -5,16 +5,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry, repeat_while
-from jaxsl.core.fallback import fallbacks_are_left_out
-from jaxsl.core.limits import require_matrix_room
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info, Status
 from jaxsl.linalg.basis import RANK_ROUNDINGS, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.batching import any_entry, repeat_while
+from jaxsl.runtime.fallback import fallbacks_are_left_out
+from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import weighted

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import repeat_while, select
-from jaxsl.core.precision import epsilon
 from jaxsl.core.pytree import FRACTION, Pytree, number, require_instance
+from jaxsl.runtime.batching import repeat_while, select
+from jaxsl.runtime.precision import epsilon
 
 _MAX_TRIALS = 100
 

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import any_entry, select
-from jaxsl.core.limits import require_room
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import History, Info, Status
+from jaxsl.runtime.batching import any_entry, select
+from jaxsl.runtime.limits import require_room
 
 # A run that is still going has the status that it will keep if it runs out of steps.
 RUNNING = Status.MAX_ITER

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon
 from jaxsl.core.status import Info, Status
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.base import Iterative
 from jaxsl.solvers.interior_point import InteriorPoint
 from jaxsl.solvers.least_squares import LeastSquares

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.limits import require_matrix_room
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status
+from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Iterative, gradient_tolerance
 from jaxsl.solvers.function import FunctionProblem
 from jaxsl.solvers.line_search import Backtracking, LineSearch, require_line_search

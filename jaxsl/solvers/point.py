@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.precision import inner
+from jaxsl.runtime.precision import inner
 from jaxsl.solvers.line_search import Line, Trial
 
 

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import select
-from jaxsl.core.limits import require_room
-from jaxsl.core.precision import inner, safe_divide, tiny
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.precision import inner, safe_divide, tiny
 from jaxsl.solvers.point import Point
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxsl.core.closures import hoisted
-from jaxsl.core.precision import poison_unless
 from jaxsl.core.status import Info, translated
+from jaxsl.runtime.closures import hoisted
+from jaxsl.runtime.precision import poison_unless
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.function import FunctionProblem

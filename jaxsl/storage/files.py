@@ -13,8 +13,8 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.status import Info
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.queries import require_fit
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.storage import archive
 from jaxsl.storage.archive import Unreadable, damaged
 from jaxsl.storage.decoding import NEEDS_X64, Decoder

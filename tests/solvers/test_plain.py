@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from scipy.special import expit
 
 import jaxsl as sl
-from jaxsl.core.compiling import forget_programs
 from jaxsl.linalg.cholesky import bare_inverse_root
+from jaxsl.runtime.compiling import forget_programs
+from jaxsl.solvers import methods
+from tests.routes import chosen_for
 from tests.support import assert_close, count_compilations
 
 
@@ -29,6 +31,7 @@ def rows(seed, correlation=0.0, unit=1.0, steepness=1.0):
 )
 def test_the_default_agrees_with_careful_newton(dtype, seed, correlation, unit, steepness):
     X, y = rows(seed, correlation, unit, steepness)
+    assert chosen_for(sl.LogisticRegression(), X, y).first is methods.undamped_newton
     default, careful = (
         sl.fit(sl.LogisticRegression(solver=solver), X.astype(dtype), y)
         for solver in (None, sl.solvers.Newton())

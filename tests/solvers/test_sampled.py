@@ -10,11 +10,15 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import jaxsl as sl
+from jaxsl.solvers import methods
+from tests.routes import forced
 from tests.support import assert_close, coefficients
 
 pytestmark = pytest.mark.slow_in_float64
 
 N_ROWS = 40_003
+SAMPLED = forced(methods.sampled_lbfgs_until_in_doubt, methods.safeguarded_newton_onward)
+WITHOUT_FALLBACK = forced(methods.sampled_lbfgs_until_in_doubt)
 
 
 def awkward(kind):
@@ -77,7 +81,7 @@ def newton_reference(X, y, weight, l2=0.0):
 )
 def test_it_reaches_the_minimiser(dtype, kind):
     X, y, weight = awkward(kind)
-    result = sl.fit(sl.LogisticRegression(), X, y, sample_weight=weight)
+    result = sl.fit(sl.LogisticRegression(solver=SAMPLED), X, y, sample_weight=weight)
     coef, scale = newton_reference(X, y, weight)
     assert_close(result.params.coef * scale, coef * scale, 2e-4, 2e-8)
 
@@ -107,9 +111,12 @@ def test_a_gradient_that_far_rows_make_small_does_not_pass_for_convergence():
         sl.fit(sl.LogisticRegression(solver=sl.solvers.LBFGS()), X, y)
 
 
-def test_it_takes_few_passes_on_plain_data(dtype):
-    X, y, weight = awkward("plain")
-    result = sl.fit(sl.LogisticRegression(), X, y, sample_weight=weight)
+@pytest.mark.parametrize("kind", ["plain", "unscaled", "sorted"])
+def test_it_takes_few_passes_and_no_fallback_on_ordinary_data(dtype, kind):
+    X, y, weight = awkward(kind)
+    result = sl.fit(sl.LogisticRegression(solver=WITHOUT_FALLBACK), X, y, sample_weight=weight)
+    coef, scale = newton_reference(X, y, weight)
+    assert_close(result.params.coef * scale, coef * scale, 2e-4, 2e-8)
     assert result.info.n_iter <= (4 if dtype == np.float32 else 8)
 
 
@@ -119,7 +126,7 @@ def test_separation_is_found_among_many_rows(dtype, kind):
     y[11] = 1
     y = (X[:, 0] > X[:, 2]).astype(int) if kind == "complete" else y
     with pytest.warns(sl.SeparationWarning):
-        sl.fit(sl.LogisticRegression(), X, y, sample_weight=weight)
+        sl.fit(sl.LogisticRegression(solver=SAMPLED), X, y, sample_weight=weight)
 
 
 def test_a_sweep_shares_its_work_and_keeps_its_entries_apart():
@@ -128,7 +135,7 @@ def test_a_sweep_shares_its_work_and_keeps_its_entries_apart():
     weights = np.array([rows % 7 > 0, (rows > 5) & (rows < 9000), rows != 11, -1.0 * rows], float)
 
     def fit(l2, weight):
-        return sl.fit(sl.LogisticRegression(l2=l2), X, y, sample_weight=weight)
+        return sl.fit(sl.LogisticRegression(l2=l2, solver=SAMPLED), X, y, sample_weight=weight)
 
     sweep = jax.vmap(jax.vmap(fit, (0, None)), (None, 0))(jnp.array([0, 0.1]), jnp.array(weights))
     converged, separated, invalid = (
@@ -154,7 +161,8 @@ def test_each_form_of_metric_matches_scikit_learn(rng, n_rows, n_columns, n_clas
     y = np.argmax(2 * logits + rng.gumbel(size=logits.shape), axis=1)
     peer = LogisticRegression(C=1 / (0.01 * n_rows), solver="newton-cg", tol=1e-10).fit(X, y)
     model = sl.LogisticRegression if n_classes == 2 else sl.SoftmaxRegression
-    fitted = coefficients(sl.fit(model(l2=0.01), X, y)).reshape(n_columns + 1, -1)
+    result = sl.fit(model(l2=0.01, solver=forced(methods.sampled_lbfgs)), X, y)
+    fitted = coefficients(result).reshape(n_columns + 1, -1)
     assert_close(fitted, np.vstack([peer.intercept_, peer.coef_.T]), 2e-4)
 
 

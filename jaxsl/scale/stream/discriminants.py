@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.limits import require_room
 from jaxsl.core.model import Solution
 from jaxsl.inputs.columns import as_columns
 from jaxsl.linalg.moments import Classes
 from jaxsl.models.gaussian import GaussianDiscriminant
 from jaxsl.models.lda import LDA
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.limits import require_room
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import Moments
 from jaxsl.scale.stream.stage import Answer, Stage

@@ -12,16 +12,16 @@ import numpy as np
 from tqdm import tqdm
 
 from jaxsl.api.outcome import raise_if_invalid, warn_unless_converged
-from jaxsl.core.compiling import steadily
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
-from jaxsl.core.tracing import is_traced
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.regression import Squared
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.qda import QDA
+from jaxsl.runtime.compiling import steadily
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.scale.stream.checkpoint import Checkpoint
 from jaxsl.scale.stream.door import Batch, Door
 from jaxsl.scale.stream.progress import Progress

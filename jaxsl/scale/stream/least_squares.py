@@ -11,13 +11,13 @@ import numpy as np
 
 from jaxsl.api.fitting import fit_admitted
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.training import Admitted
 from jaxsl.linalg.basis import RANK_ROUNDINGS
 from jaxsl.models.linear import Anchor, Linear
+from jaxsl.runtime.limits import require_matrix_room
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import Moments, equivalent_rows, without_rounding
 from jaxsl.scale.stream.stage import Answer, Stage

@@ -13,16 +13,16 @@ import numpy as np
 from jax import Array
 
 from jaxsl.api.fitting import fit_admitted
-from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.limits import require_matrix_room
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.precision import safe_divide
 from jaxsl.core.status import Status
 from jaxsl.inputs.training import Admitted, admit
 from jaxsl.linalg.basis import Basis, column_scales, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.models.linear import Anchor, Linear
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.precision import safe_divide
 from jaxsl.scale.stream.layout import Layout
 from jaxsl.scale.stream.moments import Moments, equivalent_rows, without_rounding
 from jaxsl.scale.stream.newton import Ending, NewtonPass, Reference

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.compiling import compiled
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Solution
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Info
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.cholesky import is_faint, solve_with_pivot
 from jaxsl.models.linear import Anchor, Linear
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.lasso.quadratic import Quadratic, minimise_quadratic
 from jaxsl.solvers.line_search import Line, Trial

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import column_scales
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
 from jaxsl.solvers.lasso.quadratic import Quadratic, minimise_quadratic

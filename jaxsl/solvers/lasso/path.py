@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsl.core.precision import full_precision
 from jaxsl.core.status import Info
+from jaxsl.runtime.precision import full_precision
 from jaxsl.solvers.lasso.newton import has_one_hessian
 from jaxsl.solvers.lasso.problem import LassoProblem
 

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.precision import inner
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import column_scales
 from jaxsl.linalg.cholesky import solve_symmetric
 from jaxsl.linalg.sparse_design import curvature_gram
+from jaxsl.runtime.precision import inner
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.core.batching import only_if, repeat_while
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.linalg.cholesky import solve_definite
+from jaxsl.runtime.batching import only_if, repeat_while
+from jaxsl.runtime.precision import epsilon, safe_divide
 
 _MAX_ROUNDS = 200
 _SWEEPS = 4

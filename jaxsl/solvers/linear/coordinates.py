@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.status import Info, Status, translated
 from jaxsl.linalg.basis import column_scales, find_basis
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.newton import exact_newton

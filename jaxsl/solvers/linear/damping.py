@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.precision import epsilon, safe_divide
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.linear.rows import Terms
 
 FIRST_DAMPING = 1e-4

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon
 from jaxsl.losses.base import Loss
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.newton import exact_newton

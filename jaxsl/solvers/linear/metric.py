@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import pooled
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.linalg.cholesky import InverseRoot, equilibrate, inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import spread_rows
+from jaxsl.runtime.batching import pooled
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.room import require_block_room

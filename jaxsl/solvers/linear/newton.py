@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import only_if, repeat_while, select
-from jaxsl.core.fallback import with_fallbacks
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.cholesky import is_faint, solve_with_pivot
 from jaxsl.linalg.design import Design
+from jaxsl.runtime.batching import only_if, repeat_while, select
+from jaxsl.runtime.fallback import with_fallbacks
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.line_search import Line, LineSearch, Trial
 from jaxsl.solvers.linear.damping import FIRST_DAMPING, damped_curvature, next_damping
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset

@@ -12,15 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import any_entry
 from jaxsl.core.dataset import replace_rows
 from jaxsl.core.model import Task
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.design import ByColumn, Design
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
+from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 
 _HARMLESS_ERROR = 1e-10

@@ -4,10 +4,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.batching import pooled, repeat_while
 from jaxsl.core.model import Task
-from jaxsl.core.precision import safe_divide
 from jaxsl.linalg.sampling import spread_rows
+from jaxsl.runtime.batching import pooled, repeat_while
+from jaxsl.runtime.precision import safe_divide
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.metric import Metric, blank_survey, sample_size, survey
 from jaxsl.solvers.linear.problem import LinearProblem

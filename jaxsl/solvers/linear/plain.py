@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import select
-from jaxsl.core.precision import epsilon, inner, tiny
 from jaxsl.core.status import Status
 from jaxsl.linalg.cholesky import bare_inverse_root
 from jaxsl.linalg.design import Design
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.precision import epsilon, inner, tiny
 from jaxsl.solvers.line_search import Line, Trial
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import Sizes

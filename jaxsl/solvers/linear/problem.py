@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.batching import select
 from jaxsl.core.dataset import replace_rows
-from jaxsl.core.limits import require_row_room
-from jaxsl.core.precision import inner, poison_unless
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.precision import inner, poison_unless
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.linear.rows import RowLoss, Sizes, weighted
 from jaxsl.solvers.point import Point

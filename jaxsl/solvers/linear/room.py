@@ -1,7 +1,7 @@
 """The memory that a linear problem takes when it has many classes or outputs."""
 
-from jaxsl.core.limits import require_room, require_row_room
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.limits import require_room, require_row_room
 from jaxsl.solvers.linear.problem import LinearProblem
 
 _REMEDY = "use fewer classes or outputs, or LDA"

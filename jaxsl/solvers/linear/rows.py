@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.model import Task
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.losses.base import Loss, row_loss
+from jaxsl.runtime.precision import epsilon, safe_divide
 
 # A step that moves some score by this much of a typical one is far from converged.
 LONG_STEP = 0.02

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import only_if, repeat_while
 from jaxsl.core.status import Status
+from jaxsl.runtime.batching import only_if, repeat_while
 from jaxsl.solvers.line_search import Backtracking
 from jaxsl.solvers.linear.metric import Metric, blank_survey, sample_size, survey
 from jaxsl.solvers.linear.pilot import pilot_fit

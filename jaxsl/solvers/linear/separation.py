@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.batching import only_if
-from jaxsl.core.precision import epsilon
 from jaxsl.core.status import Status
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import absolute_matvec
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.loop import Run, first_status
 

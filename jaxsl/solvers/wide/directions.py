@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import only_if, repeat_while
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.batching import only_if, repeat_while
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.wide.hessian import Hessian
 
 _MAX_PRODUCTS = 1000

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.linalg.design import Design
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.linear.damping import damped_curvature
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import Sizes, Terms, weighted

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.batching import select
-from jaxsl.core.precision import epsilon, safe_divide
 from jaxsl.core.status import Status
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.linear.piecewise import Pieces, largest, over_pieces, spread
 from jaxsl.solvers.loop import Run, first_status, iterate
 from jaxsl.solvers.wide.hessian import Rows, gradient_of

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.precision import epsilon, inner, safe_divide
 from jaxsl.core.status import Status
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.line_search import Line, Trial, Wolfe
 from jaxsl.solvers.linear.damping import FIRST_DAMPING, next_damping
 from jaxsl.solvers.linear.problem import LinearProblem

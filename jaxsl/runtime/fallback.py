@@ -9,32 +9,28 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.batching import any_entry, only_if
-from jaxsl.core.chunks import where_needed
-from jaxsl.core.precision import poison_unless
-from jaxsl.core.status import Status
-from jaxsl.core.tracing import enclosing_transforms
+from jaxsl.runtime.batching import only_if
+from jaxsl.runtime.chunks import where_needed
+from jaxsl.runtime.contexts import fallbacks_left_out
+from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.tracing import enclosing_transforms
 
 T = TypeVar("T")
 
-# Part of the key of jit's cache, so each of the two programs has its own trace.
-_ARE_LEFT_OUT = jax.make_user_context(False)
-
 
 def fallbacks_are_left_out() -> bool:
-    return _ARE_LEFT_OUT.value
+    return fallbacks_left_out.value
 
 
 def without_fallbacks() -> AbstractContextManager[None]:
-    return _ARE_LEFT_OUT(True)
+    return fallbacks_left_out(True)
 
 
 def with_fallbacks() -> AbstractContextManager[None]:
     """For code that would hide a NaN, or that runs after the result has been checked for one."""
-    return _ARE_LEFT_OUT(False)
+    return fallbacks_left_out(False)
 
 
 def fallback(is_needed: Array, compute: Callable[[], T], otherwise: T) -> T:
@@ -69,16 +65,3 @@ def fallbacks_on_demand(program: Callable[..., tuple[T, Array]], *args: Any) -> 
         if not is_wanted:
             return result
     return program(*args)[0]
-
-
-def wants_fallback(valid: Array, status: Array, numbers: Any) -> Array:
-    """Whether `valid` input led to NaN among the `numbers`, or to a status that NaN leads to."""
-    has_failed = (status == Status.STALLED.value) | (status == Status.NONFINITE.value)
-    for leaf in jax.tree.leaves(numbers):
-        has_failed |= jnp.isnan(leaf).any()
-    return valid & has_failed
-
-
-def any_wants_fallback(valid: Array, status: Array, numbers: Any) -> Array:
-    """`wants_fallback` over the enclosing `vmap`s, so that the caller can read it."""
-    return any_entry(wants_fallback(valid, status, numbers))

@@ -15,12 +15,13 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
-from jaxsl.core.effort import share_of_optimising
-from jaxsl.core.fallback import fallbacks_are_left_out
-from jaxsl.core.lines import Lines
-from jaxsl.core.precision import full_precision
-from jaxsl.core.tracing import NO_TRANSFORMS, enclosing_transforms
+from jaxsl.runtime.effort import share_of_optimising
+from jaxsl.runtime.fallback import fallbacks_are_left_out
+from jaxsl.runtime.host_loops import has_heavy_loops, host_driven
+from jaxsl.runtime.precision import full_precision
+from jaxsl.runtime.tracing import NO_TRANSFORMS, enclosing_transforms
 
 T = TypeVar("T")
 
@@ -29,6 +30,12 @@ MAX_PROGRAMS = 128
 _MAX_COUNTED_SHAPES = 1024
 # However small its work, a shape has its own optimised program after this many calls.
 CALLS_UNTIL_OPTIMISED = 128
+# Work that loses this share of optimising's time in one run has its loops driven from the host, for
+# this many calls. That is slower than one program by a few milliseconds a step.
+_LEAST_DRIVEN_LOSS = 0.25
+CALLS_DRIVEN_FROM_HOST = 16
+# A small part takes about twice as long to optimise as its count of equations suggests.
+_PART_COST = 2
 # With more numbers than this, padding costs more than it may ever save. So the first shape of
 # about its size runs as it is, and only later ones are padded.
 _ALWAYS_PADDED = 2**18
@@ -89,8 +96,8 @@ class Compiled(Generic[T]):
     def can_wait(self, loss: float, *args: Any) -> bool:
         """Whether to do without this program once more, at a `loss` that is a share of its cost."""
         usage = _usage(self._flatten(args)[0])
-        usage.lost += loss
-        return usage.lost < 1
+        usage.lost_by_waiting += loss
+        return usage.lost_by_waiting < 1
 
     def _flatten(
         self, args: tuple[Any, ...], batch_shape: tuple[int, ...] = ()
@@ -145,9 +152,10 @@ class _Signature(NamedTuple):
 
 
 class _Usage:
-    """`lost` is the time that running unoptimised has cost, as a share of optimising's."""
+    """The time lost by running unoptimised, or by doing without, as shares of compiling's."""
 
     lost = 0.0
+    lost_by_waiting = 0.0
 
 
 class _Program:
@@ -166,12 +174,13 @@ class _Program:
         self._signature = signature
         self._usage = _Usage()
         self._loss_per_run: float | None = None
+        self._generator = {} if _gathers(signature.structure) else _GENERATOR
+        self._in_parts: dict[ClosedJaxpr, Callable[..., Any] | None] = {}  # One for each dtype.
         self.nested = jax.jit(flat)
 
     @functools.cached_property
     def optimised(self) -> Callable[..., Any]:
-        generator = {} if _holds_sparse(self._signature.structure) else _GENERATOR
-        return jax.jit(self._flat, compiler_options=_PARTS | generator)
+        return jax.jit(self._flat, compiler_options=_PARTS | self._generator)
 
     @functools.cached_property
     def unoptimised(self) -> Callable[..., Any]:
@@ -184,6 +193,9 @@ class _Program:
         if _IS_STEADY.get():
             is_small = self._loss_per_run * CALLS_UNTIL_OPTIMISED < 1
             return (self.unoptimised if is_small else self.optimised)(*leaves)
+        if self._loss_per_run >= _LEAST_DRIVEN_LOSS and (driven := self._driven(leaves)):
+            caller.lost += 1 / CALLS_DRIVEN_FROM_HOST
+            return driven(*leaves)
         self._usage.lost += self._loss_per_run
         if self._usage.lost >= 1:
             caller.lost += 1 / CALLS_UNTIL_OPTIMISED
@@ -192,12 +204,44 @@ class _Program:
         caller.lost += max(self._loss_per_run, 1 / CALLS_UNTIL_OPTIMISED)
         return result
 
+    def _driven(self, leaves: list[Any]) -> Callable[..., Any] | None:
+        """The program with its outer loops on the host, if it has heavy ones on one CPU device."""
+        if self._signature.batch_shape or not all(map(_is_on_default_cpu, leaves)):
+            return None
+        traced = self.nested.trace(*leaves)
+        if traced.jaxpr not in self._in_parts:
+            compile = functools.partial(_Part, generator=self._generator)
+            is_heavy = has_heavy_loops(traced.jaxpr)
+            self._in_parts[traced.jaxpr] = host_driven(traced.jaxpr, compile) if is_heavy else None
+        if (run := self._in_parts[traced.jaxpr]) is None:
+            return None
+        structure = jax.tree.structure(traced.out_info)
+        # On the device once, and not again for every part.
+        return lambda *args: jax.tree.unflatten(
+            structure, jax.device_put(run(*jax.device_put(args)))
+        )
+
     def _estimate_loss(self, leaves: list[Any]) -> float:
         if jax.default_backend() != "cpu":
             return math.inf  # The estimate and the options are a CPU's.
         jaxpr = self.nested.trace(*leaves).jaxpr.jaxpr
         n_entries = math.prod(self._signature.batch_shape)
         return n_entries * share_of_optimising(jaxpr, self._signature.structure)
+
+
+class _Part:
+    """A straight part of a program that the host drives, optimised once its own work repays it."""
+
+    def __init__(self, jaxpr: ClosedJaxpr, n_runs: int, generator: dict[str, Any]) -> None:
+        function = jaxpr_as_fun(jaxpr)
+        self._optimised = jax.jit(function, compiler_options=_PARTS | generator)
+        self._unoptimised = jax.jit(function, compiler_options=_UNOPTIMISED | _GENERATOR)
+        self._loss_per_run = share_of_optimising(jaxpr.jaxpr) / _PART_COST
+        self._lost = 1.0 if n_runs * self._loss_per_run >= 1 else 0.0
+
+    def __call__(self, *args: Any) -> Any:
+        self._lost += self._loss_per_run
+        return (self._optimised if self._lost >= 1 else self._unoptimised)(*args)
 
 
 _program = functools.lru_cache(MAX_PROGRAMS)(_Program)
@@ -227,6 +271,13 @@ def _is_worth_padding(signature: _Signature) -> bool:
     return shapes not in first
 
 
-def _holds_sparse(structure: Any) -> bool:
+def _gathers(structure: Any) -> bool:
+    """Whether some argument's class says that its work is mostly gathers, as a sparse one's is."""
     node = structure.node_data()
-    return bool(node) and (node[0] is Lines or any(map(_holds_sparse, structure.children())))
+    if not node:
+        return False
+    return getattr(node[0], "works_by_gathers", False) or any(map(_gathers, structure.children()))
+
+
+def _is_on_default_cpu(leaf: Any) -> bool:
+    return jax.default_backend() == "cpu" and not getattr(leaf, "committed", False)

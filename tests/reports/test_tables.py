@@ -16,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsl as sl
-from jaxsl.core.table import Table
+from jaxsl.reports.table import Table
 from jaxsl.selection import Search
 from tests.contract_entries import ENTRIES
 from tests.support import assert_close

@@ -1,27 +1,19 @@
 """Tables for a terminal, for a notebook, and as data frames."""
 
 import html
-import importlib
 import itertools
 import math
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
-import narwhals as nw
 import numpy as np
 
-from jaxsl.core.extras import needing
-from jaxsl.core.pytree import Pytree
-from jaxsl.core.text import printable, shortened
-from jaxsl.core.tracing import is_traced
+from jaxsl.reports.text import printable, shortened
 
 GAP = "..."
-_BACKENDS = ("pandas", "polars", "pyarrow")
 _MAX_CELL = 48
 _MAX_LINE = 300
-_MAX_RAW = 2000
 
 
 class Table(NamedTuple):
@@ -67,44 +59,6 @@ class Table(NamedTuple):
         if span := len(self.headings) - len(cells):
             parts.append(f'<td colspan="{span}" {left}>{html.escape(remark)}</td>')
         return f"<tr>{''.join(parts)}</tr>"
-
-
-class Tabular(Pytree):
-    """A result that prints as a table, and turns into a data frame."""
-
-    def to_frame(self, backend: str = "pandas") -> Any:
-        """Every row, in long form, as a "pandas", "polars" or "pyarrow" table."""
-        if backend not in _BACKENDS:
-            raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}.")
-        if is_traced(self):
-            raise TypeError("to_frame runs on the host; call it outside jit and vmap.")
-        with needing(f"to_frame({backend!r})", backend, backend):
-            library = importlib.import_module(backend)
-        return nw.from_dict(self._columns(), backend=library).to_native()
-
-    def __repr__(self) -> str:
-        table = self._printed()
-        return shortened(super().__repr__(), _MAX_RAW) if table is None else table.text()
-
-    def _repr_html_(self) -> str | None:
-        table = self._printed()
-        return None if table is None else table.html()
-
-    def _table(self) -> Table:
-        raise NotImplementedError
-
-    def _columns(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _printed(self) -> Table | None:
-        if is_traced(self):
-            return None
-        try:
-            with jax.ensure_compile_time_eval():
-                return self._table()
-        except (AttributeError, IndexError, TypeError, ValueError):
-            # `jax.tree.map` can put anything in the leaves: shapes, axes, sums. They print raw.
-            return None
 
 
 def sampled(

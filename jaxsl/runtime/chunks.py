@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsl.core.batching import repeat_while
-from jaxsl.core.limits import require_batch_room, total_bytes
-from jaxsl.core.precision import full_precision
+from jaxsl.runtime.batching import repeat_while
+from jaxsl.runtime.limits import require_batch_room, total_bytes
+from jaxsl.runtime.precision import full_precision
 
 T = TypeVar("T")
 

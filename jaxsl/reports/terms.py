@@ -1,13 +1,12 @@
 """How each model's parameters are named, in tables, data frames and plots."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxsl.core.model import Model
-from jaxsl.core.terms import Layout, Names, Terms, scores_of, terms_of
-from jaxsl.core.text import counted
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.local import LocalRegression
@@ -17,6 +16,59 @@ from jaxsl.models.pipeline import Pipeline, PipelineParams
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.qda import QDA, QDAParams
 from jaxsl.models.reduction import Reduction, ReductionParams
+from jaxsl.reports.text import counted
+
+Names = tuple[str, ...]
+
+
+class Layout(NamedTuple):
+    """A fit's batch shape, its columns' names if they have any, and its labels."""
+
+    batch: tuple[int, ...]
+    inputs: Names | None
+    classes: tuple[Any, ...] | None
+
+
+class Terms(NamedTuple):
+    """Values on the host, (*batch, terms, scores), with one score where `scores` is empty.
+
+    Attributes:
+        across: what the scores are, such as "class".
+        quantity: what the values are.
+    """
+
+    names: Names
+    values: np.ndarray
+    scores: tuple[Any, ...] = ()
+    across: str = ""
+    quantity: str = "coef"
+    note: str = ""
+
+
+@functools.singledispatch
+def terms_of(model: Model, params: Any, layout: Layout) -> Terms:
+    """By their paths, but for the models that are registered below."""
+    return entries_of(params, layout.batch)
+
+
+def entries_of(params: Any, batch: tuple[int, ...]) -> Terms:
+    """Each number in a pytree, by its path."""
+    names, values = [], [np.empty((*batch, 0), np.float32)]
+    for path, leaf in jax.tree.leaves_with_path(params):
+        indices = list(np.ndindex(np.shape(leaf)[len(batch) :]))
+        names += [(path_name(path) or "params") + str(list(at) or "") for at in indices]
+        values.append(np.asarray(leaf).reshape(*batch, len(indices)))
+    return Terms(tuple(names), np.concatenate(values, axis=-1)[..., None], quantity="value")
+
+
+def path_name(path: Any) -> str:
+    """As a grid spells it: "transforms.0.bandwidth"."""
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def scores_of(count: int, classes: tuple[Any, ...] | None) -> tuple[tuple[Any, ...], str]:
+    """The names of several scores, and what they are."""
+    return (tuple(range(count)), "output") if classes is None else (classes, "class")
 
 
 def feature_names(model: Model, inputs: Names | None, count: int) -> Names:

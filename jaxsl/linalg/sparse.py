@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns, replace_rows, tame_limit, zero_unless_finite
-from jaxsl.core.lines import Entrywise, Lines
 from jaxsl.core.pytree import Pytree, static
+from jaxsl.linalg.padded_rows import Entrywise, Lines
 
 NEEDS_DENSE = "This needs dense input, and X is sparse; pass X.toarray()."
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from jax.tree_util import Partial
 
 import jaxsl as sl
-from jaxsl.core.limits import require_room
 from jaxsl.features import RBF, Nystroem, Polynomial, RandomFourier, Standardize
 from jaxsl.losses import Hinge, MulticlassHinge
+from jaxsl.runtime.limits import require_room
 from jaxsl.solvers import LBFGS, GradientDescent, InteriorPoint, LeastSquares, Newton
 from jaxsl.solvers.function import FunctionProblem
 from tests.support import assert_close, count_compilations

@@ -16,11 +16,10 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
-from jaxsl.core.parts import count_parts
-from jaxsl.core.tracing import tracers_in
+from jaxsl.runtime.contexts import byte_limit
+from jaxsl.runtime.shards import count_parts
+from jaxsl.runtime.tracing import tracers_in
 
-# Part of the key of jit's cache, so a program that was traced under another limit is not reused.
-_LIMIT = jax.make_user_context(4e9)
 # Finding a basis and factorising in it holds about this many square matrices at once.
 _FACTORISATION_COPIES = 12
 # Work below this share of the limit is not followed into a vmap, which would slow its tracing.
@@ -41,17 +40,17 @@ def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
     >>> with sl.scale.memory_limit(1e6):
     ...     sl.fit(kernel_ridge, np.zeros((1000, 2)), np.zeros(1000))  # doctest: +ELLIPSIS
     Traceback (most recent call last):
-    jaxsl.core.limits.TooLargeError: RBF would make 1,000 x 1,000 features. That takes about 4.0...
+    jaxsl.runtime.limits.TooLargeError: RBF would make 1,000 x 1,000 features. That takes about ...
     """
     if isinstance(n_bytes, bool) or not isinstance(n_bytes, numbers.Real):
         raise TypeError(f"n_bytes must be a plain number of bytes, such as 16e9, not {n_bytes!r}.")
     if not float(n_bytes) > 0:
         raise ValueError(f"n_bytes must be positive, not {n_bytes}.")
-    return _LIMIT(float(n_bytes))
+    return byte_limit(float(n_bytes))
 
 
 def current_limit() -> float:
-    return _LIMIT.value
+    return byte_limit.value
 
 
 def require_room(

@@ -5,7 +5,7 @@ A scatter is slow, and adds up a long column one rounding after another.
 
 import functools
 from collections.abc import Callable
-from typing import Self
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,6 +38,8 @@ class Lines(Pytree):
     first: Array
     run_lines: Array | None
     most_strips: int = static()
+
+    works_by_gathers: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return len(self.first) - 1

@@ -1,14 +1,16 @@
 """Whether a program is worth optimising, judged from its jaxpr and so the same in every run."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 # On a CPU, XLA takes as long to optimise one equation as optimising saves on this many numbers.
 _NUMBERS_PER_EQUATION = 300_000
+# Work that takes longer unoptimised than one more small program takes to compile.
+_HEAVY_NUMBERS = 2**24
 # Newton's method takes about seven steps, and a line search one or two.
-_TYPICAL_ITERATIONS = 4
+TYPICAL_ITERATIONS = 4
 # These make no new numbers, or only a few, whatever the size of their result.
 _VIEWS = ("reshape", "squeeze", "stop_gradient", "optimization_barrier", "dynamic_update_slice")
 
@@ -18,20 +20,30 @@ class _Size(NamedTuple):
     numbers: int
 
 
-def share_of_optimising(jaxpr: Jaxpr, structure: Any) -> float:
+_MEASURED: WeakKeyDictionary[Jaxpr, _Size] = WeakKeyDictionary()
+
+
+def share_of_optimising(jaxpr: Jaxpr, structure: Any = None) -> float:
     """The time that one unoptimised run loses, as a share of the time that optimising takes.
 
     A jaxpr does not say how long its loops run. An argument whose class has `relative_work`, such
     as a first-order solver, multiplies the estimate by it.
     """
     size = _measure(jaxpr)
-    work = size.numbers * max(_relative_works(structure), default=1)
+    work = size.numbers * _relative_work(structure)
     return work / (_NUMBERS_PER_EQUATION * max(1, size.equations))
 
 
+def is_heavy(equation: JaxprEqn) -> bool:
+    return _measure_equation(equation).numbers >= _HEAVY_NUMBERS
+
+
 def _measure(jaxpr: Jaxpr) -> _Size:
-    sizes = [_measure_equation(equation) for equation in jaxpr.eqns]
-    return _Size(sum(size.equations for size in sizes), sum(size.numbers for size in sizes))
+    if jaxpr not in _MEASURED:
+        sizes = [_measure_equation(equation) for equation in jaxpr.eqns]
+        equations = sum(size.equations for size in sizes)
+        _MEASURED[jaxpr] = _Size(equations, sum(size.numbers for size in sizes))
+    return _MEASURED[jaxpr]
 
 
 def _measure_equation(equation: JaxprEqn) -> _Size:
@@ -40,13 +52,15 @@ def _measure_equation(equation: JaxprEqn) -> _Size:
     if not inner:
         made = sum(getattr(result.aval, "size", 0) for result in equation.outvars)
         return _Size(1, 0 if name in _VIEWS else made)
-    repeats = _TYPICAL_ITERATIONS if name == "while" else equation.params.get("length", 1)
+    repeats = TYPICAL_ITERATIONS if name == "while" else equation.params.get("length", 1)
     equations = sum(size.equations for size in inner)
     return _Size(equations, repeats * max(size.numbers for size in inner))
 
 
-def _relative_works(structure: Any) -> Iterator[int]:
-    if node := structure.node_data():
-        yield getattr(node[0], "relative_work", 1)
-        for child in structure.children():
-            yield from _relative_works(child)
+def _relative_work(structure: Any) -> int:
+    """That of the outermost class that states one."""
+    node = structure and structure.node_data()
+    if not node:
+        return 1
+    inner = map(_relative_work, structure.children())
+    return getattr(node[0], "relative_work", None) or max(inner, default=1)

@@ -1,0 +1,1 @@
+"""How work is traced, batched, compiled and kept within memory. It knows nothing of models."""

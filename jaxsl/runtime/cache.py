@@ -1,0 +1,35 @@
+"""Keeping compiled programs on disk, between processes."""
+
+import os
+from pathlib import Path
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+from platformdirs import user_cache_path
+
+
+def enable_cache(path: str | os.PathLike[str] | None = None) -> Path:
+    """Turn on JAX's persistent cache for every program, so that a later process need not compile.
+
+    It changes JAX's settings for the whole process. JAX trusts what it finds there, so use a folder
+    that no one else can write to. It may be deleted at any time.
+
+    Args:
+        path: the folder, which is made if need be. By default, `jaxsl` in the user's cache folder.
+
+    Returns:
+        The folder.
+
+    >>> import jaxsl as sl
+    >>> folder = sl.enable_cache()  # doctest: +SKIP
+    """
+    folder = user_cache_path("jaxsl") if path is None else Path(path).expanduser().absolute()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    jax.config.update("jax_enable_compilation_cache", True)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    # By default JAX keeps only the programs that took a second, and most of ours take less.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    # JAX decides at its first compilation whether there is a cache, and where.
+    compilation_cache.reset_cache()
+    return folder

@@ -1,0 +1,13 @@
+"""Settings that hold within a `with` block, and are part of the key of jit's cache.
+
+Making one changes that key for every function, so all are made here, when jaxsl is imported.
+"""
+
+import jax
+
+# Whether programs are traced without their fallbacks.
+fallbacks_left_out = jax.make_user_context(False)
+# Whether a fit outside every transform is being traced.
+for_one_eager_fit = jax.make_user_context(False)
+# The most bytes that one piece of work may take on a device.
+byte_limit = jax.make_user_context(4e9)
