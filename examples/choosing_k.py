@@ -8,8 +8,10 @@ import jaxsl as sl
 from jaxsl import plot
 
 images, labels = load_digits()
-X, y = images.reshape(len(images), -1)[:5000], labels[:5000]
-ks, splits = np.arange(1, 26), sl.selection.stratified_kfold(y, 5)
+X = images.reshape(len(images), -1)[:5000]
+y = labels[:5000]
+ks = np.arange(1, 26)
+splits = sl.selection.stratified_kfold(y, 5)
 search = sl.selection.grid_search(
     sl.KNNClassifier(1), X, y, splits, grid={"k": ks}, metric=sl.metrics.error_rate, refit=False
 )

@@ -8,7 +8,8 @@ from _figures import save
 import jaxsl as sl
 from jaxsl import plot
 
-rng, n_policies = np.random.default_rng(0), 10_000
+rng = np.random.default_rng(0)
+n_policies = 10_000
 X = pd.DataFrame(
     {
         "driver under 25": rng.random(n_policies) < 0.12,
@@ -17,7 +18,8 @@ X = pd.DataFrame(
         "red car": rng.random(n_policies) < 0.1,
     }
 )
-truth, years = np.array([0.6, 0.3, -0.2, 0]), rng.uniform(0.1, 1, n_policies)
+truth = np.array([0.6, 0.3, -0.2, 0])
+years = rng.uniform(0.1, 1, n_policies)
 claims = rng.poisson(years * np.exp(-1.8 + X.to_numpy(float) @ truth))
 
 result = sl.fit(sl.Linear(sl.losses.Poisson()), X, claims, offset=np.log(years))

@@ -11,7 +11,8 @@ from jaxsl import plot
 X = pd.read_csv(DATA / "saheart" / "saheart.csv")
 X["famhist"] = X["famhist"] == "Present"
 y = X.pop("chd").map({0: "healthy", 1: "ill"})
-train, test = (X[::2], y[::2]), (X[1::2], y[1::2])
+train = (X[::2], y[::2])
+test = (X[1::2], y[1::2])
 
 result = sl.fit(sl.LogisticRegression(), *train)
 print(result)

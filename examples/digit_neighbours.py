@@ -7,9 +7,13 @@ from _figures import save
 
 import jaxsl as sl
 
-MOST_K, SHOWN = 5, 10
+MOST_K = 5
+SHOWN = 10
 images, labels = load_digits()
-X, y, X_test, y_test = images[:300], labels[:300], images[-150:], labels[-150:]
+X = images[:300]
+y = labels[:300]
+X_test = images[-150:]
+y_test = labels[-150:]
 models = {
     "pixels": sl.KNNClassifier(MOST_K),
     "shape contexts": sl.KNNClassifier(MOST_K, distance=sl.distances.ShapeContext(), shortlist=8),
@@ -24,7 +28,8 @@ def vote(neighbours):
 
 figure = plt.figure(figsize=(12, 4), layout="constrained")
 left, right = figure.subfigures(1, 2, width_ratios=[2, 3])
-curves, ks = left.subplots(), range(1, MOST_K + 1)
+curves = left.subplots()
+ks = range(1, MOST_K + 1)
 for (name, model), panel in zip(models.items(), right.subfigures(2), strict=True):
     # One search serves every k.
     neighbours = y[np.asarray(sl.neighbors(sl.fit(model, X, y), X_test).index)]
@@ -34,7 +39,7 @@ for (name, model), panel in zip(models.items(), right.subfigures(2), strict=True
     said = vote(neighbours[:, :3])
     wrong = np.flatnonzero(said != y_test)
     print(summary := f"3-NN on {name}: {len(wrong)} of {len(y_test)} wrong")
-    panel.suptitle(summary + f", the first {SHOWN} shown" * (len(wrong) > SHOWN))
+    panel.suptitle(f"{summary}, the first {SHOWN} shown" if len(wrong) > SHOWN else summary)
     axes = panel.subplots(1, SHOWN)
     for axis in axes:
         axis.set_axis_off()

@@ -12,7 +12,8 @@ means = [[0, 0], [2, 1.5], [-1, 3]]
 covariances = [[[0.3, 0], [0, 0.3]], [[3, -1.5], [-1.5, 2.5]], [[1.5, 0.9], [0.9, 0.7]]]
 y = rng.integers(3, size=2300)
 X = np.array([rng.multivariate_normal(means[k], covariances[k]) for k in y])
-(X, X_test), (y, y_test) = np.split(X, [300]), np.split(y, [300])
+(X, X_test) = np.split(X, [300])
+(y, y_test) = np.split(y, [300])
 
 
 def below_peak(result, points):

@@ -13,10 +13,12 @@ rng = np.random.default_rng(0)
 x = rng.uniform(-1, 4, 100)
 figure = plt.figure(figsize=(13, 8.4), layout="constrained")
 top, bottom = figure.subfigures(2)
-(steps, progress), (convex, bumpy, bars) = top.subplots(1, 2), bottom.subplots(1, 3)
+(steps, progress) = top.subplots(1, 2)
+(convex, bumpy, bars) = bottom.subplots(1, 3)
 
 # One logistic regression, four ways. Under jit, running out of steps is a status and no warning.
-X, labels = x[:, None], x - 1.5 + rng.logistic(size=100) > 0
+X = x[:, None]
+labels = x - 1.5 + rng.logistic(size=100) > 0
 short = {"max_iter": 30, "history": True}
 solvers = {
     "step 4: too large": sl.solvers.GradientDescent(step_size=4.0, **short),
@@ -24,7 +26,8 @@ solvers = {
     "line search": sl.solvers.GradientDescent(**short),
     "Newton": sl.solvers.Newton(**short),
 }
-model, start = sl.LogisticRegression(), sl.LinearParams(jnp.array([-0.5]), jnp.array(1.0))
+model = sl.LogisticRegression()
+start = sl.LinearParams(jnp.array([-0.5]), jnp.array(1.0))
 fit = jax.jit(lambda solver: sl.fit(model.replace(solver=solver), X, labels, init=start))
 runs = {name: fit(solver) for name, solver in solvers.items()}
 plot.solver_steps(lambda params: sl.objective(model, params, X, labels), runs, ax=steps)
@@ -57,7 +60,8 @@ for ax, error, title in (
     ax.get_legend().remove()
     print(f"{title}; errors at the end:", *(f"{value:.2f}" for value in infos.objective))
 
-scores, temperatures = jnp.array([3.0, 0.0, 1.0]), jnp.array([0.25, 1, 2, 5, 25])
+scores = jnp.array([3.0, 0.0, 1.0])
+temperatures = jnp.array([0.25, 1, 2, 5, 25])
 chances = jax.vmap(lambda t: sl.losses.Softmax(temperature=t).probabilities(scores))(temperatures)
 places = np.arange(len(temperatures))
 for k, score in enumerate(scores):

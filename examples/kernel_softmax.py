@@ -10,7 +10,8 @@ import jaxsl as sl
 from jaxsl import plot
 
 rng = np.random.default_rng(0)
-y, radius = np.arange(150) % 3, rng.uniform(0.3, 3, 150)
+y = np.arange(150) % 3
+radius = rng.uniform(0.3, 3, 150)
 angle = 2 * np.pi * y / 3 + 1.6 * radius + 0.2 * rng.normal(size=150)
 X = radius[:, None] * np.c_[np.cos(angle), np.sin(angle)]
 

@@ -11,11 +11,10 @@ import jaxsl as sl
 from jaxsl import plot
 
 X = pd.read_csv(DATA / "prostate" / "prostate.csv").drop(columns="train")
-y, penalties = X.pop("lpsa"), np.geomspace(1, 1e-3, 30)
-model, grid = (
-    sl.Pipeline([sl.features.Standardize()], sl.LinearRegression(l1=1)),
-    {"model.l1": penalties},
-)
+y = X.pop("lpsa")
+penalties = np.geomspace(1, 1e-3, 30)
+model = sl.Pipeline([sl.features.Standardize()], sl.LinearRegression(l1=1))
+grid = {"model.l1": penalties}
 
 path = sl.selection.path(model, X, y, grid=grid)
 splits = sl.selection.kfold(len(X), 10, key=jax.random.key(0))

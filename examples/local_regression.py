@@ -12,8 +12,10 @@ rng = np.random.default_rng(0)
 X = rng.uniform(0, 10, (150, 1))
 y = np.sin(X[:, 0]) + np.sin(X[:, 0] ** 2 / 6) / 2 + rng.normal(size=150) / 4
 
-model, bandwidths = sl.LocalRegression(bandwidth=1.0), np.geomspace(0.08, 3, 25)
-splits, error = sl.selection.kfold(150, 5), sl.metrics.mean_squared_error
+model = sl.LocalRegression(bandwidth=1.0)
+bandwidths = np.geomspace(0.08, 3, 25)
+splits = sl.selection.kfold(150, 5)
+error = sl.metrics.mean_squared_error
 search = sl.selection.grid_search(
     model, X, y, splits, grid={"bandwidth": bandwidths}, metric=error, refit=False
 )

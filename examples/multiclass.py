@@ -19,7 +19,8 @@ MODELS = {
 CENTRES = np.array([[-3, -2], [3, -2], [0, 3.5], [0, 0]])
 
 rng = np.random.default_rng(0)
-y, y_test = np.arange(200) % 4, np.arange(2000) % 4
+y = np.arange(200) % 4
+y_test = np.arange(2000) % 4
 X, X_test = (CENTRES[labels] + rng.normal(size=(len(labels), 2)) * 0.9 for labels in (y, y_test))
 
 figure, panels = plt.subplots(2, 3, figsize=(12, 8), layout="constrained")

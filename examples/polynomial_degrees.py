@@ -7,7 +7,8 @@ from _figures import save
 import jaxsl as sl
 from jaxsl import plot
 
-x, grid = np.linspace(0, 6, 7), np.linspace(0, 6, 100)
+x = np.linspace(0, 6, 7)
+grid = np.linspace(0, 6, 100)
 y = (x - 2) ** 2 / 2 + np.random.default_rng(3).normal(size=7) * 0.6
 
 figure, panels = plt.subplots(1, 3, figsize=(11, 3.4), sharey=True, layout="constrained")

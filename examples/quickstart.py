@@ -9,7 +9,10 @@ import jaxsl as sl
 rng = np.random.default_rng(0)
 X = rng.normal(size=(600, 40))
 y = np.where(X[:, 0] - 2 * X[:, 1] + rng.logistic(size=600) > 0, "spam", "ham")
-X_train, y_train, X_test, y_test = X[:200], y[:200], X[200:], y[200:]
+X_train = X[:200]
+y_train = y[:200]
+X_test = X[200:]
+y_test = y[200:]
 
 result = sl.fit(sl.LogisticRegression(l2=0.01), X_train, y_train)
 print(result, end="\n\n")

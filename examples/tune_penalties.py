@@ -8,10 +8,13 @@ import jaxsl as sl
 from jaxsl import plot
 
 rng = np.random.default_rng(0)
-X, truth = rng.normal(size=(5300, 100)), np.r_[np.linspace(3, 0.5, 8), np.zeros(92)]
+X = rng.normal(size=(5300, 100))
+truth = np.r_[np.linspace(3, 0.5, 8), np.zeros(92)]
 y = X @ truth + 3 * rng.normal(size=len(X))
-train, fresh = slice(300), slice(300, None)
-rows, error = (X[train], y[train], sl.selection.kfold(300, 5)), sl.metrics.mean_squared_error
+train = slice(300)
+fresh = slice(300, None)
+rows = (X[train], y[train], sl.selection.kfold(300, 5))
+error = sl.metrics.mean_squared_error
 
 grid = {"l2": np.geomspace(0.01, 10, 20)}
 single = sl.selection.grid_search(sl.LinearRegression(), *rows, grid=grid, metric=error)

@@ -10,7 +10,8 @@ from jaxsl import plot
 
 rng = np.random.default_rng(0)
 corners = rng.choice([-1, 1], size=(200, 2))
-X, y = corners + 0.4 * rng.normal(size=(200, 2)), corners.prod(axis=1)
+X = corners + 0.4 * rng.normal(size=(200, 2))
+y = corners.prod(axis=1)
 
 features = {
     "raw": [],

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 import jaxsl as sl
 from jaxsl.core.pytree import static
-from jaxsl.inputs.training import admit
+from jaxsl.inputs.training import prepare_inputs
 from jaxsl.solvers.auto import Plan, choose_method
 
 
@@ -27,7 +27,7 @@ def chosen_for(model, X, y, *, is_eager=False, classes=None):
     plans = []
 
     def choose(X, y):
-        prepared = admit(model, X, y, classes=classes)
+        prepared = prepare_inputs(model, X, y, classes=classes)
         plans.append(choose_method(prepared.model.problem(prepared.data), is_eager=is_eager))
         return jnp.zeros(())
 

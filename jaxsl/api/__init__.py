@@ -1,1 +1,1 @@
-"""The verbs. Each passes its arguments through the door, then runs one compiled program."""
+"""The verbs. Each checks its arguments, then runs one compiled program."""

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxsl.api.outcome import raise_if_invalid, void_unless, warn_unless_converged
+from jaxsl.api.outcome import mark_invalid, raise_if_invalid, warn_unless_converged
 from jaxsl.api.padding import training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
@@ -20,13 +20,13 @@ from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.parameters import read_params
-from jaxsl.inputs.training import Admitted, admit
+from jaxsl.inputs.training import Prepared, prepare_inputs
 from jaxsl.runtime.compiling import Padded, compiled, compiled_with
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.tracing import is_eager
 from jaxsl.solvers.base import Solver, require_solver
-from jaxsl.solvers.trees import minimize_tree
+from jaxsl.solvers.dispatch import minimize_tree
 
 
 def fit(
@@ -56,22 +56,23 @@ def fit(
     >>> sl.predict(sl.fit(sl.LogisticRegression(), X, y), [[0], [1]]).tolist()
     ['no', 'yes']
     """
-    admitted = admit(model, X, y, sample_weight, offset, classes)
+    prepared = prepare_inputs(model, X, y, sample_weight, offset, classes)
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
-        init = read_params("init", params, admitted.data.X.dtype)
-    result = fit_admitted(admitted, init, key)
+        init = read_params("init", params, prepared.data.X.dtype)
+    result = fit_prepared(prepared, init, key)
     raise_if_invalid(result)
     warn_unless_converged(result.info, result.model)
     return result
 
 
-def fit_admitted(admitted: Admitted, init: Any, key: Array | None) -> Fit:
-    model, data, labels, schema = admitted
+def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
+    model, data, labels, schema = prepared
     data = fittable(model, data)
     with for_one_eager_fit(is_eager()):
         held, origin, (params, state), info = fallbacks_on_demand(_fit, model, data, init, key)
-    used_weights, used_offset = data.weight is not None, data.offset is not None
+    used_weights = data.weight is not None
+    used_offset = data.offset is not None
     return Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
 
 
@@ -93,7 +94,7 @@ def _pad_fit(model: Model, data: Dataset, init: Any, key: Array | None) -> Padde
 def _fit(model: Model, data: Dataset, init: Any, key: Array | None) -> tuple[Any, Array]:
     # Data that the user's own jit closes over would be constant-folded, for seconds.
     solution = model.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
-    learned, info = void_unless(data.valid, (solution.params, solution.state), solution.info)
+    learned, info = mark_invalid(data.valid, (solution.params, solution.state), solution.info)
     is_wanted = any_wants_fallback(data.valid, info.status, learned)
     return (model, data.X.origin, learned, info), is_wanted
 
@@ -128,4 +129,4 @@ def minimize(
 def _minimize(fun: Partial, init: Any, args: Any, solver: Solver | None) -> tuple[Any, Info]:
     finite = [jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(init)]
     valid = jnp.stack([in_domain(solver), *finite]).all()
-    return void_unless(valid, *minimize_tree(lambda p: fun(p, *args), init, solver, valid))
+    return mark_invalid(valid, *minimize_tree(lambda p: fun(p, *args), init, solver, valid))

@@ -19,10 +19,10 @@ from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.parameters import read_params
-from jaxsl.inputs.training import admit, read_offset
+from jaxsl.inputs.training import prepare_inputs, read_offset
 from jaxsl.inputs.vectors import require_aligned
 from jaxsl.runtime.compiling import Padded, compiled, compiled_with
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 
 
 def init_params(
@@ -36,7 +36,7 @@ def init_params(
     key: Array | None = None,
 ) -> Any:
     """Parameters of the right shapes to start from: zeros, for a linear model."""
-    model, data, _, _ = admit(model, X, y, sample_weight, offset, classes)
+    model, data, _, _ = prepare_inputs(model, X, y, sample_weight, offset, classes)
     return _init_params(model, data, key)
 
 
@@ -69,7 +69,9 @@ def objective(
         classes = model.classes
     model, schema = _model_and_schema(model)
     rows = X, y, sample_weight, offset, classes
-    model, data, _, _ = admit(model, *rows, allow_one_class=classes is not None, schema=schema)
+    model, data, _, _ = prepare_inputs(
+        model, *rows, allow_one_class=classes is not None, schema=schema
+    )
     return _objective(model, read_params("params", params, data.X.dtype, allow_nan=True), data)
 
 
@@ -107,4 +109,4 @@ def _pad_objective(model: Model, params: Any, data: Dataset) -> Padded | None:
 
 @compiled_with(pad=_pad_objective)
 def _objective(model: Model, params: Any, data: Dataset) -> Array:
-    return poison_unless(data.valid, model.objective(params, data))
+    return nan_unless(data.valid, model.objective(params, data))

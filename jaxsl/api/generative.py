@@ -9,7 +9,7 @@ from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.gaussian import GaussianDiscriminant
 from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.tracing import is_traced
@@ -24,7 +24,7 @@ def class_log_density(result: Fit, X: Any) -> Array:
     -0.9189
     """
     _require_generative("class_log_density", result)
-    return _log_densities(*admit_queries(result, X, None))
+    return _log_densities(*prepare_queries(result, X, None))
 
 
 def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarray]:

@@ -6,7 +6,7 @@ from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.inputs.queries import admit_queries, for_scoring, require_fit
+from jaxsl.inputs.queries import for_scoring, prepare_queries, require_fit
 from jaxsl.models.memory import count_kept_rows
 from jaxsl.models.neighbours import KNN
 from jaxsl.runtime.compiling import Padded, compiled_with
@@ -33,7 +33,7 @@ def neighbors(result: Fit, X: Any = None, *, k: int | None = None) -> Neighbors:
     require_count("k", k, 1)
     if X is None:
         return _neighbors(for_scoring(result), None, None, k)
-    return _neighbors(*admit_queries(result, X, None), k)
+    return _neighbors(*prepare_queries(result, X, None), k)
 
 
 def _pad_neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Padded | None:

@@ -8,10 +8,16 @@ from jax import Array
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.core.status import (
+    ConvergenceWarning,
+    FitError,
+    Info,
+    SeparationWarning,
+    Status,
+    first_status,
+)
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
-from jaxsl.solvers.loop import first_status
 
 Checked = TypeVar("Checked", Fit, Info)
 
@@ -65,7 +71,8 @@ def check(result: Checked) -> Checked:
 
 def raise_if_invalid(result: Fit) -> None:
     """Raise for a fault in concrete data that only fitting could find, such as a singular class."""
-    info, state = result.info, result._state
+    info = result.info
+    state = result._state
     is_known = not is_traced((info.status, state, result.classes))
     if is_known and int(info.status) == Status.INVALID_INPUT:
         classes = None if result.classes is None else np.asarray(result.classes).tolist()
@@ -80,10 +87,10 @@ def warn_unless_converged(info: Info, model: Model | None = None) -> None:
         warnings.warn(_explain(status, model), category, stacklevel=3)
 
 
-def void_unless(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:
+def mark_invalid(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:
     """Replace what was learned from invalid input with NaN, and say so in the status."""
     status = first_status((~valid, Status.INVALID_INPUT), otherwise=info.status)
-    return poison_unless(valid, (learned, info.replace(status=status)))
+    return nan_unless(valid, (learned, info.replace(status=status)))
 
 
 def _explain(status: Status, model: Model | None) -> str:
@@ -92,5 +99,6 @@ def _explain(status: Status, model: Model | None) -> str:
 
 def _list(entries: np.ndarray) -> str:
     places = [str(at[0] if len(at) == 1 else tuple(at)) for at in np.argwhere(entries).tolist()]
-    more = [f"and {len(places) - _MAX_LISTED} more"] * (len(places) > _MAX_LISTED)
-    return ", ".join(places[:_MAX_LISTED] + more)
+    if len(places) > _MAX_LISTED:
+        places[_MAX_LISTED:] = [f"and {len(places) - _MAX_LISTED} more"]
+    return ", ".join(places)

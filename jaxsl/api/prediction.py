@@ -10,11 +10,11 @@ from jax import Array
 from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.inputs.arrays import is_spread
-from jaxsl.inputs.queries import admit_queries, require_fit
-from jaxsl.inputs.spread import on_host
+from jaxsl.inputs.arrays import is_sharded
+from jaxsl.inputs.queries import prepare_queries, require_fit
+from jaxsl.inputs.sharded import on_host
 from jaxsl.runtime.compiling import compiled_with
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.tracing import is_traced
 
 Reading = Callable[[Fit, Array], Any]
@@ -22,7 +22,7 @@ Reading = Callable[[Fit, Array], Any]
 
 def decision_function(result: Fit, X: Any, *, offset: Any = None) -> Array:
     """The scores: (n,), or (n, K) for K classes or outputs."""
-    return _read(*admit_queries(result, X, offset), _scores)
+    return _read(*prepare_queries(result, X, offset), _scores)
 
 
 def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
@@ -32,11 +32,12 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
     so one is an error; where it is traced and cannot raise, see `predict_index`.
     """
     require_fit(result)
-    labels, queries = result._labels, admit_queries(result, X, offset)
+    labels = result._labels
+    queries = prepare_queries(result, X, offset)
     if labels is None:
         return _read(*queries, _mean)
     index, label = _read(*queries, _index_and_label)
-    if not is_traced(index) and (not is_spread(index) or index.min() < 0):
+    if not is_traced(index) and (not is_sharded(index) or index.min() < 0):
         _refuse_undecided(np.asarray(on_host(index)))
     if labels.numbers is not None:
         return label
@@ -51,21 +52,22 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
 def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
     """The predicted class's position in `result.classes`, or -1 where a score is NaN."""
     _require_classifier("predict_index", result)
-    return _read(*admit_queries(result, X, offset), _index)
+    return _read(*prepare_queries(result, X, offset), _index)
 
 
 def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
     """The probability of each of `result.classes`: (n, K), also for two classes."""
     _require_classifier("predict_proba", result)
-    return _read(*admit_queries(result, X, offset), _probabilities)
+    return _read(*prepare_queries(result, X, offset), _probabilities)
 
 
 @compiled_with("reading", pad=pad_queries)
 def _read(result: Fit, X: Columns, offset: Array | None, reading: Reading) -> Any:
     def read_one(result: Fit) -> Any:
         scores = result._scores(X, offset)
-        work, remedy = "The rows would have {} scores", "pass them in batches"
-        require_row_room(work, scores.shape, X, remedy, varies_with=scores)
+        work = "The rows would have {} scores"
+        remedy = "pass them in batches"
+        check_row_memory(work, scores.shape, X, remedy, varies_with=scores)
         return reading(result, scores)
 
     return result.map(read_one)

@@ -7,14 +7,14 @@ from jax import Array
 from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.inputs.queries import admit_queries
+from jaxsl.inputs.queries import prepare_queries
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.runtime.compiling import compiled_with
 
 
 def transform(result: Fit, X: Any) -> Array:
     """The features that a fitted `Pipeline` makes of X and hands to its model."""
-    result, columns, _ = admit_queries(result, X, offset=0)
+    result, columns, _ = prepare_queries(result, X, offset=0)
     if not isinstance(result.model, Pipeline):
         raise TypeError(
             f"transform takes the fit of a Pipeline, not of {type(result.model).__name__}."

@@ -1,4 +1,4 @@
-"""Data as it stands behind the door: checked, encoded and traceable."""
+"""Prepared data: checked, encoded and traceable."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree, static
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
 
 
@@ -42,13 +42,13 @@ class Columns(Pytree):
     def take(self, rows: Array) -> "Columns":
         return self.replace(values=self.values[rows])
 
-    def tamed(self, weight: Array) -> "Columns":
-        """With a live row in place of each deleted one that could poison a derivative."""
+    def mask_deleted_rows(self, weight: Array) -> "Columns":
+        """With a live row in place of each deleted one that could put NaN in a derivative."""
         work = "This model would copy all {} of X"
-        require_row_room(work, self.shape, self.values, "use fewer rows", varies_with=weight)
-        is_tame = jnp.abs(self.values) < tame_limit(self.dtype)
-        wild = (weight == 0) & ~is_tame.reshape(len(weight), -1).all(axis=1)
-        return self.replace(values=replace_rows(wild, self.values, weight))
+        check_row_memory(work, self.shape, self.values, "use fewer rows", varies_with=weight)
+        is_moderate = jnp.abs(self.values) < overflow_limit(self.dtype)
+        overflows = (weight == 0) & ~is_moderate.reshape(len(weight), -1).all(axis=1)
+        return self.replace(values=replace_rows(overflows, self.values, weight))
 
 
 class Dataset(Pytree):
@@ -71,7 +71,7 @@ class Dataset(Pytree):
     n_classes: int | None = static(default=None)
 
     @property
-    def shares(self) -> Array:
+    def normalised_weights(self) -> Array:
         """The weights, scaled to sum to one."""
         if self.weight is None:
             return jnp.full(len(self.y), 1 / len(self.y), self.X.dtype)
@@ -92,12 +92,12 @@ class Dataset(Pytree):
         y, remainder, weight, offset = jax.tree.map(lambda array: array[rows], by_row)
         return Dataset(self.X.take(rows), y, remainder, weight, offset, self.valid, self.n_classes)
 
-    def tamed(self) -> Columns:
-        """X with nothing in its deleted rows that could poison a derivative."""
-        return self.X if self.weight is None else self.X.tamed(self.weight)
+    def mask_deleted_rows(self) -> Columns:
+        """X with nothing in its deleted rows that could put NaN in a derivative."""
+        return self.X if self.weight is None else self.X.mask_deleted_rows(self.weight)
 
 
-def tame_limit(dtype: jnp.dtype) -> float:
+def overflow_limit(dtype: jnp.dtype) -> float:
     return jnp.finfo(dtype).max ** 0.25
 
 
@@ -114,7 +114,7 @@ def add_offset(scores: Array, offset: Array | None) -> Array:
     return scores + jnp.expand_dims(offset, range(offset.ndim, scores.ndim))
 
 
-def replace_rows(unusable: Array, array: Array, shares: Array) -> Array:
+def replace_rows(unusable: Array, array: Array, weights: Array) -> Array:
     """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
-    stand_in = lax.stop_gradient(row_at(array, jnp.argmax(shares)))
+    stand_in = lax.stop_gradient(row_at(array, jnp.argmax(weights)))
     return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)

@@ -114,7 +114,7 @@ class Fit(Tabular):
         return self._report().columns()
 
     def _scores(self, X: Columns, offset: Array | None) -> Array:
-        """Of a single fit, on rows that have passed the door."""
+        """Of a single fit, on rows that have been checked."""
         return add_offset(self.model.apply_fitted(self.params, self._state, X), offset)
 
     def _require_precision(self) -> None:

@@ -14,7 +14,7 @@ from jaxsl.core.status import Info, Status
 
 
 class Task(enum.Enum):
-    """What y is, which decides how the door encodes it."""
+    """What y is, which decides how it is encoded."""
 
     REGRESSION = enum.auto()
     BINARY = enum.auto()
@@ -30,7 +30,7 @@ class Solution(NamedTuple):
 
 
 class Model(Pytree):
-    """Hyperparameters, and pure traceable methods on data that has passed the door."""
+    """Hyperparameters, and pure traceable methods on data that has been checked."""
 
     @property
     def task(self) -> Task:
@@ -49,7 +49,7 @@ class Model(Pytree):
     def arrange(self, X: Any) -> Any:
         """The user's array in the shape that the model takes."""
         if X.ndim != 2:
-            hint = "; use X[:, None] for one column, or X[None] for one row" * (X.ndim == 1)
+            hint = "; use X[:, None] for one column, or X[None] for one row" if X.ndim == 1 else ""
             raise ValueError(f"X must be (rows, columns), but its shape is {X.shape}{hint}.")
         return X
 

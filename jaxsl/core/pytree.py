@@ -95,7 +95,9 @@ def require_instance(name: str, value: object, kind: type, wanted: str) -> None:
         raise TypeError(f"{name} must be an instance: write {value.__name__}(), with brackets.")
     if not isinstance(value, kind):
         package = type(value).__module__.partition(".")[0]
-        given = type(value).__name__ + f" from {package}" * (package != "builtins")
+        given = type(value).__name__
+        if package != "builtins":
+            given += f" from {package}"
         raise TypeError(f"{name} must be {wanted}, not {given}.")
 
 

@@ -25,6 +25,10 @@ class Status(enum.IntEnum):
     SEPARATED = 5
 
 
+# A run that is still going has the status that it will keep if it runs out of steps.
+RUNNING = Status.MAX_ITER
+
+
 class History(Pytree):
     """The start and every iterate: `max_iter + 1` rows, padded with the last."""
 
@@ -65,6 +69,14 @@ class Info(Pytree):
             with jax.ensure_compile_time_eval():
                 return jax.device_put(np.asarray(self.status) == Status.CONVERGED)
         return self.status == Status.CONVERGED.value
+
+
+def first_status(*cases: tuple[Array, Status], otherwise: Status | Array = RUNNING) -> Array:
+    """The status of the first case that holds."""
+    status = jnp.int32(otherwise)
+    for holds, outcome in reversed(cases):
+        status = jnp.where(holds, jnp.int32(outcome), status)
+    return status
 
 
 def translated(history: History | None, function: Callable[[Any], Any]) -> History | None:

@@ -32,7 +32,7 @@ class Distance(Pytree):
     shortlist: ClassVar[int | None] = None
 
     def __call__(self, a: ArrayLike, b: ArrayLike) -> Array:
-        distance, (first, second) = self._admit(a, b)
+        distance, (first, second) = self._prepare(a, b)
         return _between(distance, first, second)
 
     def between(self, a: Array, b: Array) -> Array:
@@ -78,8 +78,8 @@ class Distance(Pytree):
     def refuse(self, name: str) -> None:
         raise ValueError(f"{name} has no {type(self).__name__} distance to anything.")
 
-    def _admit(self, a: ArrayLike, b: ArrayLike) -> tuple[Self, list[Array]]:
-        """Check the arguments of a direct call, which does not pass through `fit`'s door."""
+    def _prepare(self, a: ArrayLike, b: ArrayLike) -> tuple[Self, list[Array]]:
+        """Check the arguments of a direct call, which `fit` has not checked."""
         pair = {"a": as_row(a), "b": as_row(b)}
         self.check_pair(pair["a"].shape, pair["b"].shape)
         for name, row in pair.items():

@@ -11,7 +11,8 @@ from jaxsl.distances.spline import offsets
 from jaxsl.runtime.precision import safe_divide, tiny
 
 # The outer edges of the innermost and outermost rings, in mean distances between points.
-_INNER, _OUTER = 0.125, 2.0
+_INNER = 0.125
+_OUTER = 2.0
 # Points this close have no direction from each other but what rounding gives them.
 _COINCIDENT = 1e-4
 # Sectors are turned a little, so that rounding cannot move level or upright pairs across an edge.
@@ -24,7 +25,8 @@ def log_polar_histograms(points: Array, n_radii: int, n_angles: int) -> Array:
     squares = (x**2 + y**2) / mean_distance(points) ** 2
     edges = np.geomspace(_OUTER, _INNER, n_radii) ** 2
     ring = sum((squares >= float(edge)).astype(jnp.int32) for edge in edges)
-    n, n_bins = len(points), n_radii * n_angles
+    n = len(points)
+    n_bins = n_radii * n_angles
     bins = (
         jnp.arange(n, dtype=jnp.int32)[:, None] * n_bins + ring * n_angles + _sector(x, y, n_angles)
     )
@@ -49,7 +51,8 @@ def _sector(x: Array, y: Array, n_angles: int) -> Array:
     def is_past(angle: float) -> Array:
         return float(np.cos(angle + _TURN)) * y >= float(np.sin(angle + _TURN)) * x
 
-    first_half, sector = is_past(0), jnp.zeros(x.shape, jnp.int32)
+    first_half = is_past(0)
+    sector = jnp.zeros(x.shape, jnp.int32)
     for angle in 2 * np.pi * np.arange(1, n_angles) / n_angles:
         passed = is_past(angle) | ~first_half if angle < np.pi else is_past(angle) & ~first_half
         sector += passed.astype(jnp.int32)

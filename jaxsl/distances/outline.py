@@ -95,13 +95,15 @@ def _normalised(points: Array) -> Outline:
     moves = points - points[:1]
     extent = lax.stop_gradient(jnp.abs(moves).max())
     moves /= extent
-    middle, size = moves.mean(axis=0), mean_distance(moves)
+    middle = moves.mean(axis=0)
+    size = mean_distance(moves)
     return Outline((moves - middle[None]) / size, points[0] + extent * middle, extent * size)
 
 
 def _ink(image: Array) -> Array:
     """Contrast with the background, which is whichever extreme the border is nearer to."""
-    low, high = image.min(), image.max()
+    low = image.min()
+    high = image.max()
     levels = (image - low) / (high - low)
     border = jnp.concatenate([levels[0], levels[-1], levels[:, 0], levels[:, -1]])
     return jnp.pad(jnp.where(border.mean() > 0.5, 1 - levels, levels), _MARGIN)
@@ -110,7 +112,8 @@ def _ink(image: Array) -> Array:
 def _slopes(ink: Array) -> tuple[Array, Array]:
     """Sobel's derivatives down and across."""
     padded = jnp.pad(ink, 1)
-    down, across = padded[2:] - padded[:-2], padded[:, 2:] - padded[:, :-2]
+    down = padded[2:] - padded[:-2]
+    across = padded[:, 2:] - padded[:, :-2]
     return down[:, 2:] + 2 * down[:, 1:-1] + down[:, :-2], across[2:] + 2 * across[1:-1] + across[
         :-2
     ]
@@ -128,7 +131,8 @@ def _edge_points(ink: Array, count: int) -> Array:
     )
     # Not exactly a half, which the pixels of an enlarged two-level image would sit on.
     fine -= 0.499
-    here, onward = fine[:-1, :-1], jnp.stack([fine[1:, :-1], fine[:-1, 1:]], axis=-1)
+    here = fine[:-1, :-1]
+    onward = jnp.stack([fine[1:, :-1], fine[:-1, 1:]], axis=-1)
     crosses = (here[..., None] > 0) != (onward > 0)
     places = _thinned(crosses.ravel(), _CANDIDATES_PER_POINT * count)
     row, column, axis = jnp.unravel_index(places, crosses.shape)
@@ -169,8 +173,10 @@ def _edges_by_direction(ink: Array) -> Array:
     """The slope's length, shared between the compass directions nearest to its own."""
     down, across = _slopes(ink)
     angles = 2 * np.pi * np.arange(_SKETCH_DIRECTIONS)[:, None, None] / _SKETCH_DIRECTIONS
-    cos, sin = np.cos(angles).astype(ink.dtype), np.sin(angles).astype(ink.dtype)
-    along, length = cos * down[None] + sin * across[None], safe_sqrt(down**2 + across**2)
+    cos = np.cos(angles).astype(ink.dtype)
+    sin = np.sin(angles).astype(ink.dtype)
+    along = cos * down[None] + sin * across[None]
+    length = safe_sqrt(down**2 + across**2)
     return jnp.maximum(along - float(cos[1, 0, 0]) * length[None], 0)
 
 

@@ -25,8 +25,8 @@ from jaxsl.distances.histograms import chi_squared, log_polar_histograms
 from jaxsl.distances.outline import Outline, is_point_set, outline, sketch, unit_vectors
 from jaxsl.distances.spline import Spline, fit_spline, squared_distances
 from jaxsl.runtime.compiling import compiled
-from jaxsl.runtime.limits import require_matrix_room
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.limits import check_matrix_memory
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tiles import map_rows, tile_size
 
 # Matching and the spline both take time in the cube of the number of points.
@@ -112,7 +112,7 @@ class ShapeContext(Distance):
 
     def match(self, a: ArrayLike, b: ArrayLike) -> ShapeMatch:
         """The points, the matches, the warp and the three terms behind `distance(a, b)`."""
-        distance, shapes = self._admit(a, b)
+        distance, shapes = self._prepare(a, b)
         return _match(distance, *shapes)
 
     def between(self, a: Array, b: Array) -> Array:
@@ -140,8 +140,9 @@ class ShapeContext(Distance):
                 f"but this one is {shape}. Reshape flattened images first."
             )
         n_points = shape[0] if is_point_set(shape) else self.n_points
-        work, dtype = "ShapeContext would match {} pairs of points", jnp.result_type(float)
-        require_matrix_room(work, n_points, dtype, "use fewer points")
+        work = "ShapeContext would match {} pairs of points"
+        dtype = jnp.result_type(float)
+        check_matrix_memory(work, n_points, dtype, "use fewer points")
 
     def check_pair(self, a: tuple[int, ...], b: tuple[int, ...]) -> None:
         """Any two shapes can be compared."""
@@ -160,7 +161,8 @@ def _near_origin(shape: Any) -> Any:
 
 @compiled
 def _match(settings: ShapeContext, a: Array, b: Array) -> ShapeMatch:
-    source, target = outline(a, settings.n_points), outline(b, settings.n_points)
+    source = outline(a, settings.n_points)
+    target = outline(b, settings.n_points)
     contexts = log_polar_histograms(target.points, settings.n_radii, settings.n_angles)
 
     def costs_after(spline: Spline) -> Array:
@@ -197,8 +199,8 @@ def _match(settings: ShapeContext, a: Array, b: Array) -> ShapeMatch:
         appearance=_appearance(spline, source, target, cost),
         bending=spline.bending_energy,
     )
-    sound = [jnp.isfinite(s).all() & settings.is_measurable(s[None])[0] for s in (a, b)]
-    return poison_unless(sound[0] & sound[1], match)
+    is_valid = [jnp.isfinite(s).all() & settings.is_measurable(s[None])[0] for s in (a, b)]
+    return nan_unless(is_valid[0] & is_valid[1], match)
 
 
 def _partners(cost: Array, outlier_cost: ArrayLike) -> Array:

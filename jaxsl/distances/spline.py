@@ -35,7 +35,8 @@ class Spline(Pytree):
 
 def fit_spline(knots: Array, targets: Array, weight: Array, stiffness: Array) -> Spline:
     """Minimise `sum(weight * |f(knots) - targets|^2) + stiffness * sum(bends' U bends)`."""
-    n, dtype = len(knots), knots.dtype
+    n = len(knots)
+    dtype = knots.dtype
     plane = jnp.pad(knots, ((0, 0), (1, 0)), constant_values=1)
     fitting = weight[:, None] * jnp.hstack([_kernel(knots, knots), plane])
     balance = jnp.hstack([stiffness * plane.T, -_AFFINE_RIDGE * jnp.eye(3, dtype=dtype)])

@@ -12,7 +12,7 @@ from jaxsl.core.pytree import AT_LEAST_ONE, number
 from jaxsl.distances.base import Distance, safe_sqrt
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener, cholesky_whitener, find_whitener
-from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import safe_divide
 from jaxsl.runtime.tracing import is_traced
 
@@ -106,14 +106,13 @@ class Mahalanobis(Distance):
             return _Whitened(cholesky_whitener(jnp.asarray(self.covariance)))
         if rows is None or weight is None:
             raise ValueError("Outside k-NN there are no rows to learn from: pass a covariance.")
-        rows, divisor = rows.reshape(len(rows), -1), weight.sum() - 1
+        rows = rows.reshape(len(rows), -1)
+        divisor = weight.sum() - 1
         # Weights that sum to one or less cannot be counts, and the divisor changes no ranking.
         divisor = jnp.where(divisor > 1e-3, divisor, weight.sum())
-        work, remedy = (
-            "Mahalanobis would factorise a {} covariance",
-            "use Standardize and Euclidean",
-        )
-        require_matrix_room(work, rows.shape[1], rows.dtype, remedy)
+        work = "Mahalanobis would factorise a {} covariance"
+        remedy = "use Standardize and Euclidean"
+        check_matrix_memory(work, rows.shape[1], rows.dtype, remedy)
         group = Classes.of(rows, jnp.zeros(len(rows), jnp.int32), weight / divisor, 1)
         covariance = group.pooled_scatter(diagonal=False)
         return _Whitened(find_whitener(covariance, group.scatter_times, jnp.abs(group.anchor[0])))

@@ -7,15 +7,15 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import Pytree
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
 
 
 class Transform(Pytree):
     """A map from rows to rows, which may learn something from the training data first."""
 
-    def learn(self, X: Columns, shares: Array, key: Array | None) -> Any:
-        """What `apply` needs. X is finite, and `shares` are weights that sum to one."""
+    def learn(self, X: Columns, weights: Array, key: Array | None) -> Any:
+        """What `apply` needs. X is finite, and `weights` are weights that sum to one."""
         return None
 
     def apply(self, learned: Any, X: Columns) -> Columns:
@@ -29,9 +29,10 @@ class Transform(Pytree):
         """The names of the new columns, if they have natural ones."""
         return None
 
-    def require_room(self, X: Columns, n_columns: int, remedy: str, learned: Any = None) -> None:
-        work, shape = f"{type(self).__name__} would make {{}} features", (X.shape[0], n_columns)
-        require_row_room(work, shape, X, remedy, varies_with=(self, learned))
+    def check_memory(self, X: Columns, n_columns: int, remedy: str, learned: Any = None) -> None:
+        work = f"{type(self).__name__} would make {{}} features"
+        shape = (X.shape[0], n_columns)
+        check_row_memory(work, shape, X, remedy, varies_with=(self, learned))
 
     def require_key(self, key: Array | None) -> Array:
         if key is None:
@@ -43,7 +44,7 @@ def plain(values: Array) -> Columns:
     return Columns(values, jnp.zeros(values.shape[1:], values.dtype))
 
 
-def mean_row(X: Columns, shares: Array) -> Columns:
+def mean_row(X: Columns, weights: Array) -> Columns:
     """The weighted mean, summed about a live row so that a constant column stays exact."""
-    anchor = row_at(X.values, jnp.argmax(shares))
-    return Columns(anchor + shares @ (X.values - anchor[None]), X.origin)
+    anchor = row_at(X.values, jnp.argmax(weights))
+    return Columns(anchor + weights @ (X.values - anchor[None]), X.origin)

@@ -14,9 +14,10 @@ from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import FINITE, POSITIVE, Pytree, number, require_count, static
 from jaxsl.features.base import Transform, mean_row, plain
 from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
-from jaxsl.runtime.limits import require_matrix_room, require_room
+from jaxsl.runtime.limits import check_matrix_memory, check_memory
 from jaxsl.runtime.precision import epsilon
-from jaxsl.runtime.shards import map_parts
+from jaxsl.runtime.shards import map_shards
+from jaxsl.runtime.tiles import map_rows
 
 _TILE_ELEMENTS = 2**22
 
@@ -46,12 +47,12 @@ class RBF(Transform):
     def replace(self, **fields: Any) -> "RBF":
         return super().replace(**({"n_centers": None} if "centers" in fields else {}) | fields)
 
-    def learn(self, X: Columns, shares: Array, key: Array | None) -> Landmarks:
+    def learn(self, X: Columns, weights: Array, key: Array | None) -> Landmarks:
         if self.n_centers is not None:
-            return sampled_rows(X, shares, self.n_centers, self.require_key(key))
+            return sampled_rows(X, weights, self.n_centers, self.require_key(key))
         if self.centers is None:
-            self.require_room(X, X.shape[0], "pass centers=, or use Nystroem")
-            return every_row(X, shares)
+            self.check_memory(X, X.shape[0], "pass centers=, or use Nystroem")
+            return every_row(X, weights)
         centers = jnp.asarray(self.centers)
         if centers.shape[1:] != X.shape[1:]:
             raise ValueError(
@@ -65,7 +66,7 @@ class RBF(Transform):
         return None if self.centers is None else np.shape(self.centers)[0]
 
     def apply(self, learned: Landmarks, X: Columns) -> Columns:
-        self.require_room(X, len(learned.active), "use fewer centers or rows", learned)
+        self.check_memory(X, len(learned.active), "use fewer centers or rows", learned)
         return plain(_kernel(X, learned, self.bandwidth))
 
 
@@ -84,11 +85,12 @@ class Nystroem(Transform):
     def __post_init__(self) -> None:
         require_count("n_components", self.n_components, least=1)
 
-    def learn(self, X: Columns, shares: Array, key: Array | None) -> NystroemBasis:
-        self.require_room(X, self.n_components, "use fewer components")
-        work, remedy = "Nystroem would factorise a {} kernel matrix", "use fewer components"
-        require_matrix_room(work, self.n_components, X.dtype, remedy)
-        landmarks = sampled_rows(X, shares, self.n_components, self.require_key(key))
+    def learn(self, X: Columns, weights: Array, key: Array | None) -> NystroemBasis:
+        self.check_memory(X, self.n_components, "use fewer components")
+        work = "Nystroem would factorise a {} kernel matrix"
+        remedy = "use fewer components"
+        check_matrix_memory(work, self.n_components, X.dtype, remedy)
+        landmarks = sampled_rows(X, weights, self.n_components, self.require_key(key))
         active = landmarks.active
         gram = jnp.where(active[:, None], _kernel(landmarks.rows, landmarks, self.bandwidth), 0)
         # Cholesky, because an eigendecomposition has no derivative where eigenvalues meet.
@@ -103,7 +105,7 @@ class Nystroem(Transform):
         return self.n_components if self.n_components <= n_rows else None
 
     def apply(self, learned: NystroemBasis, X: Columns) -> Columns:
-        self.require_room(X, self.n_components, "use fewer components or rows", learned)
+        self.check_memory(X, self.n_components, "use fewer components or rows", learned)
         return plain(_kernel(X, learned.landmarks, self.bandwidth) @ learned.whitener)
 
 
@@ -123,13 +125,14 @@ class RandomFourier(Transform):
     def __post_init__(self) -> None:
         require_count("n_components", self.n_components, least=1)
 
-    def learn(self, X: Columns, shares: Array, key: Array | None) -> Waves:
-        self.require_room(X, self.n_components, "use fewer components")
-        work, shape = "RandomFourier would draw {} frequencies", (X.shape[1], self.n_components)
-        require_room(work, shape, X.dtype, "use fewer components", varies_with=key)
+    def learn(self, X: Columns, weights: Array, key: Array | None) -> Waves:
+        self.check_memory(X, self.n_components, "use fewer components")
+        work = "RandomFourier would draw {} frequencies"
+        shape = (X.shape[1], self.n_components)
+        check_memory(work, shape, X.dtype, "use fewer components", varies_with=key)
         for_frequencies, for_phases = jax.random.split(self.require_key(key))
         return Waves(
-            mean_row(X, shares),
+            mean_row(X, weights),
             jax.random.normal(for_frequencies, (X.shape[1], self.n_components), X.dtype),
             jax.random.uniform(for_phases, (self.n_components,), X.dtype, maxval=2 * math.pi),
         )
@@ -138,7 +141,7 @@ class RandomFourier(Transform):
         return self.n_components
 
     def apply(self, learned: Waves, X: Columns) -> Columns:
-        self.require_room(X, self.n_components, "use fewer components or rows", learned)
+        self.check_memory(X, self.n_components, "use fewer components or rows", learned)
         scaled = X.relative_to(learned.centre) / _widths(self.bandwidth, X)[None]
         waves = jnp.cos(scaled @ learned.frequencies + learned.phases[None])
         return plain(math.sqrt(2 / self.n_components) * waves)
@@ -146,16 +149,15 @@ class RandomFourier(Transform):
 
 def _kernel(X: Columns, landmarks: Landmarks, bandwidth: ArrayLike) -> Array:
     """By direct differences: expanding the square loses every digit far from the origin."""
-    centers, widths = landmarks.rows, _widths(bandwidth, X)
+    centers = landmarks.rows
+    widths = _widths(bandwidth, X)
 
     def one_row(row: Array) -> Array:
         gaps = centers.relative_to(Columns(row, X.origin)) / widths[None]
         return jnp.where(landmarks.active, jnp.exp(-jnp.sum(gaps**2, axis=1) / 2), 0)
 
     tile = max(1, _TILE_ELEMENTS // max(1, centers.values.size))
-    return map_parts(
-        lambda rows: lax.map(one_row, rows, batch_size=min(tile, max(1, len(rows)))), X.values
-    )
+    return map_shards(lambda rows: map_rows(one_row, rows, tile), X.values)
 
 
 def _widths(bandwidth: ArrayLike, X: Columns) -> Array:

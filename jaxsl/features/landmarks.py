@@ -16,18 +16,18 @@ class Landmarks(Pytree):
     active: Array
 
 
-def every_row(X: Columns, shares: Array) -> Landmarks:
-    order, totals, _ = _distinct_rows(*lax.stop_gradient((X.values, shares)))
+def every_row(X: Columns, weights: Array) -> Landmarks:
+    order, totals, _ = _distinct_rows(*lax.stop_gradient((X.values, weights)))
     return Landmarks(X, jnp.zeros(len(order), bool).at[order].set(totals > 0))
 
 
-def sampled_rows(X: Columns, shares: Array, count: int, key: Array) -> Landmarks:
+def sampled_rows(X: Columns, weights: Array, count: int, key: Array) -> Landmarks:
     """Draw distinct rows in proportion to their total weight, whatever their order."""
-    if count > len(shares):
+    if count > len(weights):
         raise ValueError(
-            f"{count:,} centers cannot be drawn from {len(shares):,} rows; ask for fewer."
+            f"{count:,} centers cannot be drawn from {len(weights):,} rows; ask for fewer."
         )
-    order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, shares)))
+    order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, weights)))
     noise = jax.vmap(
         lambda index: jax.random.gumbel(jax.random.fold_in(key, index), dtype=X.dtype)
     )(rank)
@@ -35,24 +35,24 @@ def sampled_rows(X: Columns, shares: Array, count: int, key: Array) -> Landmarks
     return Landmarks(X.replace(values=X.values[order[chosen]]), priority > -jnp.inf)
 
 
-def _distinct_rows(values: Array, shares: Array) -> tuple[Array, Array, Array]:
+def _distinct_rows(values: Array, weights: Array) -> tuple[Array, Array, Array]:
     """Sort the live rows so that equal ones meet.
 
     Returns the order, each run's total share at its first row (zero at the others), and the
     number of the run that each row is in.
     """
-    live = shares > 0
+    live = weights > 0
     low = values.min(axis=0, where=live[:, None], initial=jnp.inf)
     high = values.max(axis=0, where=live[:, None], initial=-jnp.inf)
     mix = safe_divide(1.5 + jnp.cos(jnp.arange(len(low), dtype=values.dtype)), high - low)
     # A column at a time, so that equal rows are sure to round alike.
     sketch, _ = lax.scan(
         lambda total, column: (total + (column[0] - column[1]) * column[2], None),
-        jnp.zeros_like(shares),
+        jnp.zeros_like(weights),
         (values.T, low, mix),
     )
     order = jnp.argsort(jnp.where(live, sketch, jnp.inf))
     is_first = jnp.any(values[order] != values[jnp.roll(order, 1)], axis=1).at[0].set(True)
     run = jnp.cumsum(is_first, dtype=jnp.int32) - 1
-    totals = jax.ops.segment_sum(shares[order], run, len(run))
+    totals = jax.ops.segment_sum(weights[order], run, len(run))
     return order, jnp.where(is_first, totals[run], 0), run

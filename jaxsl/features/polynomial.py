@@ -11,7 +11,7 @@ import numpy as np
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import require_count, static
 from jaxsl.features.base import Transform
-from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.limits import check_memory
 
 Term = tuple[int, ...]
 
@@ -37,15 +37,18 @@ class Polynomial(Transform):
         n_inputs = X.shape[1]
         count = self._count(n_inputs)
         remedy = "lower the degree, or use Nystroem"
-        self.require_room(X, count, remedy)
-        work, term_bytes = "Polynomial would list {} products", _TERM_BYTES + 8 * self.degree
-        require_room(work, (count,), np.uint8, remedy, copies=term_bytes)
-        blocks, whole = [X], X.dense()
+        self.check_memory(X, count, remedy)
+        work = "Polynomial would list {} products"
+        term_bytes = _TERM_BYTES + 8 * self.degree
+        check_memory(work, (count,), np.uint8, remedy, copies=term_bytes)
+        blocks = [X]
+        whole = X.dense()
         for lower, terms in itertools.pairwise(self._terms(n_inputs)):
             position = {term: index for index, term in enumerate(lower)}
             parents = np.array([position[term[:-1]] for term in terms], np.int32)
             factors = np.array([term[-1] for term in terms], np.int32)
-            values, origin = blocks[-1].values[:, parents], blocks[-1].origin[parents]
+            values = blocks[-1].values[:, parents]
+            origin = blocks[-1].origin[parents]
             # The product less that of the origins, with no subtraction to lose digits in.
             values = values * whole[:, factors] + origin[None] * X.values[:, factors]
             blocks.append(Columns(values, origin * X.origin[factors]))
@@ -59,7 +62,9 @@ class Polynomial(Transform):
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         def name(term: Term) -> str:
             powers = collections.Counter(term).items()
-            return " ".join(inputs[index] + f"^{power}" * (power > 1) for index, power in powers)
+            return " ".join(
+                f"{inputs[j]}^{power}" if power > 1 else inputs[j] for j, power in powers
+            )
 
         return tuple(name(term) for terms in self._terms(len(inputs)) for term in terms)
 
@@ -70,7 +75,8 @@ class Polynomial(Transform):
 
     def _terms(self, n_inputs: int) -> list[list[Term]]:
         """For each degree, the columns that each product multiplies."""
-        inputs, degrees = range(n_inputs), range(1, self.degree + 1)
+        inputs = range(n_inputs)
+        degrees = range(1, self.degree + 1)
         if self.interactions:
             return [list(itertools.combinations_with_replacement(inputs, k)) for k in degrees]
         return [[(index,) * k for index in inputs] for k in degrees]

@@ -20,18 +20,20 @@ class Standardize(Transform):
     A column that is constant on the training rows is centred and not scaled.
     """
 
-    def learn(self, X: Columns, shares: Array, key: Array | None) -> Moments:
-        mean = mean_row(X, shares)
+    def learn(self, X: Columns, weights: Array, key: Array | None) -> Moments:
+        mean = mean_row(X, weights)
         deviations = X.relative_to(mean)
         # In units of the largest deviation, so that squares stay in range.
-        unit = lax.stop_gradient(jnp.where(shares[:, None] > 0, jnp.abs(deviations), 0).max(axis=0))
-        variance = shares @ safe_divide(deviations, unit[None]).clip(-1e9, 1e9) ** 2
+        unit = lax.stop_gradient(
+            jnp.where(weights[:, None] > 0, jnp.abs(deviations), 0).max(axis=0)
+        )
+        variance = weights @ safe_divide(deviations, unit[None]).clip(-1e9, 1e9) ** 2
         return Moments(
             mean, jnp.where(unit > 0, unit, 1) * jnp.sqrt(jnp.where(unit > 0, variance, 1))
         )
 
     def apply(self, learned: Moments, X: Columns) -> Columns:
-        self.require_room(X, X.origin.size, "standardize X beforehand", learned)
+        self.check_memory(X, X.origin.size, "standardize X beforehand", learned)
         return plain(X.relative_to(learned.mean) / learned.scale[None])
 
     def padded_width(self, n_rows: int, n_columns: int) -> int:

@@ -15,7 +15,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import curvature_gram
 from jaxsl.losses.base import unusable_rows
 from jaxsl.losses.classification import Softmax
-from jaxsl.runtime.limits import require_matrix_room, require_row_room
+from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
 from jaxsl.runtime.precision import epsilon, safe_divide
 
 
@@ -70,44 +70,50 @@ class Information(Pytree):
 def information_of(view: View, kind: str) -> Information:
     """`kind` is "observed", "expected", or "pooled" for the mean curvature on every row."""
     problem = view.problem
-    _require_room(view)
-    scores, shares = problem.scores(view.x), problem.shares
+    _check_memory(view)
+    scores = problem.scores(view.x)
+    weights = problem.weights
     shaped = scores.reshape(len(scores), *problem.rows.score_shape)
-    unusable = unusable_rows(view.loss, shaped, problem.y, shares)
-    scores, y = (replace_rows(unusable, array, shares) for array in (scores, problem.y))
+    unusable = unusable_rows(view.loss, shaped, problem.y, weights)
+    scores, y = (replace_rows(unusable, array, weights) for array in (scores, problem.y))
     losses, slopes, curvatures = problem.rows.derivatives(scores, y)
     if kind == "expected":
         curvatures = _expected_curvatures(view, scores, curvatures)
     if kind == "pooled":
-        curvatures = jnp.broadcast_to(jnp.tensordot(shares, curvatures, 1)[None], curvatures.shape)
+        curvatures = jnp.broadcast_to(jnp.tensordot(weights, curvatures, 1)[None], curvatures.shape)
 
     n_scores = scores.shape[1]
     directions = (
         scipy.linalg.helmert(n_scores).T if isinstance(view.loss, Softmax) else np.eye(n_scores)
     )
     free = jnp.asarray(directions, scores.dtype)
-    slopes, curvatures = slopes @ free, jnp.einsum("kc,nkl,ld->ncd", free, curvatures, free)
-    typical = shares * jnp.abs(jnp.diagonal(curvatures, axis1=1, axis2=2)).mean(axis=1)
+    slopes = slopes @ free
+    curvatures = jnp.einsum("kc,nkl,ld->ncd", free, curvatures, free)
+    typical = weights * jnp.abs(jnp.diagonal(curvatures, axis1=1, axis2=2)).mean(axis=1)
     basis = find_basis(*lax.stop_gradient((problem.design, typical, problem.ridge)))
     design = problem.design.replace(basis=basis.whitener)
-    data = curvature_gram(design, shares[:, None, None] * curvatures)
+    data = curvature_gram(design, weights[:, None, None] * curvatures)
     penalty = jnp.kron(basis.white_penalty(problem.ridge), jnp.eye(free.shape[1], dtype=free.dtype))
     return Information(
         design, basis, free, y, losses, slopes, curvatures, data, jnp.linalg.inv(data + penalty)
     )
 
 
-def _require_room(view: View) -> None:
-    problem, remedy = view.problem, "use fewer columns or classes, or a bootstrap"
-    work, side = "Inference would invert a {} matrix", problem.n_parameters
-    require_matrix_room(work, side, view.x.dtype, remedy, varies_with=view.x)
-    work, shape = "Inference would hold {} curvatures", (len(view.weight), *2 * view.x.shape[1:])
-    require_row_room(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
+def _check_memory(view: View) -> None:
+    problem = view.problem
+    remedy = "use fewer columns or classes, or a bootstrap"
+    work = "Inference would invert a {} matrix"
+    side = problem.n_parameters
+    check_matrix_memory(work, side, view.x.dtype, remedy, varies_with=view.x)
+    work = "Inference would hold {} curvatures"
+    shape = (len(view.weight), *2 * view.x.shape[1:])
+    check_row_memory(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
 
 
 def _expected_curvatures(view: View, scores: Array, observed: Array) -> Array:
     """The curvature averaged over the responses that the model expects of each row."""
-    loss, rows = view.loss, view.problem.rows
+    loss = view.loss
+    rows = view.problem.rows
     if not loss.is_likelihood or loss.depends_on_residual or isinstance(loss, Softmax):
         return observed
     if loss.task is Task.REGRESSION:

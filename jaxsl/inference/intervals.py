@@ -11,17 +11,17 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import can_pad
 from jaxsl.core.pytree import Pytree
-from jaxsl.inference.door import (
+from jaxsl.inference.inputs import (
     Method,
-    admit_training_rows,
     needs_fallback,
     padded_arguments,
+    prepare_training_rows,
     require_own_rows,
 )
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.student import critical_value
 from jaxsl.inference.view import View, query_rows, view_of
-from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
@@ -63,8 +63,8 @@ def _for_each_fit(
             raise ValueError(
                 "This model has an offset, so pass new_offset= for X_new; 0 gives rates."
             )
-        training = admit_training_rows(result, X, y, **options)
-        queries = admit_queries(result, X_new, offset)[1:]
+        training = prepare_training_rows(result, X, y, **options)
+        queries = prepare_queries(result, X_new, offset)[1:]
         interval, status = fallbacks_on_demand(_interval, *training, *queries, with_noise)
         require_own_rows(result, status)
         return interval
@@ -94,7 +94,8 @@ def _interval(
     result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
 ) -> tuple[tuple[Interval, Array], Array]:
     view = view_of(result, data)
-    loss, rows = view.loss, query_rows(result, view.centre, X)
+    loss = view.loss
+    rows = query_rows(result, view.centre, X)
     if loss.task is Task.MULTICLASS:
         raise TypeError("Intervals need one score a row; for K classes, draw from laplace.")
     if with_noise and not isinstance(loss, Squared):

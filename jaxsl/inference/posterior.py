@@ -15,24 +15,24 @@ from jaxsl.core.model import Task
 from jaxsl.core.padding import Padding, can_pad
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Status
-from jaxsl.inference.door import (
+from jaxsl.inference.information import information_of
+from jaxsl.inference.inputs import (
     Method,
-    admit_training_rows,
     needs_fallback,
     padded_arguments,
+    prepare_training_rows,
     require_own_rows,
 )
-from jaxsl.inference.information import information_of
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.summary import log_likelihood
 from jaxsl.inference.view import query_rows, view_of
-from jaxsl.inputs.queries import admit_queries, require_fit
+from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.linear import LinearParams
 from jaxsl.runtime.batching import over_batch
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
-from jaxsl.runtime.limits import require_room
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.precision import nan_unless
 
 # The trapezoid rule on a normal density, which suits a sigmoid better than Gauss-Hermite does.
 _NODES = np.linspace(-8, 8, 513)
@@ -80,7 +80,7 @@ class Posterior(Pytree):
         if task is Task.MULTICLASS and key is None:
             raise ValueError("K classes are averaged over draws, so pass key=jax.random.key(0).")
         require_count("n_draws", n_draws, least=1)
-        result, columns, offset = admit_queries(self._fit, X, offset)
+        result, columns, offset = prepare_queries(self._fit, X, offset)
         return _predict_proba(self.replace(_fit=result), columns, offset, key, n_draws)
 
     def _map(self, function: Any) -> Any:
@@ -107,7 +107,7 @@ def laplace(
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes}
 
     def for_one(result: Fit) -> Posterior:
-        arguments = admit_training_rows(result, X, y, **rows, dispersion=dispersion)
+        arguments = prepare_training_rows(result, X, y, **rows, dispersion=dispersion)
         posterior, status = fallbacks_on_demand(_laplace, *arguments)
         require_own_rows(result, status)
         return posterior.replace(_fit=result)
@@ -125,14 +125,16 @@ def _pad_laplace(result: Fit, data: Dataset, method: Method) -> Padded | None:
 @compiled_with(pad=_pad_laplace)
 def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterior, Array], Array]:
     view = view_of(result, data)
-    problem, is_multiclass = view.problem, view.loss.task is Task.MULTICLASS
+    problem = view.problem
+    is_multiclass = view.loss.task is Task.MULTICLASS
     if not view.loss.is_likelihood:
         raise TypeError(
             f"laplace needs a likelihood, and {type(view.loss).__name__} is not a known one."
         )
     if problem.rows.score_shape and not is_multiclass:
         raise ValueError("laplace takes one response; vmap it over the columns of y.")
-    dispersion, information = sandwich_of(view, method).dispersion, information_of(view, "observed")
+    dispersion = sandwich_of(view, method).dispersion
+    information = information_of(view, "observed")
     strength = view.weight.sum() / dispersion
     lower = jnp.linalg.cholesky(information.inverse / strength)
     n_free = information.free.shape[1]
@@ -147,8 +149,8 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
 
     identity = jnp.eye(len(view.x), dtype=lower.dtype)
     roots = [information.functionals(rows) @ lower for rows in (view.to_user, identity)]
-    sound = (view.status == Status.CONVERGED.value) & information.basis.kept.all()
-    evidence, (root, view_root) = poison_unless(sound, (evidence, roots))
+    is_valid = (view.status == Status.CONVERGED.value) & information.basis.kept.all()
+    evidence, (root, view_root) = nan_unless(is_valid, (evidence, roots))
     mean = view.coef if is_multiclass else view.coef[:, 0]
     posterior = Posterior(mean, evidence, result, view.centre, root, view_root, view.has_intercept)
     return (posterior, view.status), needs_fallback(view, evidence)
@@ -157,7 +159,8 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
 @compiled_with("n_draws")
 def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
     def for_one(posterior: Posterior) -> LinearParams:
-        root, mean = posterior._root, posterior.mean
+        root = posterior._root
+        mean = posterior.mean
         noise = _noise(key, n_draws, root)
         draws = mean[None] + jnp.einsum("ikp,np->nik", root, noise).reshape(n_draws, *mean.shape)
         if posterior._has_intercept:
@@ -182,12 +185,14 @@ def _predict_proba(
     posterior: Posterior, X: Columns, offset: Array | None, key: Array, n_draws: int
 ) -> Array:
     def for_one(posterior: Posterior) -> Array:
-        result, root = posterior._fit, posterior._view_root
+        result = posterior._fit
+        root = posterior._view_root
         scores = result._scores(X, offset)
         rows = query_rows(result, posterior._centre, X)
         if result.model.task is Task.BINARY:
             spread = jnp.linalg.norm(rows @ root[:, 0], axis=1)
-            points, masses = jnp.asarray(_NODES, X.dtype), jnp.asarray(_MASSES, X.dtype)
+            points = jnp.asarray(_NODES, X.dtype)
+            masses = jnp.asarray(_MASSES, X.dtype)
         else:
             points = _noise(key, n_draws, root)
             masses = jnp.full(n_draws, 1 / n_draws, X.dtype)
@@ -202,6 +207,7 @@ def _predict_proba(
 
 
 def _noise(key: Array, n_draws: int, root: Array) -> Array:
-    work, shape = "The posterior would draw {} numbers", (n_draws, root.shape[-1])
-    require_room(work, shape, root.dtype, "ask for fewer at a time", copies=2, varies_with=root)
+    work = "The posterior would draw {} numbers"
+    shape = (n_draws, root.shape[-1])
+    check_memory(work, shape, root.dtype, "ask for fewer at a time", copies=2, varies_with=root)
     return jax.random.normal(key, shape, root.dtype)

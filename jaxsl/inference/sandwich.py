@@ -7,12 +7,12 @@ from jax import Array
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Status
-from jaxsl.inference.door import Method
 from jaxsl.inference.information import Information, information_of
+from jaxsl.inference.inputs import Method
 from jaxsl.inference.view import View
 from jaxsl.inputs.hyperparameters import in_domain
-from jaxsl.runtime.limits import require_row_room
-from jaxsl.runtime.precision import epsilon, poison_unless, safe_divide
+from jaxsl.runtime.limits import check_row_memory
+from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 
 
 class Sandwich(Pytree):
@@ -39,7 +39,8 @@ class Sandwich(Pytree):
 
 
 def sandwich_of(view: View, method: Method) -> Sandwich:
-    loss, weight = view.loss, view.weight
+    loss = view.loss
+    weight = view.weight
     is_classical = method.cov == "classical"
     if is_classical and not (loss.is_likelihood or loss.depends_on_residual):
         raise ValueError(
@@ -54,7 +55,7 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
         weight.sum() if method.weights == "frequency" else jnp.sum(weight > 0, dtype=weight.dtype)
     )
     df_residual = n_obs - information.n_parameters
-    usable_df = poison_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
+    usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
 
     estimates = estimates_dispersion(view, method)
     dispersion = jnp.asarray(1 if method.dispersion is None else method.dispersion, weight.dtype)
@@ -70,10 +71,11 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     else:
         meat, n_groups = _cluster_meat(view, information, method.groups, method.most_groups)
         meat *= n_groups / (n_groups - 1) * (n_obs - 1) / usable_df
-        meat, df = poison_unless(n_groups > 1, meat), n_groups - 1 if estimates else df
+        meat = nan_unless(n_groups > 1, meat)
+        df = n_groups - 1 if estimates else df
     matrix = information.inverse @ meat @ information.inverse
-    sound = (view.status == Status.CONVERGED.value) & in_domain(method)
-    return Sandwich(information, poison_unless(sound, matrix), dispersion, n_obs, df_residual, df)
+    is_valid = (view.status == Status.CONVERGED.value) & in_domain(method)
+    return Sandwich(information, nan_unless(is_valid, matrix), dispersion, n_obs, df_residual, df)
 
 
 def estimates_dispersion(view: View, method: Method) -> bool:
@@ -91,17 +93,18 @@ def _pearson(view: View, information: Information, method: Method) -> Array:
 def _row_meat(view: View, information: Information, method: Method) -> Array:
     # How many observations a row's one residual stands for.
     bundle = view.weight if method.weights == "precision" else jnp.ones_like(view.weight)
-    total, shares = view.weight.sum(), view.problem.shares
-    factor = shares * bundle / total
+    total = view.weight.sum()
+    weights = view.problem.weights
+    factor = weights * bundle / total
     if method.cov in ("HC2", "HC3"):
         spread = information.design.per_row(
             lambda block: jnp.sum(block.matvec(information.inverse) * block.dense(), axis=1)
         )
         room = jnp.where(
-            shares > 0, 1 - bundle / total * information.curvatures[:, 0, 0] * spread, 1
+            weights > 0, 1 - bundle / total * information.curvatures[:, 0, 0] * spread, 1
         )
         # A row that the fit must pass through has no residual to rescale.
-        room = poison_unless(jnp.all(room > 64 * epsilon(room)), room)
+        room = nan_unless(jnp.all(room > 64 * epsilon(room)), room)
         factor /= room if method.cov == "HC2" else room**2
     slopes = information.slopes
     return information.gram(factor[:, None, None] * slopes[:, :, None] * slopes[:, None])
@@ -110,11 +113,14 @@ def _row_meat(view: View, information: Information, method: Method) -> Array:
 def _cluster_meat(
     view: View, information: Information, groups: Array, most_groups: int | None
 ) -> tuple[Array, Array]:
-    shares = view.problem.shares
-    work, shape = "Cluster errors would hold {} gradients", (len(shares), len(information.data))
-    require_row_room(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
-    room = most_groups or len(shares)
-    pulls = information.design.dense()[:, :, None] * (shares[:, None] * information.slopes)[:, None]
-    totals = jax.ops.segment_sum(pulls.reshape(len(shares), -1), groups, room)
-    n_groups = jnp.sum(jax.ops.segment_sum(shares, groups, room) > 0, dtype=shares.dtype)
+    weights = view.problem.weights
+    work = "Cluster errors would hold {} gradients"
+    shape = (len(weights), len(information.data))
+    check_row_memory(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
+    room = most_groups or len(weights)
+    pulls = (
+        information.design.dense()[:, :, None] * (weights[:, None] * information.slopes)[:, None]
+    )
+    totals = jax.ops.segment_sum(pulls.reshape(len(weights), -1), groups, room)
+    n_groups = jnp.sum(jax.ops.segment_sum(weights, groups, room) > 0, dtype=weights.dtype)
     return totals.T @ totals, n_groups

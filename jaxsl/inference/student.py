@@ -18,10 +18,12 @@ def two_sided_p(t: Array, df: Array) -> Array:
     t, df = jnp.broadcast_arrays(jnp.abs(t), df)
     # The beta function loses digits as df grows, and Hill's transform to a normal gains them.
     is_large = df > (3000 if t.dtype == jnp.float64 else 40)
-    few, many = jnp.where(is_large, 1, df), jnp.where(is_large, df, 100).clip(max=1e15)
+    few = jnp.where(is_large, 1, df)
+    many = jnp.where(is_large, df, 100).clip(max=1e15)
     is_central = t < 1
     ratio = jnp.where(is_central, t**2, few) / (few + t**2)
-    a, b = jnp.where(is_central, 0.5, few / 2), jnp.where(is_central, few / 2, 0.5)
+    a = jnp.where(is_central, 0.5, few / 2)
+    b = jnp.where(is_central, few / 2, 0.5)
     beta = lax.betainc(a, b, ratio)
     by_beta = jnp.where(is_central, 1 - beta, beta)
     return jnp.where(is_large, 2 * normal_cdf(-_normal_deviate(t.clip(max=1e9), many)), by_beta)
@@ -54,6 +56,7 @@ def critical_value_on_host(level: np.ndarray, df: np.ndarray) -> np.ndarray:
 def _normal_deviate(t: Array, df: Array) -> Array:
     """The expansion of Hill (1970), Algorithm 395."""
     a = df - 0.5
-    b, y = 48 * a**2, a * jnp.log1p(t**2 / df)
+    b = 48 * a**2
+    y = a * jnp.log1p(t**2 / df)
     correction = (((-0.4 * y - 3.3) * y - 24) * y - 85.5) / (0.8 * y**2 + 100 + b)
     return ((correction + y + 3) / b + 1) * jnp.sqrt(y)

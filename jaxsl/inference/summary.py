@@ -12,14 +12,14 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import on_device
 from jaxsl.core.status import Status
-from jaxsl.inference.door import (
+from jaxsl.inference.information import Information
+from jaxsl.inference.inputs import (
     Method,
-    admit_training_rows,
     needs_fallback,
     padded_arguments,
+    prepare_training_rows,
     require_own_rows,
 )
-from jaxsl.inference.information import Information
 from jaxsl.inference.sandwich import Sandwich, sandwich_of
 from jaxsl.inference.table import Summary
 from jaxsl.inference.view import View, served_model, view_of
@@ -29,7 +29,7 @@ from jaxsl.models.linear import Linear
 from jaxsl.reports.terms import feature_names
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 
 
 def summary(
@@ -68,7 +68,7 @@ def summary(
     choices = {"cov": cov, "weights": weights, "information": information, "dispersion": dispersion}
 
     def for_one(result: Fit) -> Summary:
-        arguments = admit_training_rows(result, X, y, **rows, **choices, level=level)
+        arguments = prepare_training_rows(result, X, y, **rows, **choices, level=level)
         figures = fallbacks_on_demand(_summary, *arguments)
         require_own_rows(result, figures["status"])
         return _named(result, figures, arguments[2])
@@ -84,7 +84,7 @@ def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
     """
 
     def for_one(result: Fit) -> Array:
-        arguments = admit_training_rows(result, X, y, **options)
+        arguments = prepare_training_rows(result, X, y, **options)
         matrix, status = fallbacks_on_demand(_covariance, *arguments)
         require_own_rows(result, status)
         return matrix
@@ -96,7 +96,8 @@ def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
 def log_likelihood(
     view: View, information: Information, method: Method, dispersion: Array
 ) -> Array:
-    loss, weight = view.loss, view.weight
+    loss = view.loss
+    weight = view.weight
     if not loss.is_likelihood:
         return jnp.full_like(dispersion, jnp.nan)
     if isinstance(loss, Squared) and method.weights == "precision":
@@ -173,10 +174,12 @@ def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
 
 def _figures(view: View, method: Method) -> dict[str, Any]:
     sandwich = sandwich_of(view, method)
-    coef, se = view.coef, sandwich.standard_errors(view.to_user)
+    coef = view.coef
+    se = sandwich.standard_errors(view.to_user)
     if view.loss.task is not Task.MULTICLASS:
-        coef, se = coef[:, 0], se[:, 0]
-    goodness = poison_unless(
+        coef = coef[:, 0]
+        se = se[:, 0]
+    goodness = nan_unless(
         view.status != Status.INVALID_INPUT.value, _goodness(view, sandwich, method)
     )
     return goodness | {
@@ -190,7 +193,8 @@ def _figures(view: View, method: Method) -> dict[str, Any]:
 
 
 def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
-    information, is_gaussian = sandwich.information, isinstance(view.loss, Squared)
+    information = sandwich.information
+    is_gaussian = isinstance(view.loss, Squared)
     deviance = 2 * view.weight @ information.losses
     # R's likelihoods take the dispersion from the deviance, and not from Pearson's statistic.
     from_deviance = deviance / (sandwich.n_obs if is_gaussian else view.weight.sum())
@@ -199,7 +203,7 @@ def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     likelihood = log_likelihood(view, information, method, scale)
     if not view.loss.has_dispersion:
         # A quasi-likelihood is no likelihood.
-        likelihood = poison_unless(sandwich.dispersion == 1, likelihood)
+        likelihood = nan_unless(sandwich.dispersion == 1, likelihood)
     return {
         "dispersion": sandwich.dispersion,
         "deviance": deviance,
@@ -213,4 +217,4 @@ def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
 def _total_squares(view: View) -> Array:
     assert view.response is not None
     y = jnp.where(view.weight > 0, view.response[:, 0], 0)
-    return view.weight @ (y - view.problem.shares @ y if view.has_intercept else y) ** 2
+    return view.weight @ (y - view.problem.weights @ y if view.has_intercept else y) ** 2

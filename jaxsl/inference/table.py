@@ -72,7 +72,8 @@ class Summary(Tabular):
     def conf_int(self) -> Array:
         """The lower and upper ends at `level`, on a last axis."""
         critical = self._derived(critical_value_on_host, critical_value, self.level, self.df)
-        on_host, traceable = functools.partial(_ends, np), functools.partial(_ends, jnp)
+        on_host = functools.partial(_ends, np)
+        traceable = functools.partial(_ends, jnp)
         return self._derived(on_host, traceable, self.coef, critical, self.se)
 
     def _derived(
@@ -108,7 +109,9 @@ class Summary(Tabular):
         return keys | {n: np.asarray(f).ravel() for n, f in zip(_FIGURES, figures, strict=True)}
 
     def _table(self) -> Table:
-        columns, batch, scores = self._columns(), positions(self.status.shape), self._scores()
+        columns = self._columns()
+        batch = positions(self.status.shape)
+        scores = self._scores()
         per_fit = self.coef.size // max(1, self.status.size)
 
         def row(index: int) -> list[Any]:

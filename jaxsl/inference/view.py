@@ -11,7 +11,7 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Pytree, static
-from jaxsl.core.status import Status
+from jaxsl.core.status import Status, first_status
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.losses.base import Loss
@@ -22,9 +22,8 @@ from jaxsl.models.pipeline import Pipeline, innermost
 from jaxsl.models.polynomial import PolynomialRegression, exact_response
 from jaxsl.runtime.precision import epsilon
 from jaxsl.runtime.shards import row_at
-from jaxsl.solvers.linear.problem import LinearProblem
-from jaxsl.solvers.linear.rows import RowLoss
-from jaxsl.solvers.loop import first_status
+from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.glm.rows import RowLoss
 
 T = TypeVar("T")
 
@@ -86,10 +85,12 @@ def served_model(model: Model) -> Linear | PolynomialRegression:
 
 
 def view_of(result: Fit, data: Dataset) -> View:
-    model, params = result.model, result.params
+    model = result.model
+    params = result.params
     while isinstance(model, Pipeline):
         data = model.features(params.transforms, data)
-        model, params = model.model, params.model
+        model = model.model
+        params = params.model
     model = served_model(model)
     if isinstance(model, Linear):
         view = _linear_view(model, params, result._state, data)
@@ -104,18 +105,23 @@ def view_of(result: Fit, data: Dataset) -> View:
 
 def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:
     """New rows in the columns of the view whose centre this is."""
-    model, params = result.model, result.params
+    model = result.model
+    params = result.params
     while isinstance(model, Pipeline):
         X = model.transform(params.transforms, X)
-        model, params = model.model, params.model
+        model = model.model
+        params = params.model
     if isinstance(model, PolynomialRegression):
         return result._state.columns(X).high
     return X.dense() if centre is None else Design(X.relative_to(centre), intercept=True).dense()
 
 
 def _linear_view(model: Linear, params: Any, anchor: Any, data: Dataset) -> View:
-    problem, coef = model.problem(data), model.stack(params)
-    x, to_user, centre = problem.from_user(coef), jnp.eye(len(coef), dtype=coef.dtype), None
+    problem = model.problem(data)
+    coef = model.stack(params)
+    x = problem.from_user(coef)
+    to_user = jnp.eye(len(coef), dtype=coef.dtype)
+    centre = None
     if problem.centring is not None and problem.design.centre is not None:
         centre = Columns(problem.design.centre, data.X.origin)
         to_user = to_user.at[0, 1:].set(-problem.centring.columns)
@@ -139,17 +145,19 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
         raise TypeError(
             "This Fit's params were replaced, so it has no standard errors; fit it again."
         )
-    columns, y = form.columns(data.tamed()), exact_response(data)
+    columns = form.columns(data.mask_deleted_rows())
+    y = exact_response(data)
     # Posed on the residuals, which doubled precision gives exactly, so the minimum is at zero.
     residuals = (y - (columns[:, :, None] * form.coef[None]).sum(axis=1)).high.reshape(data.y.shape)
     zeros = jnp.zeros_like(form.coef.high)
-    design, rows = Design(columns.high, zeros[:, 0]), RowLoss(Squared(), data.y.shape[1:])
+    design = Design(columns.high, zeros[:, 0])
+    rows = RowLoss(Squared(), data.y.shape[1:])
     problem = LinearProblem(
-        design, rows, residuals, data.shares, None, zeros[:, 0], None, data.valid
+        design, rows, residuals, data.normalised_weights, None, zeros[:, 0], None, data.valid
     )
     coef = jnp.concatenate([params.intercept[None], params.coef]).reshape(zeros.shape)
     to_user = form.basis.to_powers(Doubled.of(jnp.eye(len(zeros), dtype=zeros.dtype)), form.origin)
-    heaviest = jax.tree.map(lambda part: row_at(part, jnp.argmax(data.shares))[None], y)
+    heaviest = jax.tree.map(lambda part: row_at(part, jnp.argmax(data.normalised_weights))[None], y)
     response = (y - heaviest).high
     ok = jnp.int32(Status.CONVERGED)
     return View(problem, zeros, coef, to_user, data.row_weights, response, None, ok, True)
@@ -158,7 +166,7 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
 def _has_objective(view: View, result: Fit) -> Array:
     """Whether these rows give the objective that the fit reported, as its own rows would."""
     problem, x, reported = jax.lax.stop_gradient((view.problem, view.x, result.info.objective))
-    point, sizes = problem.evaluate(x)
+    point, sizes, _, _ = problem.evaluate(x)
     spread = (
         0
         if view.response is None

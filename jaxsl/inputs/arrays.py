@@ -14,7 +14,7 @@ from jaxsl.runtime.tracing import is_traced
 AnyArray = Array | np.ndarray
 
 
-def is_spread(array: Any) -> bool:
+def is_sharded(array: Any) -> bool:
     """Whether this is a concrete array of which no one device holds the whole."""
     return isinstance(array, Array) and not is_traced(array) and not array.is_fully_replicated
 
@@ -80,7 +80,7 @@ def working_dtype(array: AnyArray) -> np.dtype:
 
 def rounded(array: AnyArray, dtype: np.dtype) -> AnyArray:
     """The array in `dtype`: on the host if it is concrete, so that it can be checked."""
-    if is_traced(array) or is_spread(array):
+    if is_traced(array) or is_sharded(array):
         return array.astype(dtype)
     with np.errstate(over="ignore"):
         return np.asarray(array).astype(dtype, copy=False)

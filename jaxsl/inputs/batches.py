@@ -1,4 +1,4 @@
-"""The door for arguments that have a batch axis."""
+"""Checking arguments that have a batch axis."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -23,7 +23,8 @@ def read_batch(
 ) -> tuple[dict[str, Any], Schema | None]:
     """The arguments that `axes` names, batch axis first, and the encoding of a list of frames."""
     _require_aligned_entries(arguments, axes)
-    given, schema = {name: arguments[name] for name in axes}, None
+    given = {name: arguments[name] for name in axes}
+    schema = None
     tables = given.get("X")
     if isinstance(tables, list | tuple) and tables and as_frame("X", tables[0]) is not None:
         weight = None if "sample_weight" in axes else arguments["sample_weight"]

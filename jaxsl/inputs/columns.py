@@ -11,7 +11,7 @@ from jaxsl.core.dataset import Columns
 from jaxsl.core.padding import MAX_HOST_NUMBERS
 from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
-from jaxsl.inputs.spread import on_host
+from jaxsl.inputs.sharded import on_host
 from jaxsl.linalg.sparse import SparseColumns, SparseMatrix
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
@@ -37,7 +37,8 @@ def as_columns(
             origin = _origin(X, dtype, live) if origin is None else origin
             np.subtract(X, origin.astype(np.float64)[None], out=values, casting="unsafe")
         else:
-            origin, values[...] = zero, X
+            origin = zero
+            values[...] = X
     if values.size <= MAX_HOST_NUMBERS and is_eager():
         # It may yet be padded, and a compiled call moves it in less time than device_put takes.
         return Columns(values, origin)  # type: ignore[arg-type]

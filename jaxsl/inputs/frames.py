@@ -10,7 +10,7 @@ from jaxsl.inputs.headers import as_frame, columns_of, first_repeat, require_nam
 from jaxsl.inputs.levels import find_levels, level_positions
 from jaxsl.inputs.series import Coded, Column, as_coded, brief
 from jaxsl.inputs.vectors import numbers_in, read_numbers
-from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 
 # Float64 holds every whole number up to here.
@@ -26,7 +26,8 @@ def read_table(
     """
     if (frame := as_frame("X", X)) is None:
         return read_numbers("X", X), None
-    live, columns = _live_rows(sample_weight, len(frame)), columns_of("X", frame)
+    live = _live_rows(sample_weight, len(frame))
+    columns = columns_of("X", frame)
     if schema is None:
         require_named(columns)
     else:
@@ -84,7 +85,8 @@ def _source(name: str, column: Column, cells: Any, live: np.ndarray | None) -> S
 def _require_resolved(column: Column, integers: np.ndarray) -> None:
     """Refuse integers whose differences would keep fewer than six digits in float64."""
     if len(integers):
-        low, high = int(integers.min()), int(integers.max())
+        low = int(integers.min())
+        high = int(integers.max())
         size = max(-low, high)
         if size > _EXACT_INTEGERS and 0 < high - low < 1e6 * np.spacing(float(size)):
             raise ValueError(
@@ -144,7 +146,7 @@ def _matrix(schema: Schema, vectors: list[np.ndarray], n_rows: int) -> np.ndarra
     shape = n_rows, len(feature_names(schema))
     if shape[1] > 2 * len(schema):
         remedy = "merge rare levels, or pass the indicators as a SciPy sparse matrix"
-        require_room("X and its indicators would be {} numbers", shape, dtype, remedy)
+        check_memory("X and its indicators would be {} numbers", shape, dtype, remedy)
     # A feature at a time, so that each is written in one run.
     features: np.ndarray = np.zeros(shape[::-1], dtype)
     start = 0

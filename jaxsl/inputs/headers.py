@@ -48,7 +48,8 @@ def require_separated(name: str, columns: Iterable[Column]) -> None:
     """Refuse a lone column that holds a file's whole lines."""
     if len(columns := list(columns)) != 1:
         return
-    header, series = str(columns[0].series.name), columns[0].series
+    header = str(columns[0].series.name)
+    series = columns[0].series
     if separators := [mark for mark in ";\t|, " if _parts_lines(mark, header, series)]:
         raise ValueError(
             f"{name} is one column named {brief(header)}: the file was read with the wrong "

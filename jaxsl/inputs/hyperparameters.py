@@ -53,7 +53,8 @@ def _checked_number(field: Any, value: Any, dtype: np.dtype) -> Any:
             f"{field.name} must be {allowed}, but its shape is {given.shape}. To try several "
             "values, use jax.vmap."
         )
-    held, domain = rounded(given, dtype), field.metadata["domain"]
+    held = rounded(given, dtype)
+    domain = field.metadata["domain"]
     if not is_traced(held) and not (holds := np.ravel(domain.contains(held))).all():
         place = f"{field.name}[{holds.argmin()}]" if given.ndim else "it"
         bad = describe(np.asarray(given).flat[holds.argmin()], dtype)

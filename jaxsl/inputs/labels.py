@@ -91,7 +91,8 @@ def _encode_on_host(
         classes = classes.astype(y.dtype)
     if len(classes) == 2:
         is_later = y == classes[1]
-        index, unknown = is_later.astype(np.int32), missing | ~(is_later | (y == classes[0]))
+        index = is_later.astype(np.int32)
+        unknown = missing | ~(is_later | (y == classes[0]))
     else:
         index = np.searchsorted(classes, y).clip(max=len(classes) - 1).astype(np.int32)
         unknown = missing | (classes[index] != y)
@@ -185,4 +186,6 @@ def _preview(labels: Labels) -> str:
     if is_traced(labels):
         return "a traced array"
     shown = [repr(label) for label in np.asarray(labels.values)[:5].tolist()]
-    return f"[{', '.join(shown + ['...'] * (labels.count > 5))}]"
+    if labels.count > len(shown):
+        shown.append("...")
+    return f"[{', '.join(shown)}]"

@@ -72,7 +72,8 @@ def level_positions(
     column: Column, coded: Coded, levels: tuple[str, ...], required: np.ndarray
 ) -> np.ndarray:
     """Each row's position in `levels`; -1 if it is missing, or unseen in a row not `required`."""
-    known, unseen = {level: at for at, level in enumerate(levels)} | {"": -1}, -2
+    known = {level: at for at, level in enumerate(levels)} | {"": -1}
+    unseen = -2
     table = np.array([known.get(spelling(value), unseen) for value in coded.values], int)
     positions = coded.spread(table, -1)
     if (bad := (positions == unseen) & required).any():
@@ -182,5 +183,5 @@ def _refuse_unseen(column: Column, value: Any, row: int, levels: tuple[str, ...]
 
 def listed(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
-    more = [f"and {len(names) - most:,} more"] * (len(names) > most)
+    more = [f"and {len(names) - most:,} more"] if len(names) > most else []
     return f"[{', '.join([*map(brief, names[:most]), *more])}]"

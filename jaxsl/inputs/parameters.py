@@ -1,4 +1,4 @@
-"""The door for parameters that the user supplies."""
+"""Checking parameters that the user supplies."""
 
 from typing import Any
 

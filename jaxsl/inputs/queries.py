@@ -1,4 +1,4 @@
-"""The door for rows to be scored. In an array NaN passes, and gives NaN for its row alone."""
+"""Checking rows to be scored. In an array NaN passes, and gives NaN for its row alone."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def require_fit(result: Any) -> None:
         )
 
 
-def admit_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, AnyArray | None]:
+def prepare_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, AnyArray | None]:
     """Encode X as the training rows were, whatever else is in the batch of queries.
 
     The fit comes back with only what scores rows, so that fits that differ in names share programs.
@@ -63,5 +63,6 @@ def for_scoring(result: Fit) -> Fit:
     labels = result._labels
     if labels is not None and labels.numbers is None:
         labels = Labels(None, tuple(range(labels.count)), "int32")
-    state, origin = result._state, result._origin
+    state = result._state
+    origin = result._origin
     return Fit(result.model, result.params, info, None, labels, state, origin, False, False)

@@ -1,4 +1,4 @@
-"""The door for a metric's arguments."""
+"""Checking a metric's arguments."""
 
 from typing import Any
 
@@ -31,7 +31,7 @@ class Scored(Pytree):
         return jnp.where(live, weighted, 0).sum(axis=0) / weight.sum()
 
 
-def admit_scored(
+def prepare_scored(
     needs: str, y: Any, prediction: Any, sample_weight: Any, classes: Any, counts_classes: bool
 ) -> Scored:
     """`counts_classes` is False for a metric that only compares labels, and so needs no list."""

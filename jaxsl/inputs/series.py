@@ -79,7 +79,8 @@ class Column(NamedTuple):
         if not (odd := {kind for kind in kinds if not issubclass(kind, (str, *_NUMBERS))}):
             return
         code = next(code for code, value in enumerate(coded.values) if type(value) in odd)
-        cell, value = self.cell(coded, code), coded.values[code]
+        cell = self.cell(coded, code)
+        value = coded.values[code]
         if isinstance(value, _TIMES) or hasattr(value, "to_timestamp"):
             raise TypeError(f"{self.title} holds dates or times, such as {cell}. {DATE_ADVICE}")
         raise TypeError(
@@ -147,7 +148,8 @@ def _from_dictionary(chunks: Any, is_declared: bool) -> Coded:
 
 
 def _from_text(series: nw.Series[Any], is_declared: bool) -> Coded:
-    text, dtype = series.cast(nw.String).drop_nulls(), series.dtype
+    text = series.cast(nw.String).drop_nulls()
+    dtype = series.dtype
     values = list(dtype.categories if isinstance(dtype, nw.Enum) else text.unique().sort())
     codes = np.full(len(series), -1)
     if len(text):

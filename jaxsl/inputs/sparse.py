@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxsl.inputs.buffers import aligned_empty
-from jaxsl.linalg.padded_rows import RUN, Lines
+from jaxsl.linalg.padded_rows import RUN, PaddedRows
 
 _MAX_SIDE = 2**31 - 2**24
 _WIDTHS = (2, 4, 8)
@@ -42,14 +42,15 @@ def split_filled(X: HostSparse) -> tuple[np.ndarray, np.ndarray, sparse.csr_arra
     numbers = np.flatnonzero(is_filled).astype(np.int32)
     if not len(numbers):
         return numbers, np.empty((len(X), 0), X.dtype), X
-    filled, kept = X[:, numbers], ~is_filled[X.indices]
+    filled = X[:, numbers]
+    kept = ~is_filled[X.indices]
     rest = X.data[kept], X.indices[kept], X.indptr - filled.indptr
     return numbers, filled.toarray(), sparse.csr_array(rest, shape=X.shape)
 
 
 def lay_out(
     X: sparse.csr_array, dtype: np.dtype, both_ways: bool
-) -> tuple[Lines, Lines | None, Lines | None]:
+) -> tuple[PaddedRows, PaddedRows | None, PaddedRows | None]:
     """X's finite entries by row and, if that is wanted, by column; and any others by row."""
     X, faults = _split_faults(X, dtype)
     with ThreadPoolExecutor(1) as helper:
@@ -71,12 +72,13 @@ def _split_faults(X: sparse.csr_array, dtype: np.dtype) -> tuple[Any, Any]:
     return holding(np.where(is_finite, values, 0)), faults
 
 
-def _lines(X: Any) -> Lines:
+def _lines(X: Any) -> PaddedRows:
     lengths = np.diff(X.indptr)
     width = min(_WIDTHS, key=lambda w: (w + _STRIP_COST) * _strips(lengths, w).sum(dtype=np.int64))
     counts = _strips(lengths, width)
     first = np.concatenate([[0], np.cumsum(counts)]).astype(np.int32)
-    total, longest = _rounded_up(int(first[-1])), int(counts.max(initial=1))
+    total = _rounded_up(int(first[-1]))
+    longest = int(counts.max(initial=1))
     line = np.full(total, max(0, len(lengths) - 1), np.int32)
     line[: first[-1]] = np.repeat(np.arange(len(lengths), dtype=np.int32), counts)
 
@@ -84,9 +86,10 @@ def _lines(X: Any) -> Lines:
     used[: first[-1]] = width
     used[first[1:][counts > 0] - 1] = (lengths[counts > 0] - 1) % width + 1
     is_entry = np.tri(width + 1, width, -1, bool).take(used, axis=0)
-    values, places = _padded(X.data, is_entry, X.dtype), _padded(X.indices, is_entry, np.int32)
+    values = _padded(X.data, is_entry, X.dtype)
+    places = _padded(X.indices, is_entry, np.int32)
     runs = _run_lines(line, len(lengths)) if longest > RUN else None
-    return Lines(values, places, line, first, runs, 1 << (longest - 1).bit_length())  # type: ignore[arg-type]
+    return PaddedRows(values, places, line, first, runs, 1 << (longest - 1).bit_length())  # type: ignore[arg-type]
 
 
 def _padded(entries: np.ndarray, is_entry: np.ndarray, dtype: Any) -> np.ndarray:

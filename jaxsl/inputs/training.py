@@ -1,4 +1,4 @@
-"""The door for a model and its training rows."""
+"""Checking a model and its training rows."""
 
 from typing import Any, NamedTuple
 
@@ -15,13 +15,13 @@ from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refu
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
-from jaxsl.inputs.spread import across_devices
+from jaxsl.inputs.sharded import across_devices
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
 from jaxsl.runtime.compiling import Compiled
 from jaxsl.runtime.tracing import is_traced
 
 
-class Admitted(NamedTuple):
+class Prepared(NamedTuple):
     model: Model
     data: Dataset
     labels: Labels | None
@@ -29,7 +29,7 @@ class Admitted(NamedTuple):
 
 
 @across_devices
-def admit(
+def prepare_inputs(
     model: Model,
     X: Any,
     y: Any,
@@ -39,7 +39,7 @@ def admit(
     *,
     allow_one_class: bool = False,
     schema: Schema | None = None,
-) -> Admitted:
+) -> Prepared:
     """Check and encode the arguments of any verb that takes X and y.
 
     A data frame is encoded by `schema`, if there is one.
@@ -67,7 +67,8 @@ def admit(
             refuse_row(X, columns, int(bad.argmax()), feature_names(schema or ()))
         model.check_rows(X, required)
 
-    labels, remainder = None, None
+    labels = None
+    remainder = None
     if model.task is Task.REGRESSION:
         if classes is not None:
             raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
@@ -85,7 +86,7 @@ def admit(
     data = Dataset(columns, y, remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
         data = data.replace(valid=_audit(model, data, finite, allow_one_class))
-    return Admitted(model, data, labels, schema)
+    return Prepared(model, data, labels, schema)
 
 
 def read_offset(offset: Any, n_rows: int) -> AnyArray:
@@ -97,7 +98,7 @@ def read_offset(offset: Any, n_rows: int) -> AnyArray:
 
 def one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1) -> AnyArray:
     if not 1 <= array.ndim <= max_ndim or not array.size:
-        allowed = f"({n_rows},)" + f" or ({n_rows}, K)" * (max_ndim > 1)
+        allowed = f"({n_rows},) or ({n_rows}, K)" if max_ndim > 1 else f"({n_rows},)"
         raise ValueError(f"{name} must have shape {allowed}, but its shape is {array.shape}.")
     if len(array) != n_rows:
         raise ValueError(f"X has {n_rows} rows, but {name} has {len(array)}.")
@@ -140,13 +141,15 @@ def within(
 
 def audit(model: Model, data: Dataset, finite: AnyArray | None, allow_one_class: bool) -> Any:
     """The rules above, as one flag. It is traceable, and stays in NumPy if its arguments are."""
-    sound = finite_rows(data.X.values) if finite is None else finite
+    is_valid = finite_rows(data.X.values) if finite is None else finite
     response = model.support.contains(data.y) if data.n_classes is None else data.y >= 0
     for holds in (response, None if data.offset is None else FINITE.contains(data.offset)):
-        sound = sound if holds is None else sound & holds.reshape(len(sound), -1).all(axis=1)
+        is_valid = (
+            is_valid if holds is None else is_valid & holds.reshape(len(is_valid), -1).all(axis=1)
+        )
     weight = data.row_weights
     live = weight > 0
-    valid = ((sound | ~live) & NON_NEGATIVE.contains(weight)).all() & live.any()
+    valid = ((is_valid | ~live) & NON_NEGATIVE.contains(weight)).all() & live.any()
     if is_traced(model):
         valid &= in_domain(model)
     if data.n_classes is None or allow_one_class:

@@ -26,7 +26,7 @@ def read_numbers(name: str, value: Any) -> AnyArray:
     if not (columns := columns_in(name, value)):
         return as_numbers(name, value)
     require_separated(name, columns)
-    alternative = "; or, if these are labels, use a classifier" * (name == "y")
+    alternative = "; or, if these are labels, use a classifier" if name == "y" else ""
     vectors = [numbers_in(column, column.read(), alternative) for column in columns]
     return vectors[0] if len(vectors) == 1 else np.column_stack(vectors)
 
@@ -89,7 +89,8 @@ def _are_equal(a: nw.Series[Any], b: nw.Series[Any]) -> bool:
 
 
 def _labels_in(column: Column, are_classes: bool) -> np.ndarray:
-    cells, dtype = column.read(), column.series.dtype
+    cells = column.read()
+    dtype = column.series.dtype
     if not isinstance(cells, Coded):
         # Reading made floats of whole numbers with gaps, and of Python's own.
         is_changed = cells.dtype.kind == "f" and not (dtype.is_float() or dtype.is_decimal())

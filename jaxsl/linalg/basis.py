@@ -1,5 +1,7 @@
 """Coordinates in which a design is well conditioned, and the rank that they reveal."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -108,6 +110,12 @@ def _scaled_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, A
     return scaled, unit, factor.inflation > _BENIGN_INFLATION
 
 
+class _Attempt(NamedTuple):
+    gram: Array
+    scale: Array
+    number: Array
+
+
 def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, Array]:
     """The penalised Gram matrix, taken again on scaled columns if squares overflow or vanish."""
     limits = jnp.finfo(design.dtype)
@@ -115,19 +123,20 @@ def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, 
 
     def correction(gram: Array) -> Array:
         squares = jnp.diagonal(gram)
-        vanishes, overflows = squares < limits.tiny / limits.eps, squares > limits.max * limits.eps
+        vanishes = squares < limits.tiny / limits.eps
+        overflows = squares > limits.max * limits.eps
         return jnp.where(vanishes, leap, jnp.where(overflows, 1 / leap, jnp.ones_like(squares)))
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        scale = correction(state[0])
+    def attempt(last: _Attempt) -> _Attempt:
+        scale = correction(last.gram)
         gram = design.total(lambda block, w, _: block.scaled_gram(scale, w), weight)
-        return gram + jnp.diag((jnp.sqrt(ridge) * scale) ** 2), scale, state[2] + 1
+        return _Attempt(gram + jnp.diag((jnp.sqrt(ridge) * scale) ** 2), scale, last.number + 1)
 
-    def going(state: tuple[Array, Array, Array]) -> Array:
-        return (state[2] == 0) | ((state[2] == 1) & jnp.any(correction(state[0]) != 1))
+    def going(last: _Attempt) -> Array:
+        return (last.number == 0) | ((last.number == 1) & jnp.any(correction(last.gram) != 1))
 
     identity = jnp.eye(design.n_columns, dtype=design.dtype)
-    gram, scale, _ = repeat_while(going, attempt, (identity, identity[0], jnp.int32(0)))
+    gram, scale, _ = repeat_while(going, attempt, _Attempt(identity, identity[0], jnp.int32(0)))
     return gram, jnp.where(jnp.diagonal(gram) > 0, scale, 1)
 
 
@@ -172,7 +181,8 @@ def _least_norm(directions: Array, null: Array, to_unit: Array, intercept: bool)
     order = jnp.argsort(-units)
     is_null = jnp.any(null != 0, axis=0)
     columns = jnp.argsort(~is_null)
-    null, is_null = null[:, columns], is_null[columns]
+    null = null[:, columns]
+    is_null = is_null[columns]
     q, r = jnp.linalg.qr((units[:, None] * null)[order])
     r = select(is_null[:, None] & is_null[None], r, jnp.eye(len(r), dtype=r.dtype))
     overlap = jnp.where(is_null[:, None], q.T @ (units[:, None] * directions)[order], 0)

@@ -1,5 +1,7 @@
 """Inverting a curvature matrix that may be singular or badly scaled."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
@@ -10,6 +12,8 @@ from jaxsl.runtime.precision import epsilon, inner, safe_divide
 
 # Up to this size a loop is as quick as LAPACK, which takes a fifth of a second to load.
 _MAX_ELIMINATED = 16
+# Far past what any finite matrix with a unit diagonal has needed.
+_MOST_SHIFT = 1e6
 
 
 class InverseRoot(Pytree):
@@ -103,16 +107,21 @@ def _eliminated(matrix: Array) -> Array:
     return both[:, size:] / jnp.sqrt(jnp.diagonal(both))[:, None]
 
 
+class _Attempt(NamedTuple):
+    lower: Array
+    next_shift: Array
+
+
 def _factorise(matrix: Array, shift: float) -> tuple[Array, Array]:
     unit, scale = equilibrate(matrix)
 
-    def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        shifted = unit + jnp.diag(jnp.where(scale > 0, state[1], 1))
-        return lax.linalg.cholesky(shifted, symmetrize_input=False), state[1] * 16
+    def attempt(last: _Attempt) -> _Attempt:
+        shifted = unit + jnp.diag(jnp.where(scale > 0, last.next_shift, 1))
+        return _Attempt(lax.linalg.cholesky(shifted, symmetrize_input=False), last.next_shift * 16)
 
-    def failed(state: tuple[Array, Array]) -> Array:
-        return jnp.isnan(state[0][-1, -1]) & (state[1] < 1e6) & finite
+    def failed(last: _Attempt) -> Array:
+        return jnp.isnan(last.lower[-1, -1]) & (last.next_shift < _MOST_SHIFT) & finite
 
     finite = jnp.isfinite(unit).all()
-    start = jnp.full_like(unit, jnp.nan), jnp.asarray(shift, matrix.dtype)
-    return repeat_while(failed, attempt, start)[0], scale
+    start = _Attempt(jnp.full_like(unit, jnp.nan), jnp.asarray(shift, matrix.dtype))
+    return repeat_while(failed, attempt, start).lower, scale

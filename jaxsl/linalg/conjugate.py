@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.runtime.precision import epsilon, poison_unless, safe_divide
+from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 
 _MAX_PRODUCTS = 20_000
 
@@ -16,14 +16,15 @@ def conjugate_gradients(product: Callable[[Array], Array], vector: Array, diagon
 
     An entry whose `diagonal` is zero is left out of the system, and stays zero.
     """
-    eps, scale = epsilon(vector), safe_divide(1, jnp.sqrt(diagonal))
+    eps = epsilon(vector)
+    scale = safe_divide(1, jnp.sqrt(diagonal))
 
     def solve(product: Callable[[Array], Array], vector: Array) -> Array:
         size = jnp.abs(vector).max()  # Or its squares could vanish.
         unit = safe_divide(vector, size)
         x, _ = jax.scipy.sparse.linalg.cg(product, unit, tol=16 * eps, maxiter=_MAX_PRODUCTS)
         missed = jnp.linalg.norm(product(x) - unit)
-        return poison_unless(missed <= eps**0.5 * jnp.linalg.norm(unit), size * x)
+        return nan_unless(missed <= eps**0.5 * jnp.linalg.norm(unit), size * x)
 
     def scaled(x: Array) -> Array:
         return scale * product(scale * x)

@@ -1,8 +1,10 @@
 """The design matrix, which is never copied: it is centred a block of rows at a time."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,11 @@ from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
-from jaxsl.runtime.shards import count_parts, scan_parts
+from jaxsl.runtime.shards import count_shards, scan_shards
+from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
+
+if TYPE_CHECKING:
+    from jaxtyping import Float
 
 # A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
 # share a larger one between cores. On an accelerator the block only bounds the scratch memory.
@@ -21,7 +27,8 @@ _CPU_WHOLE_ELEMENTS = 2**21
 _ACCELERATOR_BLOCK_ELEMENTS = 2**27
 _BLOCK_SCRATCH_ELEMENTS = 2**26
 # The Gram matrix of a few long columns takes half the time in runs of rows that stay in cache.
-_THIN_COLUMNS, _RUN_ROWS = 48, 1024
+_THIN_COLUMNS = 48
+_RUN_ROWS = 1024
 
 _add = functools.partial(jax.tree.map, jnp.add)
 
@@ -33,9 +40,9 @@ class Design(Pytree):
     one NaN would spread through any product, whatever its weight.
     """
 
-    values: Array
-    centre: Array | None = None
-    basis: Array | None = None
+    values: Float[Array, "rows features"]
+    centre: Float[Array, "features"] | None = None
+    basis: Float[Array, "columns columns"] | None = None
     intercept: bool = static(default=False)
     cpu_block_elements: int = static(default=_CPU_BLOCK_ELEMENTS)
     # How many numbers a visitor makes of each row, which may call for shorter blocks.
@@ -58,7 +65,7 @@ class Design(Pytree):
         """Whether each device reads all of its rows at once."""
         return self._device_rows() <= self._block_rows()
 
-    def dense(self) -> Array:
+    def dense(self) -> Float[Array, "rows columns"]:
         matrix = jnp.pad(self._centred(), ((0, 0), (int(self.intercept), 0)), constant_values=1)
         return matrix if self.basis is None else matrix @ self.basis
 
@@ -71,8 +78,7 @@ class Design(Pytree):
         low = jnp.where(jnp.isfinite(low), low, 0)
         return Doubled(high, jnp.pad(low, ((0, 0), (int(self.intercept), 0))))
 
-    def matvec(self, x: Array) -> Array:
-        """(columns, K) to (rows, K)."""
+    def matvec(self, x: Float[Array, "columns K"]) -> Float[Array, "rows K"]:
         if self.basis is not None:
             return Design(self.dense()).matvec(x)
         # With x on the left, a batch of them stays the leading axis and needs no transposing.
@@ -81,17 +87,18 @@ class Design(Pytree):
         ).T
         return x[:1] + product if self.intercept else product
 
-    def rmatvec(self, rows: Array) -> Array:
-        """(rows, K) to (columns, K)."""
+    def rmatvec(self, rows: Float[Array, "rows K"]) -> Float[Array, "columns K"]:
         if self.basis is not None:
             return (rows.T @ self.dense()).T
         return self._contract(rows, self._centred())
 
-    def absolute_moment(self, weight: Array, power: int) -> Array:
-        """The sum of `weight * |entry|**power` down each column: (rows, K) to (columns, K)."""
+    def absolute_moment(
+        self, weight: Float[Array, "rows K"], power: float
+    ) -> Float[Array, "columns K"]:
+        """The sum of `weight * |entry|**power` down each column."""
         return self._contract(weight, _capped(jnp.abs(self._centred()) ** power))
 
-    def largest_entries(self, weight: Array) -> Array:
+    def largest_entries(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
         """Each column's largest magnitude on the rows of positive weight."""
 
         def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
@@ -99,7 +106,7 @@ class Design(Pytree):
 
         return self.scan(visit, weight, combine=jnp.maximum)[0]
 
-    def gram(self, weight: Array) -> Array:
+    def gram(self, weight: Float[Array, "rows"]) -> Float[Array, "columns columns"]:
         """`X' diag(weight) X`."""
         matrix = self._centred() if self.basis is None else self.dense()
         gram = (matrix * weight[:, None]).T @ matrix
@@ -109,12 +116,14 @@ class Design(Pytree):
 
     def scaled_gram(self, scale: Array, weight: Array) -> Array:
         """`scaled(scale).gram(weight)` in one copy, with no basis and no derivative in `weight`."""
-        root, first = jnp.sqrt(weight), int(self.intercept)
+        root = jnp.sqrt(weight)
+        first = int(self.intercept)
         matrix = _capped(self._centred() * scale[None, first:]) * root[:, None]
-        gram, ones = matrix.T @ matrix, scale[0] * root
+        gram = matrix.T @ matrix
+        ones = scale[0] * root
         return _bordered(gram, ones @ matrix, ones @ ones) if self.intercept else gram
 
-    def block_gram(self, weight: Array) -> Array:
+    def block_gram(self, weight: Float[Array, "rows K K"]) -> Float[Array, "columns*K columns*K"]:
         """The sum of `kron(outer(x, x), weight)` over rows, for a (K, K) weight on each."""
         n_outputs = weight.shape[1]
         if n_outputs == 1:
@@ -122,7 +131,7 @@ class Design(Pytree):
         by_output = lax.map(jax.vmap(self.gram), jnp.moveaxis(weight, 0, -1))
         return by_output.transpose(2, 0, 3, 1).reshape(2 * (self.n_columns * n_outputs,))
 
-    def scaled(self, scale: Array) -> "Design":
+    def scaled(self, scale: Array) -> Design:
         """Written out, with each column multiplied by its `scale`."""
         return Design(_capped(self.dense() * scale[None]))
 
@@ -130,10 +139,10 @@ class Design(Pytree):
         """The same matrix, read in the blocks that suit a Gram matrix."""
         return self.replace(cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS, row_scratch=1)
 
-    def take(self, rows: Array) -> "Design":
+    def take(self, rows: Array) -> Design:
         return self.replace(values=self.values[rows])
 
-    def cached(self) -> "Design":
+    def cached(self) -> Design:
         """The same matrix, written out if it is a single block and so costs little memory."""
         if not self.is_one_block:
             return self
@@ -159,11 +168,11 @@ class Design(Pytree):
             return visit(self, weight, rows)
         size = self._block_rows()
 
-        def on_part(part: tuple[Array, Array, Any]) -> Any:
+        def on_shard(part: tuple[Array, Array, Any]) -> Any:
             return self.replace(values=part[0])._scan_blocks(visit, *part[1:], combine, size)
 
-        return scan_parts(
-            on_part, (self.values, weight, rows), None if combine is _add else combine
+        return scan_shards(
+            on_shard, (self.values, weight, rows), None if combine is _add else combine
         )
 
     def total(self, visit: Callable[[Self, Array, Any], Any], weight: Array, rows: Any = ()) -> Any:
@@ -182,38 +191,30 @@ class Design(Pytree):
         combine: Callable[[Any, Any], Any],
         size: int,
     ) -> Any:
-        n_blocks = -(-self.n_rows // size)
+        @jax.jit  # Traced once for its shapes and for the loop.
+        def visit_block(block: Block) -> Any:
+            values, block_weight, block_rows = block.of((self.values, weight, rows))
+            block_weight = jnp.where(block.is_new, block_weight, 0)
+            return visit(self.replace(values=values), block_weight, block_rows)
 
-        def visit_block(index: Array) -> tuple[Array, Any]:
-            # The last block steps back to be whole, and gives no weight to the rows it repeats.
-            start = jnp.minimum(index * size, self.n_rows - size)
-            values, block_weight, block_rows = jax.tree.map(
-                lambda array: lax.dynamic_slice_in_dim(array, start, size),
-                (self.values, weight, rows),
-            )
-            if self.n_rows % size:
-                is_new = start + jnp.arange(size, dtype=start.dtype) >= index * size
-                block_weight = jnp.where(is_new, block_weight, 0)
-            return start, visit(self.replace(values=values), block_weight, block_rows)
-
-        visit_block = jax.jit(visit_block)  # Traced once for its shapes and for the loop.
-
-        def accumulate(carry: Any, index: Array) -> tuple[Any, None]:
-            start, (totals, per_row) = visit_block(index)
+        def accumulate(carry: Any, block: Block) -> tuple[Any, None]:
+            totals, per_row = visit_block(block)
+            old_totals, old_per_row = carry
+            # In place, since under vmap to stack and then join them would transpose them all.
             joined = jax.tree.map(
-                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, start, 0),
-                carry[1],
+                lambda whole, part: lax.dynamic_update_slice_in_dim(whole, part, block.start, 0),
+                old_per_row,
                 per_row,
             )
-            return (combine(carry[0], totals), joined), None
+            return (combine(old_totals, totals), joined), None
 
-        _, (totals, per_row) = jax.eval_shape(visit_block, jnp.int32(0))
+        totals, per_row = jax.eval_shape(visit_block, Block.at(jnp.int32(0), size, self.n_rows))
         empty = (
             jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), totals),
             jax.tree.map(lambda p: jnp.zeros((self.n_rows, *p.shape[1:]), p.dtype), per_row),
         )
         # Backwards, so that the repeated rows are last written by the block that owns them.
-        return lax.scan(accumulate, empty, jnp.arange(n_blocks, dtype=jnp.int32), reverse=True)[0]
+        return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
 
     def _centred(self) -> Array:
         if self.centre is None:
@@ -225,7 +226,7 @@ class Design(Pytree):
         return jnp.concatenate([rows.sum(axis=0)[None], product]) if self.intercept else product
 
     def _device_rows(self) -> int:
-        return self.n_rows // count_parts(self.values)
+        return self.n_rows // count_shards(self.values)
 
     def _block_rows(self) -> int:
         if self.row_scratch == 1:
@@ -267,21 +268,19 @@ class ByColumn(Design):
             return jnp.einsum("in,jn->ij", values * weight[None], values)
 
         is_thin = self.n_columns <= _THIN_COLUMNS and self.n_rows >= 16 * _RUN_ROWS
-        if not is_thin or jax.default_backend() != "cpu" or count_parts(self.values.T) > 1:
+        if not is_thin or jax.default_backend() != "cpu" or count_shards(self.values.T) > 1:
             return of_run(self.values, weight)
 
-        def add_run(total: Array, start: Array) -> tuple[Array, None]:
-            run = (lax.dynamic_slice_in_dim(a, start, _RUN_ROWS, -1) for a in (self.values, weight))
-            return total + of_run(*run), None
+        def of_block(block: Block) -> Array:
+            values, own = block.of((self.values, weight), axis=-1)
+            return of_run(values, jnp.where(block.is_new, own, 0))
 
-        odd = self.n_rows % _RUN_ROWS
-        starts = jnp.arange(odd, self.n_rows, _RUN_ROWS, dtype=jnp.int32)
-        return lax.scan(add_run, of_run(self.values[:, :odd], weight[:odd]), starts)[0]
+        return sum_blocks(of_block, self.n_rows, _RUN_ROWS)
 
     def scaled_gram(self, scale: Array, weight: Array) -> Array:
         return self.scaled(scale).gram(weight)
 
-    def scaled(self, scale: Array) -> "ByColumn":
+    def scaled(self, scale: Array) -> ByColumn:
         return ByColumn(_capped(self.values * scale[:, None]))
 
     def _centred(self) -> Array:

@@ -38,7 +38,8 @@ class Doubled(Pytree):
         return self + -other
 
     def __mul__(self, other: "Doubled") -> "Doubled":
-        (a, a_rest), (b, b_rest) = _split(self.high), _split(other.high)
+        a, a_rest = _split(self.high)
+        b, b_rest = _split(other.high)
         middle = Doubled.of(a * b_rest, a_rest * b)
         small = a_rest * b_rest + (self.high * other.low + self.low * other.high)
         return Doubled.of(a * b) + Doubled(middle.high, middle.low + small)

@@ -92,7 +92,8 @@ def _eliminate_few(terms: _Column, responses: _Column, weight: Array) -> tuple[A
     """`_eliminate`, written out."""
     originals = [_pick(terms, index) for index in range(len(terms.query))]
     table = originals + [_pick(responses, index) for index in range(len(responses.query))]
-    partial, flags = [], []
+    partial = []
+    flags = []
     for original in originals:
         term, *rest = table
         inverse_size, determined = _judge(term, original, weight)

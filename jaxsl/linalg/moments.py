@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree
 from jaxsl.runtime.precision import safe_divide
-from jaxsl.runtime.shards import sum_parts
-from jaxsl.runtime.tiles import tile_size
+from jaxsl.runtime.shards import sum_shards
+from jaxsl.runtime.tiles import Block, sum_blocks, tile_size
 
 _BLOCK_ELEMENTS = 2**21
 _CLASS_BLOCK_ROWS = 512
@@ -81,11 +81,13 @@ class Classes(Pytree):
         return self._total(product)
 
     def _upper_scatters(self, diagonal: bool) -> Array:
-        (count, width), n_rows = self.anchor.shape, len(self.index)
+        count, width = self.anchor.shape
+        n_rows = len(self.index)
         size = min(_CLASS_BLOCK_ROWS, -(-n_rows // count))
         order = jnp.argsort(self.index)
         sizes = jnp.bincount(self.index, length=count)
-        row_ends, block_ends = jnp.cumsum(sizes), jnp.cumsum(-(-sizes // size))
+        row_ends = jnp.cumsum(sizes)
+        block_ends = jnp.cumsum(-(-sizes // size))
 
         def add_block(scatters: Array, block: Array) -> tuple[Array, None]:
             # Each class is cut into blocks from its last row back. Spare blocks are empty.
@@ -110,7 +112,7 @@ class Classes(Pytree):
     def _over_devices(self, total: Callable[[Self], Any]) -> Any:
         """Sum `total` over the rows that each device holds."""
         rows = self.values, self.index, self.weight
-        return sum_parts(lambda p: total(self.replace(values=p[0], index=p[1], weight=p[2])), rows)
+        return sum_shards(lambda p: total(self.replace(values=p[0], index=p[1], weight=p[2])), rows)
 
     def _total(self, visit: Callable[[Array, Array, Array], Any]) -> Any:
         """Sum `visit(residuals, index, weight)` over blocks of rows."""
@@ -120,24 +122,13 @@ class Classes(Pytree):
         n_rows = len(self.index)
         size = tile_size(n_rows, max(256, *self.anchor.shape), _BLOCK_ELEMENTS)
 
-        def on_block(first: Array) -> Any:
-            # The last block steps back to be whole, and gives no weight to the rows it repeats.
-            start = jnp.minimum(first, n_rows - size)
-            values, index, weight = (
-                lax.dynamic_slice_in_dim(array, start, size)
-                for array in (self.values, self.index, self.weight)
-            )
-            is_new = start + jnp.arange(size, dtype=jnp.int32) >= first
-            return visit(self._residuals(values, index), index, jnp.where(is_new, weight, 0))
+        def on_block(block: Block) -> Any:
+            values, index, weight = block.of((self.values, self.index, self.weight))
+            return visit(self._residuals(values, index), index, jnp.where(block.is_new, weight, 0))
 
         if n_rows == size:
             return visit(self._residuals(self.values, self.index), self.index, self.weight)
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(on_block, jnp.int32(0)))
-        return lax.scan(
-            lambda total, first: (jax.tree.map(jnp.add, total, on_block(first)), None),
-            zero,
-            jnp.arange(0, n_rows, size, dtype=jnp.int32),
-        )[0]
+        return sum_blocks(on_block, n_rows, size)
 
 
 def _upper_scatter(residuals: Array, weight: Array, diagonal: bool) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.doubled import Doubled
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
 
 
@@ -20,20 +20,21 @@ class NewtonBasis(Pytree):
     scales: Array
 
     @classmethod
-    def on(cls, x: Array, shares: Array, degree: int) -> "NewtonBasis":
+    def on(cls, x: Array, weights: Array, degree: int) -> "NewtonBasis":
         def eliminate(column: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             node = row_at(x, jnp.argmax(jnp.abs(column)))
             column *= x - node
             scale = jnp.ldexp(jnp.ones_like(node), -jnp.frexp(jnp.abs(column).max())[1])
             return column * scale, (node, scale)
 
-        x, shares = lax.stop_gradient((x, shares))
-        return cls(*lax.scan(eliminate, jnp.sqrt(shares / shares.max()), length=degree)[1])
+        x, weights = lax.stop_gradient((x, weights))
+        return cls(*lax.scan(eliminate, jnp.sqrt(weights / weights.max()), length=degree)[1])
 
     def columns(self, x: Array) -> Doubled:
         """(rows, degree + 1), from the constant up."""
-        work, shape = "The polynomial would have {} powers", (len(x), len(self.nodes) + 1)
-        require_row_room(work, shape, x, "lower the degree", copies=4, varies_with=self)
+        work = "The polynomial would have {} powers"
+        shape = (len(x), len(self.nodes) + 1)
+        check_row_memory(work, shape, x, "lower the degree", copies=4, varies_with=self)
 
         def raise_degree(column: Doubled, factor: NewtonBasis) -> tuple[Doubled, Doubled]:
             gap = Doubled.of(x * factor.scales, -factor.nodes * factor.scales)

@@ -27,7 +27,8 @@ def ranked(values: Array, weight: Array, rank: Array) -> Array:
 
 def median(values: Array, weight: Array) -> Array:
     """The median of non-negative values: the mean of the middle two, if there are two."""
-    half, nudge = weight.sum() / 2, 2 * epsilon(weight)
+    half = weight.sum() / 2
+    nudge = 2 * epsilon(weight)
     return (
         ranked(values, weight, half * (1 - nudge)) + ranked(values, weight, half * (1 + nudge))
     ) / 2
@@ -40,7 +41,8 @@ def trimmed_deviation(values: Array, weight: Array) -> Array:
     differs from R's by a factor that is the same for every column.
     """
     order = jnp.argsort(values)
-    values, weight = values[order], weight[order]
+    values = values[order]
+    weight = weight[order]
     ends = jnp.cumsum(weight)
     trim = jnp.ceil(ends[-1] / 10 * (1 - 4 * epsilon(weight)))
     kept = jnp.maximum(jnp.minimum(ends, ends[-1] - trim) - jnp.maximum(ends - weight, trim), 0)
@@ -49,11 +51,11 @@ def trimmed_deviation(values: Array, weight: Array) -> Array:
 
 
 def _deviation(values: Array, weight: Array) -> Array:
-    shares = safe_divide(weight, weight.sum())
+    weights = safe_divide(weight, weight.sum())
     moves = jnp.where(weight > 0, values - values[jnp.argmax(weight)], 0)
     extent = lax.stop_gradient(jnp.abs(moves).max())
     moves = safe_divide(moves, extent)
-    variance = shares @ (moves - shares @ moves) ** 2
+    variance = weights @ (moves - weights @ moves) ** 2
     return extent * jnp.sqrt(jnp.where(variance > 0, variance, 1))
 
 

@@ -20,7 +20,7 @@ RUN = 256
 Entrywise = Callable[[Array], Array]
 
 
-class Lines(Pytree):
+class PaddedRows(Pytree):
     """Each line's entries, cut into strips of one width and padded with zeros.
 
     Attributes:
@@ -60,6 +60,19 @@ class Lines(Pytree):
         """Each line's largest `|entry| * x`: (places,) to (lines,)."""
         strips = self._fold(x[:, None], jnp.abs, jnp.maximum)[:, 0]
         return jnp.zeros(len(self), x.dtype).at[self.line].max(strips, indices_are_sorted=True)
+
+    def two_largest(self, x: Array) -> Array:
+        """Each line's largest two of `|entry| * x`: (places,) to (lines, 2)."""
+        entries = jnp.abs(self.values) * x[self.places]
+
+        def along_lines(by_strip: Array) -> Array:
+            return jnp.zeros(len(self), x.dtype).at[self.line].max(by_strip)
+
+        first = along_lines(entries.max(axis=1))
+        is_first = entries == first[self.line, None]
+        is_tied = _sum_sorted(is_first.sum(axis=1), self.line, len(self)) > 1
+        second = along_lines(jnp.where(is_first, 0, entries).max(axis=1))
+        return jnp.stack([first, jnp.where(is_tied, first, second)], axis=1)
 
     def written_out(self, lines: Array, length: int) -> Array:
         """A few lines as a dense matrix."""

@@ -7,44 +7,44 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.runtime.shards import count_parts, in_parts
+from jaxsl.runtime.shards import count_shards, in_shards
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 _CENTRE_ROWS = 15
 
 
-def spread_rows(shares: Array, count: int) -> Array:
-    """Draw `count` rows in proportion to `shares`, one from each equal slice of their total.
+def spread_rows(weights: Array, count: int) -> Array:
+    """Draw `count` rows in proportion to `weights`, one from each equal slice of their total.
 
     Slices cover sorted rows evenly, and the place in each moves so as not to echo periodic rows.
     """
     slices = np.arange(count)
-    places = ((slices + (0.5 + slices * _GOLDEN_RATIO) % 1) / count).astype(shares.dtype)
-    method = "compare_all" if count * len(shares) < 2**14 else "scan"
+    places = ((slices + (0.5 + slices * _GOLDEN_RATIO) % 1) / count).astype(weights.dtype)
+    method = "compare_all" if count * len(weights) < 2**14 else "scan"
     search = functools.partial(jnp.searchsorted, method=method)
-    if (n_parts := count_parts(shares)) == 1:
-        running = jnp.cumsum(shares)
+    if (n_shards := count_shards(weights)) == 1:
+        running = jnp.cumsum(weights)
         rows = search(running, places * running[-1])
     else:
         # Each device counts its own rows that come before each place.
-        running = jnp.cumsum(in_parts(shares, n_parts), axis=1)
+        running = jnp.cumsum(in_shards(weights, n_shards), axis=1)
         ends = jnp.cumsum(running[:, -1])
         within = (places * ends[-1])[None] - (ends - running[:, -1])[:, None]
         rows = jax.vmap(search)(running, within).sum(axis=0, dtype=jnp.int32)
     # Rounding in the running sum can land on a row that has no share.
-    return jnp.where(shares[rows] > 0, rows, jnp.argmax(shares).astype(rows.dtype))
+    return jnp.where(weights[rows] > 0, rows, jnp.argmax(weights).astype(rows.dtype))
 
 
-def typical_row(values: Array, shares: Array | None) -> Array:
+def typical_row(values: Array, weights: Array | None) -> Array:
     """Each column's median over a few rows.
 
     Being one of the column's own values, it leaves a constant column exactly zero and a rare
     indicator sparse, and no outlier drags it away.
     """
-    if shares is None:
+    if weights is None:
         rows = values[np.linspace(0, len(values) - 1, _CENTRE_ROWS).astype(np.int32)]
     else:
-        rows = values[spread_rows(shares, _CENTRE_ROWS)]
+        rows = values[spread_rows(weights, _CENTRE_ROWS)]
     rows = lax.stop_gradient(rows)
     # Counting is far quicker than a batch of tiny sorts.
     finite = jnp.isfinite(rows)

@@ -1,13 +1,13 @@
-"""A sparse X as it stands behind the door."""
+"""A sparse X, once it has been checked and laid out."""
 
 from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.dataset import Columns, replace_rows, tame_limit, zero_unless_finite
+from jaxsl.core.dataset import Columns, overflow_limit, replace_rows, zero_unless_finite
 from jaxsl.core.pytree import Pytree, static
-from jaxsl.linalg.padded_rows import Entrywise, Lines
+from jaxsl.linalg.padded_rows import Entrywise, PaddedRows
 
 NEEDS_DENSE = "This needs dense input, and X is sparse; pass X.toarray()."
 
@@ -25,9 +25,9 @@ class SparseMatrix(Pytree):
 
     filled: Array
     filled_columns: Array
-    by_row: Lines
-    by_column: Lines | None
-    faults: Lines | None
+    by_row: PaddedRows
+    by_column: PaddedRows | None
+    faults: PaddedRows | None
     n_columns: int = static()
 
     @property
@@ -48,11 +48,12 @@ class SparseMatrix(Pytree):
 
     def contract(self, rows: Array, entrywise: Entrywise = jnp.positive) -> Array:
         """The transpose's product, for a matrix that is `finite`: (n, K) to (d, K)."""
-        product, filled = self.columns.times(rows, entrywise), rows.T @ entrywise(self.filled)
+        product = self.columns.times(rows, entrywise)
+        filled = rows.T @ entrywise(self.filled)
         return product.at[self.filled_columns].set(filled.T)
 
     @property
-    def columns(self) -> Lines:
+    def columns(self) -> PaddedRows:
         assert self.by_column is not None, "These rows were laid out to be scored, not fitted."
         return self.by_column
 
@@ -94,7 +95,8 @@ class SparseColumns(Columns):
         raise TypeError(NEEDS_DENSE)
 
     def product_from(self, row: Columns, coef: Array) -> Array:
-        matrix, chosen = self.values, self.values.filled_columns
+        matrix = self.values
+        chosen = self.values.filled_columns
         filled = Columns(matrix.filled, self.origin[chosen])
         centred = filled.relative_to(Columns(row.values[chosen], row.origin[chosen]))
         elsewhere = (row.values + row.origin).at[chosen].set(0)
@@ -106,15 +108,15 @@ class SparseColumns(Columns):
     def take(self, rows: Array) -> Columns:
         return Columns(self.values.take(rows), self.origin)
 
-    def tamed(self, weight: Array) -> Self:
+    def mask_deleted_rows(self, weight: Array) -> Self:
         """For scoring alone."""
         matrix = self.values
         sizes = matrix.times(jnp.ones((matrix.n_columns, 1), self.dtype), jnp.abs)[:, 0]
-        wild = (weight == 0) & ~(sizes < tame_limit(self.dtype))
-        tame = matrix.replace(
-            filled=replace_rows(wild, matrix.filled, weight),
-            by_row=matrix.by_row.without(wild),
+        overflows = (weight == 0) & ~(sizes < overflow_limit(self.dtype))
+        mask = matrix.replace(
+            filled=replace_rows(overflows, matrix.filled, weight),
+            by_row=matrix.by_row.without(overflows),
             by_column=None,
-            faults=None if matrix.faults is None else matrix.faults.without(wild),
+            faults=None if matrix.faults is None else matrix.faults.without(overflows),
         )
-        return self.replace(values=tame)
+        return self.replace(values=mask)

@@ -43,15 +43,31 @@ class SparseDesign(Design):
         product = self._entries().times(x[int(self.intercept) :], entrywise)
         return x[:1] + product if self.intercept else product
 
-    def absolute_moment(self, weight: Array, power: int) -> Array:
+    def absolute_moment(self, weight: Array, power: float) -> Array:
         largest = jnp.finfo(self.dtype).max  # Finite, so that a row of zero weight adds zero.
         return self._against(weight, lambda entry: jnp.minimum(jnp.abs(entry) ** power, largest))
 
     def largest_entries(self, weight: Array) -> Array:
-        entries, live = self._entries(), (weight > 0).astype(self.dtype)
+        entries = self._entries()
+        live = (weight > 0).astype(self.dtype)
         filled = entries.spread((jnp.abs(entries.filled) * live[:, None]).max(axis=0))
         largest = jnp.maximum(entries.columns.largest(live), filled)
         return jnp.pad(largest, (int(self.intercept), 0), constant_values=1)
+
+    def geometric_means(self, is_live: Array) -> Array:
+        """Of each column's magnitudes, zeros aside. NaN for a column that has no others."""
+        rows = is_live.astype(self.dtype)[:, None]
+        logs = self._against(rows, lambda entry: jnp.log(jnp.where(entry == 0, 1, jnp.abs(entry))))
+        counts = self._against(rows, lambda entry: jnp.abs(jnp.sign(entry)))
+        means = jnp.exp(logs / counts)[:, 0]
+        return means.at[: int(self.intercept)].set(1)
+
+    def large_entries(self, scale: Array) -> Array:
+        """For each row, some of `|entry| * scale`, with its largest two features among them."""
+        entries = self._entries()
+        scale = scale[int(self.intercept) :]
+        filled = jnp.abs(entries.filled) * scale[None, entries.filled_columns]
+        return jnp.hstack([filled, entries.by_row.two_largest(scale)])
 
     def gram(self, weight: Array) -> Array:
         return self.for_gram().total(lambda block, weight, _: block.gram(weight), weight)

@@ -74,7 +74,8 @@ def _tied_to_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tup
 
 def _factorise(covariance: Array, product: Product | None, magnitude: Array | None) -> Whitener:
     columns = find_whitener(jnp.diagonal(covariance))
-    scale, eps = columns.matrix, epsilon(covariance)
+    scale = columns.matrix
+    eps = epsilon(covariance)
     # A constant column stands apart with a variance of one, and its scale of zero removes it.
     apart = (scale == 0).astype(scale.dtype)
     unit = covariance * scale[:, None] * scale[None] + jnp.diag(apart)

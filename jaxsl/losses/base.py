@@ -53,7 +53,7 @@ class Loss(Pytree):
         """One row's class probabilities."""
         raise TypeError(f"{type(self).__name__} gives no probabilities; use decision_function.")
 
-    def constant_score(self, y: Array, shares: Array) -> Array | None:
+    def constant_score(self, y: Array, weights: Array) -> Array | None:
         """A score for every row at once that is a good start, if the loss knows one."""
         return None
 
@@ -70,7 +70,7 @@ class Loss(Pytree):
         return jnp.zeros_like(weight)
 
     def target(self, y: Array, dtype: jnp.dtype) -> Array:
-        """Turn the door's y (for a classifier, positions in the classes) into `__call__`'s."""
+        """Turn the prepared y (for a classifier, positions in the classes) into `__call__`'s."""
         return y
 
 
@@ -124,18 +124,18 @@ def row_loss(loss: Loss, score: Array, y: Array) -> Array:
     return value.sum().astype(score.dtype)
 
 
-def unusable_rows(loss: Loss, scores: Array, y: Array, shares: Array) -> Array:
+def unusable_rows(loss: Loss, scores: Array, y: Array, weights: Array) -> Array:
     """Which deleted rows overflow or hold NaN.
 
     The other deleted rows stay in an objective, so that its derivative in their weights is right.
     """
     frozen, scores, y = lax.stop_gradient((loss, scores, y))
     values, slopes = jax.vmap(jax.value_and_grad(row_loss, 1), (None, 0, 0))(frozen, scores, y)
-    return (shares == 0) & ~jnp.isfinite(values + slopes.reshape(len(y), -1).sum(axis=1))
+    return (weights == 0) & ~jnp.isfinite(values + slopes.reshape(len(y), -1).sum(axis=1))
 
 
-def mean_loss(loss: Loss, scores: Array, y: Array, shares: Array) -> Array:
+def mean_loss(loss: Loss, scores: Array, y: Array, weights: Array) -> Array:
     """The weighted mean loss, safe to differentiate in every argument."""
-    unusable = unusable_rows(loss, scores, y, shares)
-    scores, y = (replace_rows(unusable, array, shares) for array in (scores, y))
-    return jnp.sum(shares * jax.vmap(row_loss, (None, 0, 0))(loss, scores, y))
+    unusable = unusable_rows(loss, scores, y, weights)
+    scores, y = (replace_rows(unusable, array, weights) for array in (scores, y))
+    return jnp.sum(weights * jax.vmap(row_loss, (None, 0, 0))(loss, scores, y))

@@ -24,8 +24,8 @@ class Logistic(Binary):
     def probabilities(self, score: Array) -> Array:
         return sigmoid(jnp.stack([-score, score]))
 
-    def constant_score(self, y: Array, shares: Array) -> Array:
-        return _log_odds(y, shares)
+    def constant_score(self, y: Array, weights: Array) -> Array:
+        return _log_odds(y, weights)
 
 
 class Probit(Binary):
@@ -39,8 +39,8 @@ class Probit(Binary):
     def probabilities(self, score: Array) -> Array:
         return normal_cdf(jnp.stack([-score, score]))
 
-    def constant_score(self, y: Array, shares: Array) -> Array:
-        log_odds = _log_odds(y, shares)
+    def constant_score(self, y: Array, weights: Array) -> Array:
+        log_odds = _log_odds(y, weights)
         return -jnp.sign(log_odds) * jax.scipy.special.ndtri(sigmoid(-jnp.abs(log_odds)))
 
 
@@ -63,5 +63,5 @@ class Softmax(Multiclass):
         return jax.nn.softmax(score / self.temperature)
 
 
-def _log_odds(y: Array, shares: Array) -> Array:
-    return jnp.log(jnp.where(y > 0, shares, 0).sum() / jnp.where(y < 0, shares, 0).sum())
+def _log_odds(y: Array, weights: Array) -> Array:
+    return jnp.log(jnp.where(y > 0, weights, 0).sum() / jnp.where(y < 0, weights, 0).sum())

@@ -79,8 +79,8 @@ class Binomial(Loss):
     def mean(self, score: Array) -> Array:
         return _BINOMIAL_LINKS[self.link].probability(score)
 
-    def constant_score(self, y: Array, shares: Array) -> Array:
-        return _BINOMIAL_LINKS[self.link].score(_average(y, shares))
+    def constant_score(self, y: Array, weights: Array) -> Array:
+        return _BINOMIAL_LINKS[self.link].score(_average(y, weights))
 
     def margins(self, score: Array, y: Array) -> Array:
         return jnp.stack([jnp.where(y > 0, score, -score), jnp.where(y < 1, -score, score)]).ravel()
@@ -102,8 +102,8 @@ class _LogLinked(Loss):
     def mean(self, score: Array) -> Array:
         return jnp.exp(score)
 
-    def constant_score(self, y: Array, shares: Array) -> Array:
-        return jnp.log(_average(y, shares))
+    def constant_score(self, y: Array, weights: Array) -> Array:
+        return jnp.log(_average(y, weights))
 
     def margins(self, score: Array, y: Array) -> Array:
         return jnp.stack([jnp.where(y > 0, score, -score), -score]).ravel()
@@ -152,12 +152,11 @@ class Tweedie(_LogLinked):
     has_dispersion: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
-        log_y, upper, lower = (
-            _log_or_zero(y),
-            2 - jnp.asarray(self.power),
-            1 - jnp.asarray(self.power),
-        )
-        gap, at_zero = jnp.where(y > 0, score - log_y, 0), jnp.where(y > 0, 0, score)
+        log_y = _log_or_zero(y)
+        upper = 2 - jnp.asarray(self.power)
+        lower = 1 - jnp.asarray(self.power)
+        gap = jnp.where(y > 0, score - log_y, 0)
+        at_zero = jnp.where(y > 0, 0, score)
         positive = jnp.exp(upper * log_y) * (scaled_expm1(upper, gap) - scaled_expm1(lower, gap))
         zero = jnp.exp(upper * at_zero) / jnp.where(y > 0, 1, upper)
         # The last term is zero, and is there for the derivative in y.
@@ -210,8 +209,8 @@ class Gamma(Loss):
         """Under the inverse link, a new row whose score is negative has no mean, and gets NaN."""
         return jnp.exp(score) if self.link == "log" else jnp.where(score < 0, jnp.nan, 1 / score)
 
-    def constant_score(self, y: Array, shares: Array) -> Array:
-        average = _average(y, shares)
+    def constant_score(self, y: Array, weights: Array) -> Array:
+        average = _average(y, weights)
         return jnp.log(average) if self.link == "log" else 1 / average
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
@@ -222,9 +221,9 @@ def _log_or_zero(y: Array) -> Array:
     return jnp.log(jnp.where(y > 0, y, 1))
 
 
-def _average(y: Array, shares: Array) -> Array:
+def _average(y: Array, weights: Array) -> Array:
     rows = y.reshape(len(y), -1)
-    return shares @ jnp.where(shares[:, None] > 0, rows, 0)
+    return weights @ jnp.where(weights[:, None] > 0, rows, 0)
 
 
 def _require_link(link: object, known: tuple[str, ...]) -> None:

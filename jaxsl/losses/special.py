@@ -47,7 +47,8 @@ def _inverse_mills(z: Array) -> Array:
 
 @_inverse_mills.defjvp
 def _inverse_mills_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
-    (z,), (dz,) = primals, tangents
+    (z,) = primals
+    (dz,) = tangents
     ratio = _inverse_mills(z)
     return ratio, -ratio * jnp.where(z < -_far(z), _far_excess(z), z + ratio) * dz
 
@@ -75,7 +76,8 @@ def _log_normal_density(z: Array) -> Array:
 def log_gumbel_cdf(z: Array) -> Array:
     """log(1 - exp(-exp(z))), by its series where the two terms cancel."""
     is_left = z < math.log(0.1)
-    small, large = jnp.exp(jnp.where(is_left, z, -3)), jnp.exp(jnp.where(is_left, 0, z.clip(max=7)))
+    small = jnp.exp(jnp.where(is_left, z, -3))
+    large = jnp.exp(jnp.where(is_left, 0, z.clip(max=7)))
     even = _polynomial(small**2, (0, 1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800))
     return jnp.where(is_left, z - small / 2 + even, jnp.log1p(-jnp.exp(-large)))
 
@@ -92,7 +94,8 @@ def scaled_expm1(rate: Array, z: Array) -> Array:
 def factorial_excess(n: Array) -> Array:
     """log(n!) - (n log n - n), by Stirling's series where the two cancel."""
     is_small = n < (30 if n.dtype == jnp.float64 else 3)
-    small, large = jnp.where(is_small, n, 1), jnp.where(is_small, 30, n)
+    small = jnp.where(is_small, n, 1)
+    large = jnp.where(is_small, 30, n)
     direct = lax.lgamma(small + 1) - small * (jnp.log(jnp.where(small > 0, small, 1)) - 1)
     tail = _polynomial(large**-2, (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)) / large
     return jnp.where(is_small, jnp.where(n > 0, direct, 0), jnp.log(2 * math.pi * large) / 2 + tail)

@@ -9,9 +9,9 @@ from jax import Array
 
 from jaxsl.core.padding import Padding, can_copy, padded_size
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
-from jaxsl.inputs.scoring import Scored, admit_scored
+from jaxsl.inputs.scoring import Scored, prepare_scored
 from jaxsl.runtime.compiling import Padded, compiled_with
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 
 _NEEDS = ("labels", "probabilities", "scores", "mean")
 # A metric is one pass, so more sizes than a fit's can share a program.
@@ -48,7 +48,7 @@ class Metric(Pytree):
                 y, prediction, sample_weight=sample_weight, **dict(self.options) | options
             )
         counts_classes = self.formula.__name__ not in ("accuracy", "error_rate")
-        scored = admit_scored(self.needs, y, prediction, sample_weight, classes, counts_classes)
+        scored = prepare_scored(self.needs, y, prediction, sample_weight, classes, counts_classes)
         return _evaluate(self.using(**options), scored)
 
     def using(self, **options: Any) -> "Metric":
@@ -62,11 +62,11 @@ class Metric(Pytree):
         """On encoded rows. It is NaN if a row that counts has no usable y or prediction."""
         live = scored.weight > 0
         usable = _is_usable(scored.y) & _is_usable(scored.prediction)
-        sound = jnp.all((usable | ~live) & NON_NEGATIVE.contains(scored.weight)) & live.any()
+        is_valid = jnp.all((usable | ~live) & NON_NEGATIVE.contains(scored.weight)) & live.any()
         harmless = functools.partial(_replace_unless, usable & live, jnp.argmax(scored.weight))
         scored = scored.replace(y=harmless(scored.y), prediction=harmless(scored.prediction))
         extra = {} if self.loss is None else {"loss": self.loss}
-        return poison_unless(sound, self.formula(scored, **dict(self.options), **extra))
+        return nan_unless(is_valid, self.formula(scored, **dict(self.options), **extra))
 
     def __repr__(self) -> str:
         return f"Metric({getattr(self.formula, '__name__', self.formula)})"

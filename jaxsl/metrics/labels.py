@@ -57,7 +57,8 @@ def _ratio(scored: Scored, average: str | None, predicted_part: float) -> Array:
     if average not in _AVERAGES:
         raise ValueError(f"average must be one of {_AVERAGES}, not {average!r}.")
     matrix = confusion_matrix.formula(scored)
-    true, predicted = matrix.sum(axis=1), matrix.sum(axis=0)
+    true = matrix.sum(axis=1)
+    predicted = matrix.sum(axis=0)
     ratios = safe_divide(
         jnp.diagonal(matrix), predicted_part * predicted + (1 - predicted_part) * true
     )

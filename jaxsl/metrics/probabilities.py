@@ -47,8 +47,11 @@ def _by_class(scored: Scored) -> Array:
 
 def _area(scores: Array, is_positive: Array, weight: Array) -> Array:
     order = jnp.argsort(scores)
-    scores, is_positive, weight = scores[order], is_positive[order], weight[order] / weight.max()
-    positives, negatives = jnp.where(is_positive, weight, 0), jnp.where(is_positive, 0, weight)
+    scores = scores[order]
+    is_positive = is_positive[order]
+    weight = weight[order] / weight.max()
+    positives = jnp.where(is_positive, weight, 0)
+    negatives = jnp.where(is_positive, 0, weight)
     below = jnp.pad(jnp.cumsum(negatives), (1, 0))
     beaten = sum(below[jnp.searchsorted(scores, scores, side)] for side in ("left", "right")) / 2
     return jnp.sum(positives * beaten) / (positives.sum() * below[-1])

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 
 Code = tuple[tuple[int, ...], ...]
@@ -19,13 +19,13 @@ _BYTES_PER_ENTRY = 32
 
 
 def one_vs_rest(n_classes: int) -> np.ndarray:
-    _require_room("OneVsRest", n_classes, n_classes)
+    _check_memory("OneVsRest", n_classes, n_classes)
     return 2 * np.eye(n_classes, dtype=np.int8) - 1
 
 
 def one_vs_one(n_classes: int) -> np.ndarray:
     """The pairs (0, 1), (0, 2), ..., (1, 2), ..., each with its later class positive."""
-    _require_room("OneVsOne", n_classes, n_classes * (n_classes - 1) // 2)
+    _check_memory("OneVsOne", n_classes, n_classes * (n_classes - 1) // 2)
     earlier, later = np.triu_indices(n_classes, 1)
     identity = np.eye(n_classes, dtype=np.int8)
     return identity[:, later] - identity[:, earlier]
@@ -41,7 +41,7 @@ def error_correcting(n_classes: int) -> np.ndarray:
         splits = itertools.product((-1, 1), repeat=n_classes - 1)
         return np.array([(-1, *split) for split in splits][1:], np.int8).T
     columns = np.arange(1, 1 << (n_classes - 1).bit_length())
-    _require_room("OutputCode", n_classes, len(columns))
+    _check_memory("OutputCode", n_classes, len(columns))
     parity = np.bitwise_count(np.arange(n_classes)[:, None] & columns[None]) % 2
     return 2 * parity.astype(np.int8) - 1
 
@@ -82,14 +82,15 @@ def read_code(given: Any) -> Code:
     return frozen(code)
 
 
-def _require_room(wrapper: str, n_classes: int, n_members: int) -> None:
+def _check_memory(wrapper: str, n_classes: int, n_members: int) -> None:
     work = f"{wrapper} would fit {n_members:,} members, by a {{}} code"
     remedy = "use OneVsRest or LDA" if n_members > n_classes else "use LDA or KNNClassifier"
-    require_room(work, (n_classes, n_members), np.int8, remedy, copies=_BYTES_PER_ENTRY)
+    check_memory(work, (n_classes, n_members), np.int8, remedy, copies=_BYTES_PER_ENTRY)
 
 
 def _opposed(code: np.ndarray) -> np.ndarray:
-    work, shape = "The code would be checked on {} pairs of classes", (len(code), len(code))
-    require_room(work, shape, float, "use LDA or KNNClassifier", copies=3)
+    work = "The code would be checked on {} pairs of classes"
+    shape = (len(code), len(code))
+    check_memory(work, shape, float, "use LDA or KNNClassifier", copies=3)
     one_way = (code > 0).astype(float) @ (code < 0).T
     return one_way + one_way.T

@@ -16,8 +16,7 @@ from jaxsl.losses.base import Loss, unusable_rows
 from jaxsl.models.loss_based import LossBased
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
-from jaxsl.solvers.suitability import guard_kinks, require_served
-from jaxsl.solvers.trees import minimize_tree
+from jaxsl.solvers.dispatch import guard_kinks, minimize_tree, require_served
 
 
 class Differentiable(LossBased):
@@ -76,7 +75,7 @@ class Differentiable(LossBased):
         if isinstance(params, Partial):
             if key is None:
                 raise ValueError("init is a function of a key, so pass key=jax.random.key(0).")
-            params = params(key, data.tamed().dense())
+            params = params(key, data.mask_deleted_rows().dense())
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, data.X.dtype), params)
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
@@ -96,17 +95,18 @@ class Differentiable(LossBased):
         return scores[:, 0] if self.task is Task.BINARY and scores.shape[1:] == (1,) else scores
 
     def objective(self, params: Any, data: Dataset) -> Array:
-        X = data.tamed()
+        X = data.mask_deleted_rows()
         if data.weight is not None:
-            # A deleted row that overflows would poison the gradient from inside `apply`.
+            # A deleted row that overflows would put NaN in the gradient from inside `apply`.
             scores = add_offset(self._scores(lax.stop_gradient(params), X, data), data.offset)
-            unusable = unusable_rows(self.loss, scores, self.target(data), data.shares)
-            X = X.replace(values=replace_rows(unusable, X.values, data.shares))
+            unusable = unusable_rows(self.loss, scores, self.target(data), data.normalised_weights)
+            X = X.replace(values=replace_rows(unusable, X.values, data.normalised_weights))
         squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
         return self.mean_loss(self._scores(params, X, data), data) + self.l2 * squares / 2
 
     def _scores(self, params: Any, X: Columns, data: Dataset) -> Array:
-        scores, expected = self.apply(params, X), (X.shape[0], *self.score_shape(data))
+        scores = self.apply(params, X)
+        expected = (X.shape[0], *self.score_shape(data))
         if scores.shape != expected:
             raise ValueError(
                 f"apply must return scores of shape {expected} for this y and loss, not "

@@ -9,7 +9,7 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model, Solution
 from jaxsl.core.padding import padded_size
 from jaxsl.core.status import Info, Status
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 
 
 class Direct(Model):
@@ -39,8 +39,10 @@ class Direct(Model):
             )
 
 
-def solved(data: Dataset, params: Any, state: Any, sound: Array) -> Solution:
-    """The solution, or NaN and `INVALID_INPUT` unless it is `sound`."""
-    status = jnp.where(sound, Status.CONVERGED.value, Status.INVALID_INPUT.value).astype(jnp.int32)
+def solved(data: Dataset, params: Any, state: Any, is_valid: Array) -> Solution:
+    """The solution, or NaN and `INVALID_INPUT` unless it is `is_valid`."""
+    status = jnp.where(is_valid, Status.CONVERGED.value, Status.INVALID_INPUT.value).astype(
+        jnp.int32
+    )
     zero = jnp.zeros((), data.X.dtype)
-    return poison_unless(sound, Solution(params, Info(status, jnp.int32(0), zero, zero), state))
+    return nan_unless(is_valid, Solution(params, Info(status, jnp.int32(0), zero, zero), state))

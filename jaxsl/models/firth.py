@@ -13,9 +13,9 @@ from jaxsl.losses.base import Loss
 from jaxsl.losses.classification import Logistic
 from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear, LinearParams
-from jaxsl.runtime.limits import require_matrix_room
-from jaxsl.solvers.linear.problem import LinearProblem
-from jaxsl.solvers.trees import minimize_tree
+from jaxsl.runtime.limits import check_matrix_memory
+from jaxsl.solvers.dispatch import minimize_tree
+from jaxsl.solvers.glm.problem import LinearProblem
 
 
 class FirthRegression(Linear):
@@ -41,7 +41,7 @@ class FirthRegression(Linear):
 
     def problem(self, data: Dataset) -> LinearProblem:
         # The prior's derivatives take high powers of every row, deleted ones too.
-        return super().problem(data.replace(X=data.tamed()))
+        return super().problem(data.replace(X=data.mask_deleted_rows()))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         problem = self.problem(data)
@@ -57,7 +57,8 @@ class FirthRegression(Linear):
         return self.solution(problem, data, basis.whitener @ white, info.replace(rank=basis.rank))
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
-        plain, problem = super().objective(params, data), self.problem(data)
+        plain = super().objective(params, data)
+        problem = self.problem(data)
         x = problem.from_user(self.stack(params))
         return plain - _log_prior(problem, _basis(problem), x) / data.total_weight
 
@@ -65,9 +66,10 @@ class FirthRegression(Linear):
 def _basis(problem: LinearProblem) -> Basis:
     if problem.rows.score_shape:
         raise ValueError(f"FirthRegression takes one response, not {problem.rows.n_outputs}.")
-    work, remedy = "FirthRegression would factorise a {} matrix", "use LogisticRegression with l2"
-    require_matrix_room(work, problem.n_parameters, problem.design.dtype, remedy)
-    return find_basis(*lax.stop_gradient((problem.design, problem.shares, problem.ridge)))
+    work = "FirthRegression would factorise a {} matrix"
+    remedy = "use LogisticRegression with l2"
+    check_matrix_memory(work, problem.n_parameters, problem.design.dtype, remedy)
+    return find_basis(*lax.stop_gradient((problem.design, problem.weights, problem.ridge)))
 
 
 def _log_prior(problem: LinearProblem, basis: Basis, x: Array) -> Array:

@@ -17,7 +17,7 @@ from jaxsl.core.status import Info
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener
 from jaxsl.models.direct import Direct
-from jaxsl.runtime.limits import require_matrix_room, require_room, require_row_room
+from jaxsl.runtime.limits import check_matrix_memory, check_memory, check_row_memory
 
 
 class Gaussians(Pytree):
@@ -89,8 +89,9 @@ class GaussianDiscriminant(Direct):
 
     def log_densities(self, params: Any, state: GaussianState | None, X: Columns) -> Array:
         """`log N(x; mean[k], covariance[k])`: (n, K)."""
-        work, shape = "The classes would have {} densities", (X.shape[0], len(params.means))
-        require_row_room(work, shape, X, "pass the rows in batches", varies_with=params)
+        work = "The classes would have {} densities"
+        shape = (X.shape[0], len(params.means))
+        check_row_memory(work, shape, X, "pass the rows in batches", varies_with=params)
         gaussians = self.gaussians(params, state)
         squares = self.squared_distances(gaussians, X.relative_to(gaussians.centre))
         whitener = gaussians.whitener
@@ -103,9 +104,11 @@ class GaussianDiscriminant(Direct):
     ) -> tuple[Array, Array]:
         """Draw rows, and their positions in the classes."""
         # A class is drawn as the best of K random numbers.
-        work, shape = "sample would draw {} numbers", (count, sum(params.means.shape))
-        remedy, dtype = "ask for fewer at a time", params.means.dtype
-        require_room(work, shape, dtype, remedy, copies=2, varies_with=(params, key))
+        work = "sample would draw {} numbers"
+        shape = (count, sum(params.means.shape))
+        remedy = "ask for fewer at a time"
+        dtype = params.means.dtype
+        check_memory(work, shape, dtype, remedy, copies=2, varies_with=(params, key))
         class_key, row_key = jax.random.split(key)
         index = jax.random.categorical(class_key, log_of(params.priors)[None], shape=(count,))
         noise = jax.random.normal(row_key, (count, params.means.shape[1]), params.means.dtype)
@@ -134,7 +137,8 @@ class GaussianDiscriminant(Direct):
     def explain_invalid(
         self, state: GaussianState, info: Info, classes: list[Any] | None
     ) -> str | None:
-        faults, labels = jax.tree.map(np.asarray, state.faults), classes or []
+        faults = jax.tree.map(np.asarray, state.faults)
+        labels = classes or []
         if faults.no_prior:
             return "priors give no probability to any class that has rows."
         if faults.too_light.any():
@@ -161,7 +165,7 @@ class GaussianDiscriminant(Direct):
         """The rows in their classes, with weights of at most one, and the weight of one row."""
         assert data.n_classes is not None
         if not self.diagonal:
-            self.require_room(data.X.shape[1], data.n_classes, data.X.dtype, (self, data))
+            self.check_memory(data.X.shape[1], data.n_classes, data.X.dtype, (self, data))
         weight = data.row_weights
         unit = 1 / lax.stop_gradient(weight.max())
         return Classes.of(data.X.values, data.y, weight * unit, data.n_classes), unit
@@ -169,13 +173,15 @@ class GaussianDiscriminant(Direct):
     def count_covariances(self, n_classes: int) -> int:
         return 1
 
-    def require_room(self, width: int, n_classes: int, dtype: Any, varies_with: Any = ()) -> None:
-        name, count = type(self).__name__, self.count_covariances(n_classes)
+    def check_memory(self, width: int, n_classes: int, dtype: Any, varies_with: Any = ()) -> None:
+        name = type(self).__name__
+        count = self.count_covariances(n_classes)
         work = f"{name} would factorise a {{}} covariance"
-        require_matrix_room(work, width, dtype, "use diagonal=True")
-        work, shape = f"{name} would hold {{}} covariances", (count, width, width)
+        check_matrix_memory(work, width, dtype, "use diagonal=True")
+        work = f"{name} would hold {{}} covariances"
+        shape = (count, width, width)
         remedy = "use diagonal=True, or LDA"
-        require_room(work, shape, dtype, remedy, copies=4, varies_with=varies_with)
+        check_memory(work, shape, dtype, remedy, copies=4, varies_with=varies_with)
 
     def priors_of(self, classes: Classes) -> Array:
         """The given priors or the classes' shares, over the classes that have rows."""

@@ -63,7 +63,8 @@ class LDA(GaussianDiscriminant):
     """
 
     def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:
-        present, priors = classes.total > 0, self.priors_of(classes)
+        present = classes.total > 0
+        priors = self.priors_of(classes)
         divisor = classes.total.sum() - int(self.unbiased) * unit * present.sum(dtype=unit.dtype)
         pooled = classes.pooled_scatter(self.diagonal) / divisor
         target = self.variances(pooled).mean()
@@ -94,7 +95,8 @@ class LDA(GaussianDiscriminant):
         self.require_params(params, LDAParams)
         require_columns(params, X)
         if state is None:
-            rows, level = X.values, params.intercept + X.origin @ params.coef
+            rows = X.values
+            level = params.intercept + X.origin @ params.coef
         else:
             rows = X.relative_to(state.gaussians.centre)
             level = _level(params.priors, params.coef, state.gaussians)
@@ -104,7 +106,8 @@ class LDA(GaussianDiscriminant):
         return find_whitener(params.covariance)
 
     def squared_distances(self, gaussians: Gaussians, centred: Array) -> Array:
-        rows, means = gaussians.whitener.whiten(centred), gaussians.whitener.whiten(gaussians.means)
+        rows = gaussians.whitener.whiten(centred)
+        means = gaussians.whitener.whiten(gaussians.means)
         return lax.map(lambda mean: jnp.sum((rows - mean[None]) ** 2, axis=1), means).T
 
     def coloured(self, params: LDAParams, whitener: Whitener, noise: Array, index: Array) -> Array:
@@ -113,11 +116,14 @@ class LDA(GaussianDiscriminant):
 
 def _as_params(priors: Array, covariance: Array, gaussians: Gaussians) -> LDAParams:
     centre = gaussians.centre.values + gaussians.centre.origin
-    whitener, middle = gaussians.whitener, _middle(gaussians)
+    whitener = gaussians.whitener
+    middle = _middle(gaussians)
     coef = whitener.transposed().whiten(whitener.whiten(gaussians.means - middle[None])).T
-    coef, x0 = jnp.where(gaussians.present[None], coef, 0), None
+    coef = jnp.where(gaussians.present[None], coef, 0)
+    x0 = None
     if len(priors) == 2:
-        coef, gap = coef[:, 1] - coef[:, 0], gaussians.means[1] - gaussians.means[0]
+        coef = coef[:, 1] - coef[:, 0]
+        gap = gaussians.means[1] - gaussians.means[0]
         x0 = centre + (middle - gap * safe_divide(jnp.diff(log_of(priors))[0], coef @ gap))
     intercept = _level(priors, coef, gaussians) - centre @ coef
     return LDAParams(priors, centre[None] + gaussians.means, covariance, coef, intercept, x0)

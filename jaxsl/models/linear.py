@@ -28,15 +28,17 @@ from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.closures import hoisted
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
+from jaxsl.solvers.dispatch import (
+    guard_kinks,
+    require_served,
+    solve_lasso,
+    solve_linear,
+)
+from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm
+from jaxsl.solvers.glm.least_squares import WIDE_COLUMNS
+from jaxsl.solvers.glm.problem import Centring, LinearProblem
+from jaxsl.solvers.glm.rows import RowLoss
 from jaxsl.solvers.implicit import solve_differentiably
-from jaxsl.solvers.lasso.path import along_paths
-from jaxsl.solvers.lasso.problem import LassoProblem, l1_norm
-from jaxsl.solvers.least_squares import WIDE_COLUMNS
-from jaxsl.solvers.linear.feasible import feasible_start
-from jaxsl.solvers.linear.problem import Centring, LinearProblem
-from jaxsl.solvers.linear.room import with_room
-from jaxsl.solvers.linear.rows import RowLoss
-from jaxsl.solvers.suitability import guard_kinks, require_served
 
 
 class LinearParams(Pytree):
@@ -117,7 +119,8 @@ class Linear(LossBased):
         return params.replace(coef=padding.of_columns(params.coef)), state
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
-        shape, dtype = self.score_shape(data), data.X.dtype
+        shape = self.score_shape(data)
+        dtype = data.X.dtype
         return LinearParams(jnp.zeros((data.X.shape[1], *shape), dtype), jnp.zeros(shape, dtype))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
@@ -153,11 +156,11 @@ class Linear(LossBased):
 
         if self.l1 is None:
             guarded = guard_kinks(self.loss, problem)
-            return solve_differentiably(in_chunks(_solve, most), solver, guarded, start)
+            return solve_differentiably(in_chunks(solve_linear, most), solver, guarded, start)
         first = int(self.fit_intercept)
         l1 = _for_each_feature("l1", self.l1, problem.shape[0] - first, problem.design.dtype)
         lasso = LassoProblem(problem, jnp.pad(l1, (first, 0)))
-        x, info = solve_differentiably(in_chunks(_solve_lasso, most), solver, lasso, start)
+        x, info = solve_differentiably(in_chunks(solve_lasso, most), solver, lasso, start)
         return lasso.levelled(x), info
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
@@ -180,19 +183,23 @@ class Linear(LossBased):
 
     def problem(self, data: Dataset) -> LinearProblem:
         """The objective, less any L1 penalty, on centred columns, for solvers and inference."""
-        X, shape = data.X, self.score_shape(data)
+        X = data.X
+        shape = self.score_shape(data)
         if not X.shape[1] + self.fit_intercept:
             raise ValueError(
                 "X has no columns and fit_intercept is False: there is nothing to fit."
             )
-        loss, y, shares = self.loss, self.target(data), data.shares
+        loss = self.loss
+        y = self.target(data)
+        weights = data.normalised_weights
         if isinstance(loss, FunctionLoss):
             loss = FunctionLoss(hoisted(loss.function, y[0], y[0]))
         kind: Any = SparseDesign if isinstance(X, SparseColumns) else Design
-        design, centring = kind(X.values, -X.origin), None
+        design = kind(X.values, -X.origin)
+        centring = None
         if self.fit_intercept:
             # One centre for a whole batch of weights, so that the design stays shared.
-            common = None if data.weight is None else pooled(shares, unless_batched=_witness(X))
+            common = None if data.weight is None else pooled(weights, unless_batched=_witness(X))
             centre = _centre(X, common)
             design = kind(X.values, centre, intercept=True)
             level = jnp.zeros(shape, X.dtype)
@@ -206,9 +213,8 @@ class Linear(LossBased):
             offset = add_offset(jnp.zeros((len(y), *shape), X.dtype), offset).reshape(len(y), -1)
         ridge = jnp.pad(self._l2(data), (int(self.fit_intercept), 0))
         rows = RowLoss(loss, shape)
-        return with_room(
-            LinearProblem(design, rows, y, shares, offset, ridge, centring, data.valid)
-        )
+        problem = LinearProblem(design, rows, y, weights, offset, ridge, centring, data.valid)
+        return problem.with_block_size()
 
     def stack(self, params: LinearParams) -> Array:
         """The parameters as one (columns, K) matrix, with any intercept first."""
@@ -261,19 +267,10 @@ def _witness(X: Columns) -> Array:
     return X.values.by_row.values if isinstance(X, SparseColumns) else X.values
 
 
-def _centre(X: Columns, shares: Array | None) -> Array:
+def _centre(X: Columns, weights: Array | None) -> Array:
     if isinstance(X, SparseColumns):
-        return X.values.spread(typical_row(X.values.filled, shares))
-    return typical_row(X.values, shares)
-
-
-def _solve(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-    return solver.solve_linear(problem, feasible_start(problem, start))
-
-
-@along_paths
-def _solve_lasso(solver: Auto, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
-    return solver.solve_lasso(problem, feasible_start(problem.smooth, start))
+        return X.values.spread(typical_row(X.values.filled, weights))
+    return typical_row(X.values, weights)
 
 
 def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp.dtype) -> Array:

@@ -19,8 +19,8 @@ from jaxsl.linalg.local_polynomial import count_terms, polynomial_at
 from jaxsl.linalg.order import median, radii_on_line, ranked, trimmed_deviation
 from jaxsl.models.direct import Direct, solved
 from jaxsl.models.memory import Memory
-from jaxsl.runtime.limits import require_room
-from jaxsl.runtime.precision import epsilon, poison_unless, safe_divide
+from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 from jaxsl.runtime.tiles import map_rows, tile_size
 
 _TILE_ELEMENTS = 2**19
@@ -112,8 +112,8 @@ class LocalRegression(Direct):
         params = LocalParams(rows, scale, None)
         if self.robust_iterations:
             params = self._made_robust(params)
-        sound = jnp.array(True) if self.span is None else self._neighbours(rows) >= 1
-        return solved(data, params, None, sound)
+        is_valid = jnp.array(True) if self.span is None else self._neighbours(rows) >= 1
+        return solved(data, params, None, is_valid)
 
     def apply(self, params: LocalParams, X: Columns) -> Array:
         self.require_params(params, LocalParams)
@@ -141,7 +141,8 @@ class LocalRegression(Direct):
         assert self.span is not None
         order = jnp.argsort(table.inputs[0])
         table = jax.tree.map(lambda column: column[..., order], table)
-        places, at = table.inputs[0], queries[:, 0]
+        places = table.inputs[0]
+        at = queries[:, 0]
         radii = radii_on_line(places, table.weight, self._neighbours(params.rows), at)
         reach = radii * jnp.maximum(self.span, 1) + 4 * epsilon(at) * (radii + jnp.abs(at))
         starts = jnp.searchsorted(places, at - reach)
@@ -169,13 +170,14 @@ class LocalRegression(Direct):
             robust = weight * table.robustness
             weight = jnp.where(robust.max() > 0, robust, weight)
         value = polynomial_at(query, table.inputs, table.outputs, weight, self.degree)
-        return poison_unless(jnp.isfinite(query).all() & (weight.max() > 0), value)
+        return nan_unless(jnp.isfinite(query).all() & (weight.max() > 0), value)
 
     def _kernel(
         self, params: LocalParams, table: _Table, query: Array, radius: Array | None
     ) -> Array:
         scale = params.scale if self.bandwidth is None else params.scale * self.bandwidth
-        moves, live = (table.inputs - query[:, None]) / scale[:, None], table.weight > 0
+        moves = (table.inputs - query[:, None]) / scale[:, None]
+        live = table.weight > 0
         if self.span is None:
             return _gaussian(_squared_lengths(moves), live)
         # A span has no units, so choose some in which squares neither overflow nor underflow.
@@ -194,11 +196,9 @@ class LocalRegression(Direct):
     def _tile(self, table: _Table, n_queries: int, n_rows: int) -> int:
         n_inputs = len(table.inputs)
         width = count_terms(n_inputs, self.degree) + n_inputs + len(table.outputs)
-        work, remedy = (
-            "Each local fit would have {} terms",
-            "lower the degree, or use fewer columns",
-        )
-        require_room(work, (n_rows, width), table.inputs.dtype, remedy, copies=3)
+        work = "Each local fit would have {} terms"
+        remedy = "lower the degree, or use fewer columns"
+        check_memory(work, (n_rows, width), table.inputs.dtype, remedy, copies=3)
         return tile_size(n_queries, n_rows * width, _TILE_ELEMENTS)
 
     def _neighbours(self, rows: Memory) -> Array:

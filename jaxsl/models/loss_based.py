@@ -49,4 +49,6 @@ class LossBased(Model):
         return self.loss.target(data.y, data.X.dtype)
 
     def mean_loss(self, scores: Array, data: Dataset) -> Array:
-        return mean_loss(self.loss, add_offset(scores, data.offset), self.target(data), data.shares)
+        return mean_loss(
+            self.loss, add_offset(scores, data.offset), self.target(data), data.normalised_weights
+        )

@@ -21,7 +21,7 @@ class Memory(Pytree):
     @classmethod
     def of(cls, data: Dataset) -> Self:
         y = jnp.where(jnp.isfinite(data.y), data.y, 0)
-        return cls(data.tamed(), y, data.row_weights)
+        return cls(data.mask_deleted_rows(), y, data.row_weights)
 
     def padded(self, padding: Padding) -> Self:
         X = self.X.replace(values=padding.of_rows(self.X.values))

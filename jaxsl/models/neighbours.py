@@ -19,7 +19,7 @@ from jaxsl.distances.base import Distance, as_distance
 from jaxsl.distances.vector import Euclidean
 from jaxsl.models.direct import Direct, solved
 from jaxsl.models.memory import Memory
-from jaxsl.runtime.precision import epsilon, poison_unless
+from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.search.nearest import Catalogue, Neighbors
 
 _WEIGHTS = ("uniform", "distance", "similarity", "kernel")
@@ -86,15 +86,17 @@ class KNN(Direct):
     def learn(self, data: Dataset) -> Solution:
         self._require_rows(self.k, len(data.y))
         rows = Memory.of(data)
-        values, live = self._coordinates(rows), rows.weight > 0
-        distance, sketches = self.distance.prepared(values, rows.weight), None
+        values = self._coordinates(rows)
+        live = rows.weight > 0
+        distance = self.distance.prepared(values, rows.weight)
+        sketches = None
         if self.shortlist or self.distance.shortlist:
             sketches = distance.embed(lax.stop_gradient(values), jnp.zeros_like(values[0]))
-        sound = (live.sum() >= self.k) & jnp.all(distance.is_measurable(values) | ~live)
-        sound &= distance.is_sound()
+        is_valid = (live.sum() >= self.k) & jnp.all(distance.is_measurable(values) | ~live)
+        is_valid &= distance.is_sound()
         params = KNNParams(rows, distance, sketches, data.n_classes)
         # The count outlasts the NaN that replaces the weights of an invalid fit.
-        return solved(data, params, live.sum(dtype=jnp.int32), sound)
+        return solved(data, params, live.sum(dtype=jnp.int32), is_valid)
 
     def explain_invalid(self, state: Array, info: Info, classes: list[Any] | None) -> str | None:
         if state < self.k:
@@ -115,7 +117,7 @@ class KNN(Direct):
         """Predict from the first k of the neighbours found, so that one search serves every k."""
         raise NotImplementedError
 
-    def shares(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
+    def votes(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
         """Each neighbour's part in the prediction, summing to one over the first k."""
         counts = jnp.arange(found.index.shape[1], dtype=jnp.int32)[None] < k
         weight = jnp.where(counts, params.rows.weight[found.index], 0)
@@ -143,7 +145,7 @@ class KNN(Direct):
             length = max(length, k if self.shortlist else 2 * k)
             found = catalogue.reranked(queries, k, length, labels)
         enough = live.sum() >= k
-        return Neighbors(jnp.where(enough, found.index, -1), poison_unless(enough, found.distance))
+        return Neighbors(jnp.where(enough, found.index, -1), nan_unless(enough, found.distance))
 
     def _coordinates(self, rows: Memory) -> Array:
         return rows.X.values if self.distance.ignores_origin else self.distance.coordinates(rows.X)
@@ -160,10 +162,8 @@ class KNN(Direct):
             return self.distance.similarity(distances)
         if self.bandwidth is not None:
             # Relative to the nearest row's, the kernel cannot underflow in every row.
-            beyond, across = (
-                (distances - nearest) / self.bandwidth,
-                (distances + nearest) / self.bandwidth,
-            )
+            beyond = (distances - nearest) / self.bandwidth
+            across = (distances + nearest) / self.bandwidth
             return jnp.exp(-beyond * across / 2)
         return jnp.ones_like(distances)
 
@@ -203,8 +203,9 @@ class KNNClassifier(KNN):
 
     def scores_from(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
         assert params.n_classes is not None
-        labels, shares = params.rows.y[found.index].astype(jnp.int32), self.shares(params, found, k)
-        return jax.vmap(_vote, (0, 0, None))(labels, shares, params.n_classes)
+        labels = params.rows.y[found.index].astype(jnp.int32)
+        weights = self.votes(params, found, k)
+        return jax.vmap(_vote, (0, 0, None))(labels, weights, params.n_classes)
 
     def probabilities(self, scores: Array) -> Array:
         return scores
@@ -227,12 +228,12 @@ class KNNRegressor(KNN):
         return self.scores_from(params, self._search(params, X, self.k), self.k)
 
     def scores_from(self, params: KNNParams, found: Neighbors, k: int | Array) -> Array:
-        shares = self.shares(params, found, k)
-        return jnp.einsum("nk,nk...->n...", shares, params.rows.y[found.index])
+        weights = self.votes(params, found, k)
+        return jnp.einsum("nk,nk...->n...", weights, params.rows.y[found.index])
 
 
-def _vote(labels: Array, shares: Array, n_classes: int) -> Array:
-    totals = jax.ops.segment_sum(shares, labels, n_classes)
+def _vote(labels: Array, weights: Array, n_classes: int) -> Array:
+    totals = jax.ops.segment_sum(weights, labels, n_classes)
     totals /= totals.sum()
     fixed = lax.stop_gradient(totals)
     # Equal votes may differ by the rounding of their sums.

@@ -62,5 +62,5 @@ class OneVsRest(Reduction):
         total = claims.sum(axis=1, keepdims=True)
         # Far from every class, each member's probability underflows.
         underflows = total < tiny(total) ** 0.5
-        shares = claims / jnp.where(underflows, 1, total)
-        return jnp.where(underflows, jax.nn.softmax(scores, axis=1), shares)
+        weights = claims / jnp.where(underflows, 1, total)
+        return jnp.where(underflows, jax.nn.softmax(scores, axis=1), weights)

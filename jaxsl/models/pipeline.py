@@ -11,10 +11,9 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import Domain, Pytree
-from jaxsl.core.status import Info, Status
+from jaxsl.core.status import Info, Status, first_status
 from jaxsl.features.base import Transform
-from jaxsl.runtime.precision import poison_unless
-from jaxsl.solvers.loop import first_status
+from jaxsl.runtime.precision import nan_unless
 
 
 class PipelineParams(Pytree):
@@ -83,7 +82,7 @@ class Pipeline(Model):
         features = self.features(learned, data)
         start = init.model if isinstance(init, PipelineParams) else init
         params, info, state = self.model.fit(features, start, key)
-        params, state = poison_unless(features.valid, (params, state))
+        params, state = nan_unless(features.valid, (params, state))
         status = first_status((~features.valid, Status.NONFINITE), otherwise=info.status)
         return Solution(PipelineParams(learned, params), info.replace(status=status), state)
 
@@ -95,7 +94,7 @@ class Pipeline(Model):
 
     def objective(self, params: PipelineParams, data: Dataset) -> Array:
         features = self.features(params.transforms, data)
-        return poison_unless(features.valid, self.model.objective(params.model, features))
+        return nan_unless(features.valid, self.model.objective(params.model, features))
 
     def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
         return self.model.explain_invalid(state, info, classes)
@@ -120,8 +119,8 @@ class Pipeline(Model):
 
     def features(self, learned: tuple[Any, ...], data: Dataset) -> Dataset:
         """The training rows as the model sees them; not valid if a live row overflows."""
-        X = self.transform(learned, data.tamed())
-        finite = jnp.isfinite(X.dense()).all(axis=1) | (data.shares == 0)
+        X = self.transform(learned, data.mask_deleted_rows())
+        finite = jnp.isfinite(X.dense()).all(axis=1) | (data.normalised_weights == 0)
         return data.replace(X=X, valid=data.valid & finite.all())
 
     def _learn(self, data: Dataset, key: Array | None) -> tuple[tuple[Any, ...], Array | None]:
@@ -129,8 +128,8 @@ class Pipeline(Model):
         *keys, model_key = [None] * count if key is None else jax.random.split(key, count)
         learned = []
         for step, step_key in zip(self.transforms, keys, strict=True):
-            X = data.tamed()
-            learned.append(step.learn(X, data.shares, step_key))
+            X = data.mask_deleted_rows()
+            learned.append(step.learn(X, data.normalised_weights, step_key))
             data = data.replace(X=step.apply(learned[-1], X))
         return tuple(learned), model_key
 

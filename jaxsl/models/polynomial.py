@@ -9,7 +9,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.padding import padded_size
 from jaxsl.core.pytree import Pytree, require_count, static
-from jaxsl.core.status import Info, Status
+from jaxsl.core.status import Info, Status, first_status
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
@@ -17,9 +17,8 @@ from jaxsl.linalg.newton_form import NewtonBasis
 from jaxsl.losses.base import mean_loss
 from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import LinearParams
-from jaxsl.runtime.limits import require_matrix_room
+from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import safe_divide
-from jaxsl.solvers.loop import first_status
 
 _CORRECTIONS = 3
 
@@ -79,16 +78,23 @@ class PolynomialRegression(Model):
                 f"degree must be below the number of rows, {len(data.y)}, not {self.degree}."
             )
         work = "PolynomialRegression would factorise a {} matrix"
-        require_matrix_room(work, self.degree + 1, data.X.dtype, "lower the degree")
-        x, shares = data.tamed().values[:, 0], data.shares
-        basis = NewtonBasis.on(x, shares, self.degree)
-        columns, target = basis.columns(x), exact_response(data)
-        wild = (shares == 0) & ~(jnp.abs(jnp.hstack([columns.high, target.high])) < 1e9).all(axis=1)
+        check_matrix_memory(work, self.degree + 1, data.X.dtype, "lower the degree")
+        x = data.mask_deleted_rows().values[:, 0]
+        weights = data.normalised_weights
+        basis = NewtonBasis.on(x, weights, self.degree)
+        columns = basis.columns(x)
+        target = exact_response(data)
+        overflows = (weights == 0) & ~(jnp.abs(jnp.hstack([columns.high, target.high])) < 1e9).all(
+            axis=1
+        )
         columns, target = (
-            Doubled(replace_rows(wild, part.high, shares), replace_rows(wild, part.low, shares))
+            Doubled(
+                replace_rows(overflows, part.high, weights),
+                replace_rows(overflows, part.low, weights),
+            )
             for part in (columns, target)
         )
-        coef, value, change, rank = _least_squares(columns, target, shares)
+        coef, value, change, rank = _least_squares(columns, target, weights)
         powers = basis.to_powers(coef, data.X.origin[0]).reshape(-1, *data.y.shape[1:])
         status = first_status((jnp.isfinite(value), Status.CONVERGED), otherwise=Status.NONFINITE)
         info = Info(status, jnp.int32(_CORRECTIONS), value, change, rank=rank)
@@ -113,8 +119,8 @@ class PolynomialRegression(Model):
         return scores.reshape(len(scores), *params.intercept.shape)
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
-        scores = add_offset(self.apply(params, data.tamed()), data.offset)
-        return mean_loss(Squared(), scores, data.y, data.shares)
+        scores = add_offset(self.apply(params, data.mask_deleted_rows()), data.offset)
+        return mean_loss(Squared(), scores, data.y, data.normalised_weights)
 
 
 def exact_response(data: Dataset) -> Doubled:
@@ -125,13 +131,14 @@ def exact_response(data: Dataset) -> Doubled:
 
 
 def _least_squares(
-    columns: Doubled, y: Doubled, shares: Array
+    columns: Doubled, y: Doubled, weights: Array
 ) -> tuple[Doubled, Array, Array, Array]:
     """Coefficients in doubled precision, which the conversion to powers needs."""
-    design, no_ridge = Design(columns.high), jnp.zeros(columns.high.shape[1], shares.dtype)
-    basis = find_basis(*lax.stop_gradient((design, shares, no_ridge)))
+    design = Design(columns.high)
+    no_ridge = jnp.zeros(columns.high.shape[1], weights.dtype)
+    basis = find_basis(*lax.stop_gradient((design, weights, no_ridge)))
     # The identity but for rounding. Solving with it makes the steps differentiable.
-    gram = design.replace(basis=basis.whitener).gram(shares) + basis.white_penalty(no_ridge)
+    gram = design.replace(basis=basis.whitener).gram(weights) + basis.white_penalty(no_ridge)
     inverse = basis.whitener @ jnp.linalg.solve(gram, basis.whitener.T)
 
     def residuals(coef: Doubled) -> Doubled:
@@ -139,11 +146,13 @@ def _least_squares(
 
     def correct(coef: Doubled, _: None) -> tuple[Doubled, tuple[Array, Array]]:
         residual = residuals(coef)
-        pull = (columns[:, :, None] * (residual * Doubled.of(shares[:, None]))[:, None]).sum(axis=0)
+        pull = (columns[:, :, None] * (residual * Doubled.of(weights[:, None]))[:, None]).sum(
+            axis=0
+        )
         step = inverse @ pull.high
-        return coef + Doubled.of(step), (shares @ jnp.sum(residual.high**2, axis=1) / 2, step)
+        return coef + Doubled.of(step), (weights @ jnp.sum(residual.high**2, axis=1) / 2, step)
 
-    start = Doubled.of(jnp.zeros((design.n_columns, y.high.shape[1]), shares.dtype))
+    start = Doubled.of(jnp.zeros((design.n_columns, y.high.shape[1]), weights.dtype))
     coef, (values, steps) = lax.scan(correct, start, length=_CORRECTIONS)
     change = safe_divide(jnp.abs(steps[-1]).max(), jnp.abs(coef.high).max())
     return coef, values[-1], lax.stop_gradient(change), basis.rank

@@ -50,7 +50,8 @@ class QDA(GaussianDiscriminant):
     """
 
     def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:
-        present, priors = classes.total > 0, self.priors_of(classes)
+        present = classes.total > 0
+        priors = self.priors_of(classes)
         divisors = jnp.where(present, classes.total - int(self.unbiased) * unit, 1)
         scatters = classes.scatters(self.diagonal)
         pooled = self.variances(scatters).sum(axis=0) / divisors.sum(where=present)

@@ -11,12 +11,11 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import FINITE, Pytree, static
-from jaxsl.core.status import Info, Status
+from jaxsl.core.status import Info, Status, first_status
 from jaxsl.models import codes
 from jaxsl.models.members import Bases, as_scores, map_members, member_of, stacked
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import safe_divide
-from jaxsl.solvers.loop import first_status
 
 _WORST_FIRST = (
     Status.INVALID_INPUT,
@@ -102,10 +101,13 @@ class Reduction(Model):
         member = int(np.argmax(np.asarray(info.members.status) == Status.INVALID_INPUT))
         own_info = member_of(info.members, member)
         if isinstance(self.base, tuple):
-            base, own_state = self.base[member], state[member]
+            base = self.base[member]
+            own_state = state[member]
         else:
-            base, own_state = self.base, member_of(state, member)
-        labels, code = np.array(classes, object), self.code_for(len(classes or ()))[:, member]
+            base = self.base
+            own_state = member_of(state, member)
+        labels = np.array(classes, object)
+        code = self.code_for(len(classes or ()))[:, member]
         sides = [labels[code == side].tolist() for side in (-1, 1)]
         return base.explain_invalid(own_state, own_info, [s if s[1:] else s[0] for s in sides])
 
@@ -160,7 +162,7 @@ class Reduction(Model):
             return as_scores(base.apply_fitted(params, state, X))
 
         _require_params(params)
-        self._require_room(X, params.code, "pass the rows in batches")
+        self._check_memory(X, params.code, "pass the rows in batches")
         scores = self._gathered(map_members(score, self.base, None, params.members, state)).T
         has_say = _two_sided(params.code, params.present)[None]
         code = jnp.asarray(params.code, scores.dtype)
@@ -176,7 +178,7 @@ class Reduction(Model):
     def _map(self, function: Any, data: Dataset, params: Any, key: Array | None) -> Any:
         """`function(base, its data, its params, its key)` for each member. All of them share X."""
         code = self.code_for(data.n_classes or 0)
-        self._require_room(data.X, code, "use fewer rows, or SoftmaxRegression or LDA")
+        self._check_memory(data.X, code, "use fewer rows, or SoftmaxRegression or LDA")
         # A member with one side empty has nothing to learn, and some bases would fail on it.
         usable = _two_sided(code, _present(data))
         sides = jnp.where(usable[:, None], code.T, jnp.asarray(code.T)[usable.argmax()][None])
@@ -189,9 +191,9 @@ class Reduction(Model):
 
         return map_members(on_member, self.base, (sides, self.member_offsets(data), keys), params)
 
-    def _require_room(self, X: Columns, code: np.ndarray, remedy: str) -> None:
+    def _check_memory(self, X: Columns, code: np.ndarray, remedy: str) -> None:
         work = f"{type(self).__name__} would hold {{}} numbers, one for each row and member"
-        require_row_room(work, (X.shape[0], code.shape[1]), X, remedy, copies=3)
+        check_row_memory(work, (X.shape[0], code.shape[1]), X, remedy, copies=3)
 
     def _gathered(self, results: Any) -> Array:
         return jnp.stack(results) if isinstance(self.base, tuple) else results
@@ -220,7 +222,8 @@ def agreement(scores: Array, code: Array) -> Array:
 
 
 def _member_data(base: Model, data: Dataset, sides: Array, sees_all: np.bool_) -> Dataset:
-    side, dtype = sides[data.y], data.X.dtype
+    side = sides[data.y]
+    dtype = data.X.dtype
     if not sees_all:
         weight = data.row_weights
         data = data.replace(weight=jnp.where(side == 0, 0, weight))

@@ -69,15 +69,17 @@ def broken(rows: np.ndarray) -> np.ndarray:
 
 def dots(count: int) -> dict[str, Any]:
     """A scatter's style: smaller and fainter as it gets crowded."""
-    size, alpha = float(np.clip(400 / count**0.6, 6, 30)), float(np.clip(3000 / count, 0.3, 1))
+    size = float(np.clip(400 / count**0.6, 6, 30))
+    alpha = float(np.clip(3000 / count, 0.3, 1))
     return {"s": size, "alpha": alpha, "linewidths": 0, "rasterized": count > 5000}
 
 
 def padded(points: np.ndarray, margin: float) -> np.ndarray:
     """(columns, 2) limits around rows of points."""
-    low, high = points.min(axis=0), points.max(axis=0)
-    room = np.where(high > low, margin * (high - low), np.maximum(0.5, margin * np.abs(low)))
-    return np.stack([low - room, high + room], axis=1)
+    low = points.min(axis=0)
+    high = points.max(axis=0)
+    border = np.where(high > low, margin * (high - low), np.maximum(0.5, margin * np.abs(low)))
+    return np.stack([low - border, high + border], axis=1)
 
 
 def plane(limits: Any, resolution: int) -> np.ndarray:

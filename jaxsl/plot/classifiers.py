@@ -10,7 +10,7 @@ from jaxsl.api.prediction import decision_function, predict_index, predict_proba
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
 from jaxsl.plot.canvas import GUIDE, axes_for, caption, literal, with_legend
-from jaxsl.plot.door import Rows, read_rows, require_one
+from jaxsl.plot.inputs import Rows, read_rows, require_one
 
 _MAX_ANNOTATED = 20
 _MAX_TICKS = 40
@@ -63,7 +63,7 @@ def calibration(
     for name, chances, is_member in _against_the_rest(result, rows):
         ax.plot(*_binned(chances, is_member, rows.weight, bins), ".-", label=caption(label, name))
     classes = np.asarray(result.classes).tolist()
-    whose = f" of {literal(classes[1])}" * (len(classes) == 2)
+    whose = f" of {literal(classes[1])}" if len(classes) == 2 else ""
     ax.set(xlabel=f"predicted probability{whose}", ylabel="observed share", aspect="equal")
     return with_legend(ax, loc="upper left")
 
@@ -90,7 +90,8 @@ def confusion_matrix(
     if normalize:
         cells /= np.where(cells.any(axis=1), cells.sum(axis=1), 1)[:, None]
 
-    ax, ticks = axes_for(ax), slice(None, None, -(-len(names) // _MAX_TICKS))
+    ax = axes_for(ax)
+    ticks = slice(None, None, -(-len(names) // _MAX_TICKS))
     image = ax.imshow(cells, cmap="Blues", vmin=0)
     if len(names) <= _MAX_ANNOTATED:
         _annotate(ax, cells, normalize)
@@ -121,7 +122,8 @@ def _ranking(result: Fit, X: Any, offset: Any) -> np.ndarray:
 
 def _against_the_rest(result: Fit, rows: Rows) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
     """Each class's name, values and members. Of two classes, the later alone, with no name."""
-    classes, values = np.asarray(result.classes).tolist(), rows.values.reshape(len(rows.y), -1)
+    classes = np.asarray(result.classes).tolist()
+    values = rows.values.reshape(len(rows.y), -1)
     if len(classes) == 2:
         yield None, values[:, -1], rows.y == 1
     else:

@@ -15,7 +15,7 @@ from jaxsl.inference.view import served_model
 from jaxsl.inputs.queries import require_fit
 from jaxsl.models.pipeline import innermost
 from jaxsl.plot.canvas import GUIDE, axes_for, caption, dots, literal, with_legend
-from jaxsl.plot.door import fit_names, rate_offset, read_inputs, read_rows, require_one
+from jaxsl.plot.inputs import fit_names, rate_offset, read_inputs, read_rows, require_one
 from jaxsl.reports.fits import class_names
 
 _BANDS = {"confidence": confidence_interval, "prediction": prediction_interval}
@@ -49,7 +49,8 @@ def fitted_curve(
     options |= {"level": level, "sample_weight": sample_weight, "new_offset": rate_offset(result)}
     interval = _BANDS[band](result, X, y, grid, **options) if band else None
 
-    ax, classes = axes_for(ax, len(curves)), class_names(result._labels)
+    ax = axes_for(ax, len(curves))
+    classes = class_names(result._labels)
     if classes is None or len(classes) == 2:
         for response in rows.y.reshape(len(rows.y), -1).T:
             ax.scatter(rows.values[:, 0], response, color="0.45", **dots(len(rows.y)))

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from jaxsl.core.fit import Fit
 from jaxsl.core.status import History, Info
 from jaxsl.plot.canvas import axes_for, caption, literal, padded, plane, with_legend
-from jaxsl.plot.door import fit_names
+from jaxsl.plot.inputs import fit_names
 from jaxsl.reports.terms import entries_of
 
 Runs = Fit | Info | Mapping[str, Fit | Info]
@@ -45,7 +45,8 @@ def convergence(runs: Runs, *, minimum: float | None = None, ax: Axes | None = N
     ax = axes_for(ax, len(each))
     for label, history in each:
         heights = np.maximum(history.objective.astype(float) - least, floor)
-        ax.semilogy(np.minimum(heights, 1e100), marker="." * (len(heights) <= 100), label=label)
+        marker = "." if len(heights) <= 100 else ""
+        ax.semilogy(np.minimum(heights, 1e100), marker=marker, label=label)
     starts = np.array([run.history.objective[0] for run in each], float) - least
     if excess.max(initial=0) > (top := _FAR * np.nanmax([floor, *starts])):
         ax.set_ylim(max(floor, excess.min()) / 3, top)
@@ -83,7 +84,8 @@ def solver_steps(
     grid = plane(limits, _RESOLUTION)
     heights = _heights(fun, args, _best_end(each), pair, grid)
 
-    ax, reach = axes_for(ax, len(each)), _FAR * np.abs(grid).max()
+    ax = axes_for(ax, len(each))
+    reach = _FAR * np.abs(grid).max()
     levels = np.quantile(heights[np.isfinite(heights)], np.linspace(0.04, 0.98, 16) ** 2)
     ax.contour(*grid.transpose(2, 0, 1), heights, np.unique(levels), **_CONTOURS)
     for run, iterates in zip(each, steps, strict=True):
@@ -117,7 +119,7 @@ def _unbatched(label: Any, result: Any) -> list[_Run]:
         return jax.tree.map(lambda rows: rows[at][: info.n_iter[at] + 1], info.history)
 
     places = list(np.ndindex(info.status.shape))
-    numbered = [f"run {index}" * bool(at) for index, at in enumerate(places)]
+    numbered = [f"run {index}" if at else "" for index, at in enumerate(places)]
     names = fit_names(result) if isinstance(result, Fit) else numbered
     return [_Run(caption(label, name), taken(at)) for name, at in zip(names, places, strict=True)]
 
@@ -126,7 +128,8 @@ def _pair(steps: list[np.ndarray], coordinates: tuple[int, int] | None) -> list[
     if len({iterates.shape[1] for iterates in steps}) > 1:
         raise ValueError("The runs have different numbers of parameters; draw them apart.")
     every = np.vstack(steps)
-    count, moving = every.shape[1], np.flatnonzero((every != every[:1]).any(axis=0)).tolist()
+    count = every.shape[1]
+    moving = np.flatnonzero((every != every[:1]).any(axis=0)).tolist()
     pair = list(coordinates) if coordinates is not None else [0, 1] if count == 2 else moving
     if len(pair) != 2 or len(set(pair) & set(range(count))) != 2:
         raise ValueError(

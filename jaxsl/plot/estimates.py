@@ -10,7 +10,7 @@ from jaxsl.core.pytree import require_count
 from jaxsl.inference.table import Summary
 from jaxsl.inputs.queries import require_fit
 from jaxsl.plot.canvas import GUIDE, axes_for, broken, caption, literal, scale_for, with_legend
-from jaxsl.plot.door import require_one
+from jaxsl.plot.inputs import require_one
 from jaxsl.reports.terms import Terms
 
 
@@ -33,7 +33,8 @@ def coefficients(
     first = int(terms.names[0] == "intercept" and not intercept)
     shown = first + np.sort(_largest(terms.values[first:], limit))
 
-    ax, scores = axes_for(ax, len(terms.scores)), terms.scores or (None,)
+    ax = axes_for(ax, len(terms.scores))
+    scores = terms.scores or (None,)
     ax.axvline(0, **GUIDE)
     for k, score in enumerate(scores):
         places = np.arange(len(shown)) + 0.7 * ((k + 0.5) / len(scores) - 0.5)
@@ -59,12 +60,15 @@ def penalty_path(
     """
     require_fit(results)
     require_count("limit", limit, least=0)
-    terms, (over, x) = _coefficients_of("penalty_path", results), _penalties(results, over)
+    terms = _coefficients_of("penalty_path", results)
+    over, x = _penalties(results, over)
     order = np.argsort(x)
     paths = terms.values[order, 1:].reshape(len(x), -1).T
-    named, scores = np.sort(_largest(paths, limit)), terms.scores or (None,)
+    named = np.sort(_largest(paths, limit))
+    scores = terms.scores or (None,)
 
-    ax, x = axes_for(ax, len(named)), x[order]
+    ax = axes_for(ax, len(named))
+    x = x[order]
     ax.axhline(0, **GUIDE)
     rest = np.delete(paths, named, axis=0)
     ax.plot(broken(np.broadcast_to(x, rest.shape)), broken(rest), color="0.8", linewidth=0.7)

@@ -11,7 +11,7 @@ from jaxsl.api.prediction import decision_function, predict_index
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
 from jaxsl.plot.canvas import axes_for, colours, dots, literal, padded, plane, with_legend
-from jaxsl.plot.door import rate_offset, read_inputs, read_rows, require_one
+from jaxsl.plot.inputs import rate_offset, read_inputs, read_rows, require_one
 
 
 def decision_regions(
@@ -38,11 +38,13 @@ def decision_regions(
     require_count("resolution", resolution, least=2)
     rows = read_rows(read_inputs, result, X, y, sample_weight, plot="decision_regions", n_columns=2)
     grid = plane(padded(rows.values, 0.08) if limits is None else limits, resolution)
-    points, offset = grid.reshape(-1, 2), rate_offset(result)
+    points = grid.reshape(-1, 2)
+    offset = rate_offset(result)
     index = np.asarray(predict_index(result, points, offset=offset))
     classes = np.asarray(result.classes).tolist()
 
-    ax, palette = axes_for(ax), colours(len(classes))
+    ax = axes_for(ax)
+    palette = colours(len(classes))
     _shade(ax, grid, index, palette)
     if len(levels):
         heights = of(result, points) if of else decision_function(result, points, offset=offset)

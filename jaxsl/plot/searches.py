@@ -26,12 +26,15 @@ def cv_curve(
     if over not in settings:
         raise ValueError(f"over must be one of the grid's names, {list(settings)}, not {over!r}.")
 
-    values, curves = settings.pop(over), collections.defaultdict(list)
+    values = settings.pop(over)
+    curves = collections.defaultdict(list)
     for index in range(len(values)):
         curves[settings_text({name: settings[name][index] for name in settings})].append(index)
 
     ax = axes_for(ax, len(curves))
-    x, mean, error = _placed(ax, values), search.mean, search.standard_error
+    x = _placed(ax, values)
+    mean = search.mean
+    error = search.standard_error
     for name, members in curves.items():
         at = sorted(members, key=lambda index: x[index])
         ax.errorbar(
@@ -39,7 +42,7 @@ def cv_curve(
         )
     _mark(ax, search, x, caption(label, f"chosen: {settings_text(search.candidates[search.best])}"))
     ax.set(xlabel=literal(over), ylabel=literal(f"held-out {search.metric.replace('_', ' ')}"))
-    # A curve bends away from its best point, which leaves room on the other side.
+    # A curve bends away from its best point, which leaves space on the other side.
     return with_legend(
         ax, loc=f"{'upper' if mean[search.best] < np.nanmean(mean) else 'lower'} center"
     )

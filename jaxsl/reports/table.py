@@ -37,7 +37,7 @@ class Table(NamedTuple):
 
     def html(self) -> str:
         def paragraph(lines: Sequence[str]) -> str:
-            return f"<p>{'<br>'.join(map(html.escape, _lines(lines)))}</p>" * bool(lines)
+            return f"<p>{'<br>'.join(map(html.escape, _lines(lines)))}</p>" if lines else ""
 
         body = "".join(self._html_row(row, "td") for row in self.rows)
         table = f"<thead>{self._html_row(self.headings, 'th')}</thead><tbody>{body}</tbody>"
@@ -70,7 +70,9 @@ def sampled(
     rows: list[Sequence[Any]] = []
     chosen = sorted({*range(limit // 3), *keep, *range(count - limit // 6, count)})
     for previous, index in itertools.pairwise([-1, *chosen]):
-        rows += [[f"{GAP} {index - previous - 1:,} more"]] * (index > previous + 1) + [row(index)]
+        if index > previous + 1:
+            rows.append([f"{GAP} {index - previous - 1:,} more"])
+        rows.append(row(index))
     return rows
 
 
@@ -97,8 +99,8 @@ def _lines(lines: Sequence[str]) -> list[str]:
 
 
 def _padded(cells: list[str], widths: list[int]) -> list[str]:
-    room = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=False)]
-    return [cell + room[j] if j == 0 else room[j] + cell for j, cell in enumerate(cells)]
+    padding = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=False)]
+    return [cell + padding[j] if j == 0 else padding[j] + cell for j, cell in enumerate(cells)]
 
 
 def _width(text: str) -> int:

@@ -53,7 +53,8 @@ def terms_of(model: Model, params: Any, layout: Layout) -> Terms:
 
 def entries_of(params: Any, batch: tuple[int, ...]) -> Terms:
     """Each number in a pytree, by its path."""
-    names, values = [], [np.empty((*batch, 0), np.float32)]
+    names = []
+    values = [np.empty((*batch, 0), np.float32)]
     for path, leaf in jax.tree.leaves_with_path(params):
         indices = list(np.ndindex(np.shape(leaf)[len(batch) :]))
         names += [(path_name(path) or "params") + str(list(at) or "") for at in indices]
@@ -76,7 +77,7 @@ def feature_names(model: Model, inputs: Names | None, count: int) -> Names:
     if isinstance(model, Pipeline):
         return feature_names(model.model, _transformed(model, inputs), count)
     if inputs and isinstance(model, PolynomialRegression):
-        return tuple(inputs[0] + f"^{power}" * (power > 1) for power in range(1, count + 1))
+        return (inputs[0], *(f"{inputs[0]}^{power}" for power in range(2, count + 1)))[:count]
     return inputs or tuple(f"feature{j}" for j in range(count))
 
 
@@ -84,7 +85,8 @@ def feature_names(model: Model, inputs: Names | None, count: int) -> Names:
 def _coefficients(
     model: Linear | PolynomialRegression | Perceptron | LDA, params: Any, layout: Layout
 ) -> Terms:
-    axis, coef = len(layout.batch), np.asarray(params.coef)
+    axis = len(layout.batch)
+    coef = np.asarray(params.coef)
     names = ("intercept", *feature_names(model, layout.inputs, coef.shape[axis]))
     values = np.concatenate([np.expand_dims(np.asarray(params.intercept), axis), coef], axis)
     if coef.ndim == axis + 1:
@@ -94,7 +96,8 @@ def _coefficients(
 
 @terms_of.register
 def _means(model: QDA, params: QDAParams, layout: Layout) -> Terms:
-    priors, means = np.asarray(params.priors), np.asarray(params.means)
+    priors = np.asarray(params.priors)
+    means = np.asarray(params.means)
     names = ("prior", *feature_names(model, layout.inputs, means.shape[-1]))
     values = np.concatenate([priors[..., None], means], axis=-1).swapaxes(-1, -2)
     note = "Each class's prior and means."
@@ -103,8 +106,10 @@ def _means(model: QDA, params: QDAParams, layout: Layout) -> Terms:
 
 @terms_of.register
 def _ranges(model: KNN | LocalRegression, params: Any, layout: Layout) -> Terms:
-    X, weight = params.rows.X, np.asarray(params.rows.weight)
-    rows, live = np.asarray(X.values).reshape(*weight.shape, -1), weight[..., None] > 0
+    X = params.rows.X
+    weight = np.asarray(params.rows.weight)
+    rows = np.asarray(X.values).reshape(*weight.shape, -1)
+    live = weight[..., None] > 0
     ends = rows.min(-2, where=live, initial=np.inf), rows.max(-2, where=live, initial=-np.inf)
     origin = np.asarray(X.origin, np.float64).reshape(*layout.batch, -1, 1)
     names = feature_names(model, layout.inputs, rows.shape[-1])
@@ -120,7 +125,8 @@ def _after_transforms(model: Pipeline, params: PipelineParams, layout: Layout) -
 
 @terms_of.register
 def _members(model: Reduction, params: ReductionParams, layout: Layout) -> Terms:
-    members, sides = jax.device_get(params.members), layout._replace(classes=("-", "+"))
+    members = jax.device_get(params.members)
+    sides = layout._replace(classes=("-", "+"))
 
     def member(index: int) -> Terms:
         if isinstance(model.base, tuple):

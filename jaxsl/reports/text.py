@@ -26,11 +26,11 @@ def shortened(text: str, limit: int) -> str:
 
 def listed(items: Iterable[str], limit: int = _MAX_ITEMS) -> str:
     every = list(items)
-    return ", ".join(every[:limit] + ["..."] * (len(every) > limit))
+    return ", ".join([*every[:limit], "..."] if len(every) > limit else every)
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def describe(value: Any) -> str:

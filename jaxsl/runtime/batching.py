@@ -27,25 +27,25 @@ def _any_entry_batched(size: int, batched: list[bool], flag: Array) -> tuple[Arr
 
 
 @custom_vmap
-def _pool(shares: Array, witnesses: Any) -> Array:
-    return shares
+def _pool(weights: Array, witnesses: Any) -> Array:
+    return weights
 
 
 @_pool.def_vmap
-def _pool_batched(size: int, batched: list[Any], shares: Array, witnesses: Any) -> Any:
+def _pool_batched(size: int, batched: list[Any], weights: Array, witnesses: Any) -> Any:
     if any(jax.tree.leaves(batched[1])) or not batched[0]:
-        return shares, batched[0]
-    return _pool(jnp.where(shares > 0, shares, 0).mean(axis=0), witnesses), False
+        return weights, batched[0]
+    return _pool(jnp.where(weights > 0, weights, 0).mean(axis=0), witnesses), False
 
 
-def pooled(shares: Array, *, unless_batched: Any) -> Array:
-    """Average non-negative `shares` over each enclosing `vmap`, counting NaN as zero.
+def pooled(weights: Array, *, unless_batched: Any) -> Array:
+    """Average non-negative `weights` over each enclosing `vmap`, counting NaN as zero.
 
     Work that depends on the average is done once for the batch. A `vmap` that also maps one of
     the arrays in `unless_batched` has nothing to share, and is left alone.
     """
     witnesses = jax.tree.map(lambda array: array[(slice(1),) * array.ndim], unless_batched)
-    return _pool(*lax.stop_gradient((shares, witnesses)))
+    return _pool(*lax.stop_gradient((weights, witnesses)))
 
 
 def over_batch(function: Callable[[Any], T], ndim: int) -> Callable[[Any], T]:

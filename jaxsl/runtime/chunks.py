@@ -1,7 +1,7 @@
 """Running a large `vmap` a few entries at a time."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,9 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxsl.runtime.batching import repeat_while
-from jaxsl.runtime.limits import require_batch_room, total_bytes
+from jaxsl.runtime.limits import check_batch_memory, total_bytes
 from jaxsl.runtime.precision import full_precision
+from jaxsl.runtime.tiles import map_blocks
 
 T = TypeVar("T")
 
@@ -27,17 +28,17 @@ def in_chunks(
     A chunk stays in cache, bounds the scratch memory, and stops with its own slowest entry.
     The result cannot be differentiated in reverse, and `function` must close over nothing traced.
     """
-    traced_once = jax.jit(
-        function
-    )  # So that each vmap batches its jaxpr, and does not run it anew.
+    # So that each vmap batches its jaxpr, and does not run it anew.
+    traced_once = jax.jit(function)
     chunked = custom_vmap(traced_once)
 
     @chunked.def_vmap
     @full_precision
     def _(n_entries: int, is_mapped: list[Any], *args: Any) -> tuple[T, Any]:
-        mapped = jax.vmap(traced_once, _axes(is_mapped))
         size = max(1, most(*is_mapped) // taken)
-        mapped = in_chunks(mapped, most, taken * min(size, n_entries))
+        mapped = in_chunks(
+            jax.vmap(traced_once, _axes(is_mapped)), most, taken * min(size, n_entries)
+        )
         if n_entries <= size:
             result = mapped(*args)
         else:
@@ -45,6 +46,11 @@ def in_chunks(
         return result, jax.tree.map(lambda _: True, result)
 
     return chunked
+
+
+class _Queue(NamedTuple):
+    waiting: Array
+    results: Any
 
 
 def where_needed(is_needed: Array, function: Callable[..., T], args: Any, otherwise: T) -> T:
@@ -68,17 +74,17 @@ def where_needed(is_needed: Array, function: Callable[..., T], args: Any, otherw
         size = -(-n_entries // _GROUPS)
         mapped = jax.vmap(function, _axes(is_mapped[1]), axis_size=size)
 
-        def run_group(state: tuple[Array, T]) -> tuple[Array, T]:
+        def run_group(state: _Queue) -> _Queue:
             waiting, results = state
             # With too few entries waiting, the group repeats the first.
             is_real, entries = lax.top_k(waiting.astype(jnp.float32), size)
             entries = jnp.where(is_real > 0, entries, entries[0])
             found = mapped(*_take(given[1], is_mapped[1], entries))
             updated = jax.tree.map(lambda old, new: old.at[entries].set(new), results, found)
-            return waiting.at[entries].set(False), updated
+            return _Queue(waiting.at[entries].set(False), updated)
 
-        start = is_needed, jax.tree.map(for_each_entry, given[2], is_mapped[2])
-        results = repeat_while(lambda state: state[0].any(), run_group, start)[1]
+        start = _Queue(is_needed, jax.tree.map(for_each_entry, given[2], is_mapped[2]))
+        results = repeat_while(lambda state: state.waiting.any(), run_group, start).results
         return results, jax.tree.map(lambda _: True, results)
 
     return run(is_needed, args, otherwise)
@@ -95,12 +101,8 @@ def _take(args: Any, is_mapped: Any, entries: Array) -> Any:
 def _map_chunks(mapped: Callable[..., T], args: Any, is_mapped: Any, total: int, most: int) -> T:
     n_chunks = -(-total // most)
     size = -(-total // n_chunks)
-
-    def run(first: Array) -> T:
-        # The last chunk repeats the last entry, so that all chunks have one shape.
-        entries = jnp.minimum(first + jnp.arange(size, dtype=first.dtype), total - 1)
-        return mapped(*_take(args, is_mapped, entries))
-
-    chunks = lax.map(run, jnp.arange(n_chunks, dtype=jnp.int32) * size)
-    require_batch_room(total, total_bytes(chunks) // (n_chunks * size))
-    return jax.tree.map(lambda part: part.reshape(n_chunks * size, *part.shape[2:])[:total], chunks)
+    results = map_blocks(
+        lambda block: mapped(*_take(args, is_mapped, block.positions)), total, size
+    )
+    check_batch_memory(total, total_bytes(results) // total)
+    return results

@@ -14,7 +14,7 @@ from jax import Array
 from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.chunks import where_needed
 from jaxsl.runtime.contexts import fallbacks_left_out
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import enclosing_transforms
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def with_fallbacks() -> AbstractContextManager[None]:
 def fallback(is_needed: Array, compute: Callable[[], T], otherwise: T) -> T:
     """`compute()` where it `is_needed`, or NaN there if fallbacks are left out."""
     if fallbacks_are_left_out():
-        return poison_unless(~is_needed, otherwise)
+        return nan_unless(~is_needed, otherwise)
     return only_if(is_needed, compute, otherwise)
 
 
@@ -45,7 +45,7 @@ def fallback_for_entries(
 ) -> T:
     """`fallback` for work that is costly to run too: a batch does it only for those in need."""
     if fallbacks_are_left_out():
-        return poison_unless(~is_needed, otherwise)
+        return nan_unless(~is_needed, otherwise)
     return where_needed(is_needed, function, args, otherwise)
 
 

@@ -45,9 +45,8 @@ def host_driven(program: ClosedJaxpr, compile: Compile, n_runs: int = 1) -> Func
         values = body.constants | dict(zip(body.inputs, args, strict=True))
 
         def read(atom: Any) -> Any:
-            return (
-                np.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
-            )
+            dtype = atom.aval.dtype
+            return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
         for function, inputs, outputs in steps:
             values.update(zip(outputs, function(*map(read, inputs)), strict=True))

@@ -17,7 +17,7 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jaxsl.runtime.contexts import byte_limit
-from jaxsl.runtime.shards import count_parts
+from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import tracers_in
 
 # Finding a basis and factorising in it holds about this many square matrices at once.
@@ -53,7 +53,7 @@ def current_limit() -> float:
     return byte_limit.value
 
 
-def require_room(
+def check_memory(
     work: str,
     shape: Sequence[int],
     dtype: DTypeLike,
@@ -66,34 +66,34 @@ def require_room(
     _Demand(work, shape, remedy, copies * _n_bytes(shape, dtype)).check((), varies_with)
 
 
-def require_matrix_room(
+def check_matrix_memory(
     work: str, side: int, dtype: DTypeLike, remedy: str, *, varies_with: Any = ()
 ) -> None:
-    """`require_room` for a square matrix that is to be factorised."""
+    """`check_memory` for a square matrix that is to be factorised."""
     copies = _FACTORISATION_COPIES
-    require_room(work, (side, side), dtype, remedy, copies=copies, varies_with=varies_with)
+    check_memory(work, (side, side), dtype, remedy, copies=copies, varies_with=varies_with)
 
 
-def require_row_room(
+def check_row_memory(
     work: str, shape: Sequence[int], X: Any, remedy: str, *, copies: int = 1, varies_with: Any = ()
 ) -> None:
-    """`require_room` for an array that has X's precision and rows, and is spread as they are.
+    """`check_memory` for an array that has X's precision and rows, and is spread as they are.
 
     One that is no larger than X passes whatever the limit, since the user could hold X.
     """
     given = jax.tree.leaves(X)
     dtype = next(array.dtype for array in given if jnp.issubdtype(array.dtype, jnp.floating))
     needed, held = (
-        copies * n_bytes // count_parts(given)
+        copies * n_bytes // count_shards(given)
         for n_bytes in (_n_bytes(shape, dtype), total_bytes(given))
     )
     _Demand(work, shape, remedy, needed, held).check(given[0], varies_with)
 
 
-def require_batch_room(n_entries: int, entry_bytes: int) -> None:
+def check_batch_memory(n_entries: int, entry_bytes: int) -> None:
     """Refuse to keep the results of a batch, where chunks bound only the work on them."""
     remedy = "keep less of each fit, such as its score, or fit fewer at a time"
-    require_room("The results would be {} bytes", (n_entries, entry_bytes), np.uint8, remedy)
+    check_memory("The results would be {} bytes", (n_entries, entry_bytes), np.uint8, remedy)
 
 
 def total_bytes(tree: Any) -> int:

@@ -34,18 +34,18 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def poison_unless(sound: Array, tree: T) -> T:
-    """Make every float in `tree` NaN unless `sound`.
+def nan_unless(is_valid: Array, tree: T) -> T:
+    """Make every float in `tree` NaN unless `is_valid`.
 
     It multiplies, because `where` would leave a believable gradient of zero.
     """
 
-    def poison(leaf: Array) -> Array:
+    def with_nan(leaf: Array) -> Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        return leaf * jnp.where(sound, 1, jnp.nan).astype(leaf.dtype)
+        return leaf * jnp.where(is_valid, 1, jnp.nan).astype(leaf.dtype)
 
-    return jax.tree.map(poison, tree)
+    return jax.tree.map(with_nan, tree)
 
 
 def safe_divide(numerator: Any, denominator: Array) -> Array:
@@ -57,3 +57,10 @@ def safe_divide(numerator: Any, denominator: Array) -> Array:
 def inner(a: Array, b: Array) -> Array:
     """`vdot`, in a form that fuses: a batch of tiny matrix products is slow."""
     return jnp.sum(a * b)
+
+
+def power_of_two(exponent: Array, dtype: Any) -> Array:
+    """`2**exponent` within the normal range, from its bits: a GPU's `pow` may not be exact."""
+    info = jnp.finfo(dtype)
+    biased = jnp.clip(exponent, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
+    return jax.lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)

@@ -15,7 +15,7 @@ from jax import Array, lax
 T = TypeVar("T")
 
 
-def count_parts(rows: Any) -> int:
+def count_shards(rows: Any) -> int:
     """How many parts the first array in `rows` is in: 1 unless it lies on a mesh of devices.
 
     While it is traced an array shows its mesh, but not which of its axes is spread. Parts of one
@@ -29,12 +29,12 @@ def count_parts(rows: Any) -> int:
     return 1 if len(array) % count else count
 
 
-def in_parts(rows: T, count: int) -> T:
+def in_shards(rows: T, count: int) -> T:
     """Give each array a first axis over the parts."""
     return jax.tree.map(lambda a: a.reshape(count, len(a) // count, *a.shape[1:]), rows)
 
 
-def scan_parts(
+def scan_shards(
     function: Callable[[Any], tuple[Any, Any]],
     rows: Any,
     combine: Callable[[Any, Any], Any] | None = None,
@@ -43,10 +43,10 @@ def scan_parts(
 
     The parts' totals are summed, unless `combine` says how to merge two of them, from zero.
     """
-    count = count_parts(rows)
+    count = count_shards(rows)
     if count == 1:
         return function(rows)
-    totals, per_row = jax.vmap(function)(in_parts(rows, count))
+    totals, per_row = jax.vmap(function)(in_shards(rows, count))
     joined = jax.tree.map(lambda array: lax.collapse(array, 0, 2), per_row)
     if combine is None:
         return jax.tree.map(lambda array: array.sum(axis=0, dtype=array.dtype), totals), joined
@@ -54,16 +54,16 @@ def scan_parts(
     return lax.scan(lambda total, part: (combine(total, part), None), zero, totals)[0], joined
 
 
-def sum_parts(function: Callable[[Any], T], rows: Any) -> T:
+def sum_shards(function: Callable[[Any], T], rows: Any) -> T:
     """`function(rows)`, for one that sums over the rows."""
-    return scan_parts(lambda part: (function(part), ()), rows)[0]
+    return scan_shards(lambda part: (function(part), ()), rows)[0]
 
 
-def map_parts(function: Callable[[Any], T], rows: Any) -> T:
+def map_shards(function: Callable[[Any], T], rows: Any) -> T:
     """`function(rows)`, for one that treats each row alone."""
-    return scan_parts(lambda part: ((), function(part)), rows)[1]
+    return scan_shards(lambda part: ((), function(part)), rows)[1]
 
 
 def row_at(array: Array, index: Array) -> Array:
     """`array[index]`. Of spread rows, a gather fetches one where a slice would fetch them all."""
-    return array[index] if count_parts(array) == 1 else jnp.asarray(array)[index[None]][0]
+    return array[index] if count_shards(array) == 1 else jnp.asarray(array)[index[None]][0]

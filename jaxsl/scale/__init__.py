@@ -3,6 +3,6 @@
 from jaxsl.runtime.limits import memory_limit
 from jaxsl.scale.sharding import shard
 from jaxsl.scale.sparse_input import sparse
-from jaxsl.scale.stream.fitting import fit_stream
+from jaxsl.scale.stream.fit import fit_stream
 
 __all__ = ["fit_stream", "memory_limit", "shard", "sparse"]

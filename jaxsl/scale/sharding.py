@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxsl.core.pytree import NON_NEGATIVE
 from jaxsl.inputs.arrays import as_array, as_numbers, is_sparse, rounded, working_dtype
 from jaxsl.inputs.labels import plain_labels
-from jaxsl.inputs.spread import from_each_process
+from jaxsl.inputs.sharded import from_each_process
 from jaxsl.inputs.training import within
 from jaxsl.runtime.tracing import is_traced
 

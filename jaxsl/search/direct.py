@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.distances.base import Distance
-from jaxsl.runtime.tiles import map_rows, tile_size
+from jaxsl.runtime.tiles import Block, map_rows, scan_blocks, tile_size
 
 # A block of rows stays in cache while a tile of queries is compared with it.
 _BLOCK_ELEMENTS = 2**17
@@ -16,20 +16,20 @@ _TILE_ELEMENTS = 2**21
 
 def direct_search(distance: Distance, rows: Array, live: Array, queries: Array, k: int) -> Array:
     """The positions of each query's k nearest live rows, the lowest first among equals: (q, k)."""
-    n_rows, width = len(rows), rows[0].size
+    n_rows = len(rows)
+    width = rows[0].size
     size = min(n_rows, max(k, tile_size(n_rows, width, _BLOCK_ELEMENTS)))
 
     def search(query: Array) -> Array:
-        def merge(best: tuple[Array, Array], first: Array) -> tuple[tuple[Array, Array], None]:
-            # The last block steps back to be whole, and passes over the rows it repeats.
-            start = jnp.minimum(first, n_rows - size)
-            index = start + jnp.arange(size, dtype=jnp.int32)
-            block, is_live = (lax.dynamic_slice_in_dim(a, start, size) for a in (rows, live))
-            keys = keys_to(distance, query, block, is_live & (index >= first))
-            return least(jnp.append(best[0], keys), jnp.append(best[1], index), k), None
+        def merge(best: tuple[Array, Array], block: Block) -> tuple[tuple[Array, Array], None]:
+            keys, index = best
+            candidates, is_live = block.of((rows, live))
+            more = keys_to(distance, query, candidates, is_live & block.is_new)
+            return least(jnp.append(keys, more), jnp.append(index, block.positions), k), None
 
         nothing = jnp.full(k, jnp.inf, rows.dtype), jnp.zeros(k, jnp.int32)
-        return lax.scan(merge, nothing, jnp.arange(0, n_rows, size, dtype=jnp.int32))[0][1]
+        (_, index), _ = scan_blocks(merge, nothing, n_rows, size)
+        return index
 
     return map_rows(search, queries, tile_size(len(queries), size * width, _TILE_ELEMENTS))
 

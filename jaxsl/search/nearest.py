@@ -62,7 +62,8 @@ class Catalogue(Pytree):
 
     def _best_of(self, query: Array, shortlist: Array, counts: Array, k: int) -> Neighbors:
         order = jnp.argsort(shortlist)
-        shortlist, counts = shortlist[order], counts[order]
+        shortlist = shortlist[order]
+        counts = counts[order]
         distances = map_pairs(self.distance, self.distance.between, query, self.rows[shortlist])
         places = least(as_keys(lax.stop_gradient(distances), counts), jnp.arange(len(order)), k)[1]
         return self._answer(query, shortlist[places], distances[places])
@@ -72,10 +73,10 @@ class Catalogue(Pytree):
         return self._answer(query, index, distances)
 
     def _answer(self, query: Array, index: Array, distances: Array) -> Neighbors:
-        sound = jnp.isfinite(query).all() & self.distance.is_measurable(query[None])[0]
-        sound &= jnp.isfinite(distances).all()
-        poison = jnp.where(sound, 1, jnp.nan).astype(distances.dtype)
-        return Neighbors(jnp.where(sound, index, -1), poison * distances)
+        is_valid = jnp.isfinite(query).all() & self.distance.is_measurable(query[None])[0]
+        is_valid &= jnp.isfinite(distances).all()
+        with_nan = jnp.where(is_valid, 1, jnp.nan).astype(distances.dtype)
+        return Neighbors(jnp.where(is_valid, index, -1), with_nan * distances)
 
     def _tile(self, n_queries: int, n_pairs: int) -> int:
         if self.distance.is_costly:

@@ -17,9 +17,9 @@ from jax import Array, lax
 from jaxsl.distances.base import Distance
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.runtime.batching import any_entry, only_if
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import epsilon
-from jaxsl.runtime.tiles import map_rows, tile_size
+from jaxsl.runtime.tiles import Block, map_rows, tile_size
 from jaxsl.search.direct import direct_search, keys_to, least
 from jaxsl.search.projection import principal_axes, projection_slack
 
@@ -63,8 +63,9 @@ class _Space(NamedTuple):
 
 def exact_search(distance: Distance, rows: Array, live: Array, queries: Array, k: int) -> Array:
     """What `direct_search` gives, by the quickest way that the distance allows."""
-    work, remedy = "The search would list {} neighbours", "lower k, or pass the rows in batches"
-    require_row_room(work, (len(queries), k), queries, remedy, copies=4, varies_with=(rows, live))
+    work = "The search would list {} neighbours"
+    remedy = "lower k, or pass the rows in batches"
+    check_row_memory(work, (len(queries), k), queries, remedy, copies=4, varies_with=(rows, live))
     layout = _layout(len(rows), rows[0].size, k + _SPARE_GROUPS)
     is_large = len(queries) >= _FEWEST_QUERIES and len(queries) * rows.size >= _WORTH_SCREENING
     if not (distance.embeds and is_large and layout.fits(len(rows))):
@@ -96,19 +97,26 @@ def _projected(space: _Space, queries: Array, k: int) -> _Found | None:
     return only_if(hold_enough, lambda: _screen(space, k, layout, axes)(queries), nothing)
 
 
+class _Redoing(NamedTuple):
+    done: Array
+    found: _Found
+
+
 def _redone(search: _Search, queries: Array, found: _Found, size: int) -> _Found:
     """Search for the unproved queries again, `size` at a time, for as long as any are left."""
     unproved = ~found[1] & jnp.isfinite(queries).reshape(len(queries), -1).all(axis=1)
-    size, count = min(len(queries), size), unproved.sum(dtype=jnp.int32)
+    size = min(len(queries), size)
+    count = unproved.sum(dtype=jnp.int32)
     (waiting,) = jnp.nonzero(unproved, size=len(queries))
 
-    def redo(state: tuple[Array, _Found]) -> tuple[Array, _Found]:
-        done, found = state
-        which = lax.dynamic_slice_in_dim(waiting, done, size)
+    def redo(last: _Redoing) -> _Redoing:
+        which = lax.dynamic_slice_in_dim(waiting, last.done, size)
         latest = search(queries[which])
-        return done + size, jax.tree.map(lambda old, new: old.at[which].set(new), found, latest)
+        found = jax.tree.map(lambda old, new: old.at[which].set(new), last.found, latest)
+        return _Redoing(last.done + size, found)
 
-    return lax.while_loop(lambda state: any_entry(state[0] < count), redo, (jnp.int32(0), found))[1]
+    start = _Redoing(jnp.int32(0), found)
+    return lax.while_loop(lambda last: any_entry(last.done < count), redo, start).found
 
 
 def _layout(n_rows: int, width: int, chosen: int) -> _Layout:
@@ -120,21 +128,23 @@ def _layout(n_rows: int, width: int, chosen: int) -> _Layout:
 
 def _screen(space: _Space, k: int, layout: _Layout, axes: Array | None = None) -> _Search:
     """Prepare a search whose floors come from all the coordinates, or from those along `axes`."""
-    (distance, rows, live, middle, points), (block, group, chosen) = space, layout
+    distance, rows, live, middle, points = space
+    block, group, chosen = layout
     centre = distance.embed(middle[None], middle)
     slack = (points.shape[1] + 16) * epsilon(rows) if axes is None else projection_slack(axes)
     firsts = jnp.arange(0, len(rows), block, dtype=jnp.int32)
-    # The last block steps back to be whole, and passes over the rows it repeats.
-    starts = jnp.minimum(firsts, len(rows) - block)
-    members = starts[:, None] + jnp.arange(block, dtype=jnp.int32)[None]
-    counts = live[members] & (members >= firsts[:, None])
+    blocks = jax.vmap(lambda first: Block.at(first, block, len(rows)))(firsts)
+    starts = blocks.start
+    members = jax.vmap(lambda each: each.positions)(blocks)
+    counts = live[members] & blocks.is_new
 
     def centred(start: Array) -> Array:
         return lax.dynamic_slice_in_dim(points, start, block) - centre
 
     def placed(point: Array) -> tuple[Array, Array, Array]:
         """Its coordinates, its own term of a floor, and its squared length."""
-        shadow, length = point if axes is None else point @ axes, jnp.sum(point**2, axis=-1)
+        shadow = point if axes is None else point @ axes
+        length = jnp.sum(point**2, axis=-1)
         return shadow, jnp.sum(shadow**2, axis=-1) - slack * length, length
 
     shadows, terms, lengths = lax.map(lambda start: placed(centred(start)), starts)
@@ -147,7 +157,8 @@ def _screen(space: _Space, k: int, layout: _Layout, axes: Array | None = None) -
 
         def best_in_groups(part: tuple[Array, Array]) -> Array:
             # All the coordinates are centred again each time, since keeping them would copy X.
-            coordinates, half = centred(part[0]) if axes is None else part[0], part[1]
+            coordinates = centred(part[0]) if axes is None else part[0]
+            half = part[1]
             counted = jnp.where(half[:, None] < jnp.inf, coordinates, 0)
             return (counted @ point - half).reshape(-1, group).max(axis=1)
 

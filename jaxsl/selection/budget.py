@@ -15,7 +15,8 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxsl.core.padding import on_device
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
-from jaxsl.runtime.limits import TooLargeError, current_limit, require_batch_room, total_bytes
+from jaxsl.runtime.limits import TooLargeError, check_batch_memory, current_limit, total_bytes
+from jaxsl.runtime.tiles import map_blocks
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 T = TypeVar("T")
@@ -74,14 +75,10 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
         np.arange(n_chunks * math.ceil(total / n_chunks)).clip(max=total - 1).reshape(n_chunks, -1)
     )
     outline = jax.eval_shape(lambda chunk: mapped(shared, chunk), _take(batch, chunks[0]))
-    require_batch_room(total, total_bytes(outline) // chunks.shape[1])
+    check_batch_memory(total, total_bytes(outline) // chunks.shape[1])
     if is_traced((shared, batch)):
-        stacked = jax.lax.map(
-            lambda rows: mapped(shared, _take(jax.tree.map(jnp.asarray, batch), rows)), chunks
-        )
-        return jax.tree.map(
-            lambda part: part.reshape(chunks.size, *part.shape[2:])[:total], stacked
-        )
+        batch = jax.tree.map(jnp.asarray, batch)
+        return map_blocks(lambda block: mapped(shared, block.of(batch)), total, chunks.shape[1])
     from tqdm import tqdm  # Slow to import.
 
     results = []

@@ -22,14 +22,14 @@ from jaxsl.metrics.probabilities import roc_auc
 from jaxsl.models.loss_based import LossBased
 from jaxsl.models.pipeline import innermost
 from jaxsl.runtime.compiling import compiled, compiled_with
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.settings import setting, with_settings
+from jaxsl.selection.shared_data import SharedData, require_metric
 from jaxsl.selection.splits import Splits, read_splits
-from jaxsl.selection.study import Study, require_metric
 from jaxsl.solvers.base import Solver, require_solver
-from jaxsl.solvers.gradient import LBFGS
-from jaxsl.solvers.trees import minimize_tree
+from jaxsl.solvers.dispatch import minimize_tree
+from jaxsl.solvers.lbfgs import LBFGS
 
 # A penalty that is best at zero or infinity stops within e^12 of its start, where fits still work.
 _LOG_RANGE = 12
@@ -66,13 +66,13 @@ def tune(
         solver: by default `LBFGS(max_iter=100, tol=1e-2)`.
     """
     require_solver(solver)
-    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
+    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
     paths = (over,) if isinstance(over, str) else tuple(over)
     _require_tunable(model, paths, metric)
-    dtype = study.data.X.dtype
+    dtype = shared.data.X.dtype
     solver = checked(solver or LBFGS(max_iter=100, tol=1e-2), dtype)
     tuned, score, info = _tune(
-        study, read_splits(splits, study.n_rows, dtype), model, metric, solver, paths
+        shared, read_splits(splits, shared.n_rows, dtype), model, metric, solver, paths
     )
     warn_unless_converged(info)
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
@@ -94,8 +94,8 @@ def influence(
 
     `on` is any differentiable function of the fit, such as a prediction or a held-out loss.
     """
-    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
-    return _influence(study, model, Partial(on))
+    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
+    return _influence(shared, model, Partial(on))
 
 
 def _require_tunable(model: Model, paths: tuple[str, ...], metric: Metric | None) -> None:
@@ -119,7 +119,7 @@ def _require_tunable(model: Model, paths: tuple[str, ...], metric: Metric | None
 
 @compiled_with("paths")
 def _tune(
-    study: Study,
+    shared: SharedData,
     splits: Splits,
     model: Model,
     metric: Metric | None,
@@ -133,28 +133,28 @@ def _tune(
         return with_settings(model, {path: setting(model, path) * factors[path] for path in paths})
 
     def held_out(model: Model, split: Splits) -> Array:
-        result = study.fit(model, split.train)
-        scores, inner = study.scores(result), innermost(model)
+        result = shared.fit(model, split.train)
+        scores = shared.scores(result)
+        inner = innermost(model)
         if metric is not None:
-            value = study.measure(metric, model, scores, split.test)
+            value = shared.measure(metric, model, scores, split.test)
         else:
             assert isinstance(inner, LossBased)
-            value = mean_loss(
-                inner.loss, scores, inner.target(study.data), study.weighted(split.test).shares
-            )
-        return poison_unless(result.info.converged, value)
+            weights = shared.weighted(split.test).normalised_weights
+            value = mean_loss(inner.loss, scores, inner.target(shared.data), weights)
+        return nan_unless(result.info.converged, value)
 
     def objective(steps: dict[str, Array]) -> Array:
         return sign * jax.vmap(held_out, (None, 0))(moved(steps), splits).mean()
 
     start = {path: jnp.zeros_like(setting(model, path)) for path in paths}
-    steps, info = minimize_tree(objective, start, solver, study.data.valid)
+    steps, info = minimize_tree(objective, start, solver, shared.data.valid)
     return moved(steps), sign * info.objective, info
 
 
 @compiled
-def _influence(study: Study, model: Model, on: Partial) -> Any:
+def _influence(shared: SharedData, model: Model, on: Partial) -> Any:
     def after_deleting(fraction: Array) -> Any:
-        return on(study.fit(model, 1 - fraction))
+        return on(shared.fit(model, 1 - fraction))
 
-    return jax.jacrev(after_deleting)(jnp.zeros(study.n_rows, study.data.X.dtype))
+    return jax.jacrev(after_deleting)(jnp.zeros(shared.n_rows, shared.data.X.dtype))

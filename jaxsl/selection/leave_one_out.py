@@ -19,10 +19,14 @@ from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.fallback import fallbacks_on_demand
-from jaxsl.runtime.precision import epsilon, poison_unless
+from jaxsl.runtime.precision import epsilon, nan_unless
+from jaxsl.runtime.tiles import map_rows
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.neighbours import can_skip_itself, left_out_scores
-from jaxsl.selection.study import Study, needs_fallback, require_metric
+from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric
+
+# Each row has a few vectors as long as the parameters.
+_ROWS_AT_ONCE = 4096
 
 
 class LeaveOneOut(Pytree):
@@ -65,19 +69,20 @@ def leave_one_out(
         every_k: for k-NN, score every k from 1 to the model's.
     """
     require_metric(metric)
-    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
-    is_searched, exact = can_skip_itself(model) and not refit, True
+    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
+    is_searched = can_skip_itself(model) and not refit
+    exact = True
     if every_k and not is_searched:
         raise TypeError("every_k is for k-NN with a fixed distance, no shortlist and no refit.")
     if is_searched:
-        scores, status = left_out_scores(study, model, every_k)
+        scores, status = left_out_scores(shared, model, every_k)
     elif _has_newton_step(model) and not refit:
-        scores, status = fallbacks_on_demand(_by_newton_step, study, model)
+        scores, status = fallbacks_on_demand(_by_newton_step, shared, model)
         exact = type(getattr(model, "loss", Squared())) is Squared
     else:
-        scores, status = map_fits(memory, _by_refit, (study, model), np.arange(study.n_rows))
+        scores, status = map_fits(memory, _by_refit, (shared, model), np.arange(shared.n_rows))
     measure = jax.vmap(_measure, (None, None, None, 0)) if every_k else _measure
-    return LeaveOneOut(measure(study, metric, model, scores), scores, status, exact)
+    return LeaveOneOut(measure(shared, metric, model, scores), scores, status, exact)
 
 
 def _has_newton_step(model: Model) -> bool:
@@ -86,25 +91,25 @@ def _has_newton_step(model: Model) -> bool:
     return isinstance(model, PolynomialRegression)
 
 
-_measure = compiled(Study.measure)
+_measure = compiled(SharedData.measure)
 
 
 @compiled_for_each
-def _by_refit(shared: tuple[Study, Model], row: Array) -> tuple[tuple[Array, Array], Array]:
-    study, model = shared
-    result = study.fit(model, jnp.ones(study.n_rows, study.data.X.dtype).at[row].set(0))
-    scores = study.replace(data=study.data.take(row[None])).scores(result)[0]
-    outcome = poison_unless(result.info.converged, scores), result.info.status
+def _by_refit(common: tuple[SharedData, Model], row: Array) -> tuple[tuple[Array, Array], Array]:
+    shared, model = common
+    result = shared.fit(model, jnp.ones(shared.n_rows, shared.data.X.dtype).at[row].set(0))
+    scores = shared.replace(data=shared.data.take(row[None])).scores(result)[0]
+    outcome = nan_unless(result.info.converged, scores), result.info.status
     return outcome, needs_fallback(result)
 
 
 @compiled
-def _by_newton_step(study: Study, model: Model) -> tuple[tuple[Array, Array], Array]:
-    result = study.fit(model)
-    scores = study.scores(result) + view_of(result, study.data).per_output(_score_changes)
+def _by_newton_step(shared: SharedData, model: Model) -> tuple[tuple[Array, Array], Array]:
+    result = shared.fit(model)
+    scores = shared.scores(result) + view_of(result, shared.data).per_output(_score_changes)
     status = result.info.status
-    is_wanted = any_wants_fallback(study.data.valid, status, scores)
-    return (poison_unless(result.info.converged, scores), status), is_wanted
+    is_wanted = any_wants_fallback(shared.data.valid, status, scores)
+    return (nan_unless(result.info.converged, scores), status), is_wanted
 
 
 def _score_changes(view: View) -> Array:
@@ -113,8 +118,10 @@ def _score_changes(view: View) -> Array:
     The penalty is on the mean loss, so deleting a row takes its share of the penalty too. In
     coordinates where the Hessian is the identity and the penalty diagonal, that costs nothing.
     """
-    problem, information = view.problem, information_of(view, "observed")
-    whitener, free = information.basis.whitener, information.free
+    problem = view.problem
+    information = information_of(view, "observed")
+    whitener = information.basis.whitener
+    free = information.free
     identity = jnp.eye(free.shape[1], dtype=free.dtype)
     root = jnp.linalg.cholesky(information.inverse)
     penalty = jnp.kron(whitener.T @ (problem.ridge[:, None] * whitener), identity)
@@ -127,11 +134,13 @@ def _score_changes(view: View) -> Array:
         loadings = jnp.einsum("q,qcp->cp", columns, directions)
         solved = loadings / (1 - share * fractions)[None]
         spread = solved @ loadings.T
-        room = identity - share * spread @ curvature
-        step = share * jnp.linalg.solve(room, spread @ slope + solved @ pull)
+        complement = identity - share * spread @ curvature
+        step = share * jnp.linalg.solve(complement, spread @ slope + solved @ pull)
         # A row that alone determines some coefficient cannot be predicted from the others.
-        return poison_unless(jnp.linalg.det(room) > 64 * epsilon(room) ** len(room), free @ step)
+        return nan_unless(
+            jnp.linalg.det(complement) > 64 * epsilon(complement) ** len(complement), free @ step
+        )
 
-    rows = information.design.dense(), problem.shares, information.slopes, information.curvatures
-    changes = jax.lax.map(change, rows, batch_size=min(problem.design.n_rows, 4096))
+    rows = information.design.dense(), problem.weights, information.slopes, information.curvatures
+    changes = map_rows(change, rows, _ROWS_AT_ONCE)
     return changes if view.loss.task is Task.MULTICLASS else changes[:, 0]

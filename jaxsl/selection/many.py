@@ -20,12 +20,12 @@ from jaxsl.inputs.labels import encode_labels
 from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.fallback import fallbacks_on_demand, with_fallbacks
-from jaxsl.runtime.precision import poison_unless
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.settings import Stack, read_grid, with_settings
+from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
 from jaxsl.selection.splits import resample_counts
-from jaxsl.selection.study import Study, needs_fallback, warn_of_failures
 
 
 def fit_many(
@@ -74,7 +74,8 @@ def fit_many(
         # Traced labels must be numbers, so encode them all here. A missing one fails its entry.
         flat = batch["y"].ravel()
         index, labels = encode_labels(flat, classes, stack.first.task, None, strict=False)
-        batch["y"], classes = index.reshape(batch["y"].shape), np.arange(labels.count)
+        batch["y"] = index.reshape(batch["y"].shape)
+        classes = np.arange(labels.count)
 
     def fit_one(_: Any, entry: tuple[Array, dict[str, Any]]) -> tuple[Fit, Array]:
         result = fit(**arguments | entry[1] | {"model": stack.entry(entry[0])}, classes=classes)
@@ -111,9 +112,9 @@ def path(
         )
     steps = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
     models = [with_settings(model, settings) for settings in steps]
-    _, study = Study.admit(models[0], X, y, sample_weight, offset, classes, key)
-    stack = Stack.of(checked(models, study.data.X.dtype))
-    results = fallbacks_on_demand(_follow, study, stack, np.arange(len(models)))
+    _, shared = SharedData.prepare(models[0], X, y, sample_weight, offset, classes, key)
+    stack = Stack.of(checked(models, shared.data.X.dtype))
+    results = fallbacks_on_demand(_follow, shared, stack, np.arange(len(models)))
     warn_of_failures(results.info)
     return results
 
@@ -154,10 +155,11 @@ def bootstrap_interval(
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, not {level}.")
     for_model = jax.random.fold_in(key, n_resamples)
-    model, study = Study.admit(model, X, y, sample_weight, offset, classes, for_model)
-    whole, keys = study.fit(model), jax.random.split(key, n_resamples)
-    shared = study, model, whole.params, jax.tree_util.Partial(statistic)
-    draws, info = map_fits(memory, _resample, shared, keys)
+    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, for_model)
+    whole = shared.fit(model)
+    keys = jax.random.split(key, n_resamples)
+    common = shared, model, whole.params, jax.tree_util.Partial(statistic)
+    draws, info = map_fits(memory, _resample, common, keys)
     warn_of_failures(info)
     lower, upper = _percentiles(draws, level)
     return BootstrapInterval(statistic(whole), lower, upper, draws, info)
@@ -171,24 +173,24 @@ def _stack_models(model: Any, axis: int) -> Stack:
 
 
 @compiled
-def _follow(study: Study, models: Stack, steps: Array) -> tuple[Fit, Array]:
+def _follow(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Array]:
     def step(start: Any, index: Array) -> tuple[Any, tuple[Fit, Array]]:
-        result = study.fit(models.entry(index), init=start)
+        result = shared.fit(models.entry(index), init=start)
         return select(result.info.converged, result.params, start), (result, needs_fallback(result))
 
-    first = models.first.init_params(study.data, study.key)
+    first = models.first.init_params(shared.data, shared.key)
     results, is_wanted = lax.scan(step, first, steps)[1]
     return results, any_entry(is_wanted.any())
 
 
 @compiled_for_each
-def _resample(shared: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
-    study, model, start, statistic = shared
-    counts = resample_counts(key, study.n_rows).astype(study.data.X.dtype)
-    result = study.fit(model, counts, init=start)
+def _resample(common: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
+    shared, model, start, statistic = common
+    counts = resample_counts(key, shared.n_rows).astype(shared.data.X.dtype)
+    result = shared.fit(model, counts, init=start)
     with with_fallbacks():
         values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
-    return (poison_unless(result.info.converged, values), result.info), needs_fallback(result)
+    return (nan_unless(result.info.converged, values), result.info), needs_fallback(result)
 
 
 @compiled

@@ -13,10 +13,10 @@ from jaxsl.distances.base import Distance
 from jaxsl.metrics.base import Metric
 from jaxsl.models.neighbours import KNN
 from jaxsl.runtime.compiling import compiled, compiled_with
-from jaxsl.runtime.limits import require_row_room
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.selection.settings import Stack
+from jaxsl.selection.shared_data import SharedData
 from jaxsl.selection.splits import Splits
-from jaxsl.selection.study import Study
 
 
 def has_nested_neighbours(model: Model) -> TypeGuard[KNN]:
@@ -31,29 +31,30 @@ def can_skip_itself(model: Model) -> TypeGuard[KNN]:
     return has_nested_neighbours(model) and type(model.distance).prepared is Distance.prepared
 
 
-def one_search_serves(study: Study, splits: Splits, models: Sequence[Model]) -> bool:
+def one_search_serves(shared: SharedData, splits: Splits, models: Sequence[Model]) -> bool:
     nested = list(filter(has_nested_neighbours, models))
     if len(nested) < len(models):
         return False
     rest = [model.replace(k=1) for model in nested]
-    live = slice(None) if study.data.weight is None else np.asarray(study.data.weight) > 0
+    live = slice(None) if shared.data.weight is None else np.asarray(shared.data.weight) > 0
     fewest = np.count_nonzero(np.asarray(splits.train)[:, live], axis=1).min()
     is_alike = len(set(map(structure_of, rest))) == 1 and not Stack.of(rest).varying
     return is_alike and max(model.k for model in nested) <= fewest
 
 
 def validate_every_k(
-    study: Study, splits: Splits, metric: Metric, models: Sequence[Any]
+    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Any]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Scores and statuses, (models, splits). Only the held-out rows are searched for."""
-    ks, test = np.array([model.k for model in models], np.int32), np.asarray(splits.test)
+    ks = np.array([model.k for model in models], np.int32)
+    test = np.asarray(splits.test)
     rows = np.argsort(test == 0, axis=1, kind="stable")[
         :, : max(1, np.count_nonzero(test, axis=1).max())
     ]
     widest = models[int(ks.argmax())]
     outcomes = [
         _validate_split(
-            study, metric, widest, ks, splits.train[split], test[split, held_out], held_out
+            shared, metric, widest, ks, splits.train[split], test[split, held_out], held_out
         )
         for split, held_out in enumerate(rows)
     ]
@@ -63,10 +64,17 @@ def validate_every_k(
 
 @compiled
 def _validate_split(
-    study: Study, metric: Metric, model: KNN, ks: Array, train: Array, test: Array, rows: Array
+    shared: SharedData,
+    metric: Metric,
+    model: KNN,
+    ks: Array,
+    train: Array,
+    test: Array,
+    rows: Array,
 ) -> tuple[Array, Array]:
-    result, held_out = study.fit(model, train), study.replace(data=study.data.take(rows))
-    found = model.neighbors(result.params, held_out.data.tamed(), model.k)
+    result = shared.fit(model, train)
+    held_out = shared.replace(data=shared.data.take(rows))
+    found = model.neighbors(result.params, held_out.data.mask_deleted_rows(), model.k)
 
     def score(k: Array) -> Array:
         return held_out.measure(metric, model, model.scores_from(result.params, found, k), test)
@@ -75,12 +83,12 @@ def _validate_split(
 
 
 @compiled_with("every_k")
-def left_out_scores(study: Study, model: KNN, every_k: bool) -> tuple[Array, Array]:
+def left_out_scores(shared: SharedData, model: KNN, every_k: bool) -> tuple[Array, Array]:
     """Each row's scores from the other rows, for the model's k or each k up to it; the status."""
-    result = study.fit(model)
+    result = shared.fit(model)
     found = model.neighbors(result.params, None, model.k)
     ks = jnp.arange(1 if every_k else model.k, model.k + 1, dtype=jnp.int32)
     scores = lax.map(lambda k: model.scores_from(result.params, found, k), ks)
     work = "leave_one_out would keep {} scores"
-    require_row_room(work, scores.shape, study.data.X, "lower k, or leave every_k out")
+    check_row_memory(work, scores.shape, shared.data.X, "lower k, or leave every_k out")
     return scores if every_k else scores[0], result.info.status

@@ -64,7 +64,8 @@ class Search(Tabular):
         }
 
     def _table(self) -> Table:
-        columns, names = self._columns(), [*self.candidates[0], "mean", "standard_error", "status"]
+        columns = self._columns()
+        names = [*self.candidates[0], "mean", "standard_error", "status"]
 
         def row(index: int) -> list[str]:
             values = (columns[name][index] for name in names)

@@ -15,14 +15,14 @@ from jaxsl.core.pytree import structure_of
 from jaxsl.core.status import ConvergenceWarning, FitError, Status
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
-from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.neighbours import one_search_serves, validate_every_k
 from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
 from jaxsl.selection.settings import read_grid, with_settings
+from jaxsl.selection.shared_data import SharedData, require_metric
 from jaxsl.selection.splits import Splits, read_splits
-from jaxsl.selection.study import Study, require_metric
 from jaxsl.selection.validation import validate_models
 
 # What Python spends on a candidate's settings and its model.
@@ -66,8 +66,9 @@ def grid_search(
     if rule not in ("best", "one_se"):
         raise ValueError(f'rule must be "best" or "one_se", not {rule!r}.')
     lists = read_grid(grid)
-    work, shape = "The grid would have {} candidates", [len(values) for values in lists.values()]
-    require_room(work, shape, np.uint8, "use a coarser grid, or tune", copies=_CANDIDATE_BYTES)
+    work = "The grid would have {} candidates"
+    shape = [len(values) for values in lists.values()]
+    check_memory(work, shape, np.uint8, "use a coarser grid, or tune", copies=_CANDIDATE_BYTES)
     candidates = [
         dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
     ]
@@ -77,12 +78,12 @@ def grid_search(
         else None
     )
     models = [with_settings(model, settings) for settings in candidates]
-    _, study = Study.admit(models[0], X, y, sample_weight, offset, classes, key)
-    splits = read_splits(splits, study.n_rows, study.data.X.dtype)
-    if is_traced((study, splits, models)):
+    _, shared = SharedData.prepare(models[0], X, y, sample_weight, offset, classes, key)
+    splits = read_splits(splits, shared.n_rows, shared.data.X.dtype)
+    if is_traced((shared, splits, models)):
         raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
 
-    scores, status = _validate(study, splits, metric, models, memory)
+    scores, status = _validate(shared, splits, metric, models, memory)
     gains = eligible(scores, status) * (1 if metric.greater_is_better else -1)
     _report_failures(candidates, scores, status, np.isnan(gains).any(axis=1))
     best = int(np.nanargmax(gains.mean(axis=1)))
@@ -96,22 +97,24 @@ def grid_search(
 
 
 def _validate(
-    study: Study, splits: Splits, metric: Metric, models: list[Model], memory: float
+    shared: SharedData, splits: Splits, metric: Metric, models: list[Model], memory: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    models = [checked(model, study.data.X.dtype) for model in models]
+    models = [checked(model, shared.data.X.dtype) for model in models]
     if len({model.task is Task.REGRESSION for model in models}) > 1:
         raise ValueError("The grid mixes regressions and classifiers.")
-    if one_search_serves(study, splits, models):
-        return validate_every_k(study, splits, metric, models)
+    if one_search_serves(shared, splits, models):
+        return validate_every_k(shared, splits, metric, models)
     groups = collections.defaultdict(list)
     for index, model in enumerate(models):
         groups[structure_of(model)].append(index)
-    scores, status = np.empty((len(models), len(splits))), np.empty((len(models), len(splits)), int)
+    scores = np.empty((len(models), len(splits)))
+    status = np.empty((len(models), len(splits)), int)
     for members in groups.values():
-        result = validate_models(study, splits, metric, [models[i] for i in members], memory)
+        result = validate_models(shared, splits, metric, [models[i] for i in members], memory)
         if result.scores.ndim != 2:
             raise TypeError(f"{metric} must give one number to rank models by.")
-        scores[members], status[members] = result.scores, result.info.status
+        scores[members] = result.scores
+        status[members] = result.info.status
     return scores, status
 
 

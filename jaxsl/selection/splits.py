@@ -12,7 +12,7 @@ from jaxsl.core.pytree import Pytree, require_count
 from jaxsl.inputs.arrays import as_numbers, rounded
 from jaxsl.inputs.labels import group_numbers
 from jaxsl.runtime.compiling import compiled, compiled_with
-from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 
 
@@ -58,7 +58,8 @@ def group_kfold(groups: Any, k: int, *, key: Array | None = None) -> Splits:
     order = np.arange(len(sizes))
     if key is not None:
         order = np.asarray(_shuffled(key, order))
-    folds, loads = np.empty_like(sizes), np.zeros(k)
+    folds = np.empty_like(sizes)
+    loads = np.zeros(k)
     for group in order[np.argsort(-sizes[order], kind="stable")]:
         folds[group] = loads.argmin()
         loads[folds[group]] += sizes[group]
@@ -72,8 +73,9 @@ def forward(n: int, k: int, *, gap: int = 0) -> Splits:
     """
     require_count("k", k, least=1)
     require_count("gap", gap, least=0)
-    _require_room(k, n)
-    size, rows = n // (k + 1), np.arange(n)[None]
+    _check_memory(k, n)
+    size = n // (k + 1)
+    rows = np.arange(n)[None]
     starts = n - size * np.arange(k, 0, -1)[:, None]
     if size < 1 or starts[0, 0] <= gap:
         raise ValueError(
@@ -87,7 +89,7 @@ def bootstrap(n: int, b: int, *, key: Array) -> Splits:
     """b resamples of n rows: train on the counts, and test on the rows that were not drawn."""
     require_count("n", n, least=1)
     require_count("b", b, least=1)
-    _require_room(b, n)
+    _check_memory(b, n)
     return _resampled(key, n, b)
 
 
@@ -112,7 +114,7 @@ def read_splits(splits: Any, n_rows: int, dtype: np.dtype) -> Splits:
 
 
 def _held_out(folds: Any, k: int) -> Splits:
-    _require_room(k, len(folds))
+    _check_memory(k, len(folds))
     test = (folds if is_traced(folds) else np.asarray(folds))[None] == np.arange(k, dtype=np.int32)[
         :, None
     ]
@@ -154,7 +156,8 @@ def _require_folds(k: int, available: int, unit: str) -> None:
     require_count(f"the number of {unit}", available, least=k)
 
 
-def _require_room(n_splits: int, n_rows: int) -> None:
+def _check_memory(n_splits: int, n_rows: int) -> None:
     remedy = "use fewer splits, or leave_one_out or bootstrap_interval, which store none"
-    shape, dtype = (n_splits, n_rows), jnp.result_type(float)
-    require_room("The splits would hold {} weights", shape, dtype, remedy, copies=2)
+    shape = (n_splits, n_rows)
+    dtype = jnp.result_type(float)
+    check_memory("The splits would hold {} weights", shape, dtype, remedy, copies=2)

@@ -22,8 +22,8 @@ from jaxsl.runtime.fallback import without_fallbacks
 from jaxsl.runtime.tracing import is_eager
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
 from jaxsl.selection.settings import Stack
+from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric, warn_of_failures
 from jaxsl.selection.splits import Splits, read_splits
-from jaxsl.selection.study import Study, needs_fallback, require_metric, warn_of_failures
 
 # One fit at a time loses this share of the time that compiling a batch takes: for the call, and for
 # each number in X. However little that is, a batch is compiled after this many calls.
@@ -65,50 +65,50 @@ def cross_validate(
     [1.5, 0.5]
     """
     require_metric(metric)
-    model, study = Study.admit(model, X, y, sample_weight, offset, classes, key)
-    splits = read_splits(splits, study.n_rows, study.data.X.dtype)
-    result = on_device(_validate(study, splits, metric, [model], memory))
+    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
+    splits = read_splits(splits, shared.n_rows, shared.data.X.dtype)
+    result = on_device(_validate(shared, splits, metric, [model], memory))
     warn_of_failures(result.info)
     return result
 
 
 def validate_models(
-    study: Study, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
+    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
 ) -> CrossValidation:
     """For models of one structure, on the host: (models, splits)."""
-    flat = jax.device_get(_validate(study, splits, metric, models, memory))
+    flat = jax.device_get(_validate(shared, splits, metric, models, memory))
     return jax.tree.map(lambda a: a.reshape(len(models), len(splits), *a.shape[1:]), flat)
 
 
 def _validate(
-    study: Study, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
+    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
 ) -> CrossValidation:
     require_memory(memory)
     candidates, folds = np.indices((len(models), len(splits)), np.int32).reshape(2, -1)
     stack = Stack.of(models) if len(models) > 1 else Stack(models[0], {})
-    shared = study, splits, metric, stack
+    common = shared, splits, metric, stack
     pairs = candidates if len(models) > 1 else None, folds
-    if is_eager() and can_pad(study.data.X):
-        loss = len(folds) * (_LOSS_PER_FIT + _LOSS_PER_NUMBER * study.data.X.values.size)
+    if is_eager() and can_pad(shared.data.X):
+        loss = len(folds) * (_LOSS_PER_FIT + _LOSS_PER_NUMBER * shared.data.X.values.size)
         with without_fallbacks():
-            can_wait = _validate_pair.can_wait(max(loss, 1 / _CALLS_UNTIL_BATCHED), shared, pairs)
+            can_wait = _validate_pair.can_wait(max(loss, 1 / _CALLS_UNTIL_BATCHED), common, pairs)
         if can_wait:
-            return _validate_in_turn(study, splits, metric, models)
+            return _validate_in_turn(shared, splits, metric, models)
     is_squared = isinstance(getattr(innermost(models[0]), "loss", None), Squared)
     if is_eager() and is_squared and len(models) >= _LEAST_MODELS_BY_SPLIT:
-        return _validate_by_split(study, splits, metric, stack, len(models), memory)
-    return CrossValidation(*map_fits(memory, _validate_pair, shared, pairs))
+        return _validate_by_split(shared, splits, metric, stack, len(models), memory)
+    return CrossValidation(*map_fits(memory, _validate_pair, common, pairs))
 
 
 def _validate_by_split(
-    study: Study, splits: Splits, metric: Metric, models: Stack, n_models: int, memory: float
+    shared: SharedData, splits: Splits, metric: Metric, models: Stack, n_models: int, memory: float
 ) -> CrossValidation:
     """Least-squares fits to one split have the same weights, so they share a Gram matrix."""
-    study = on_device(study)
+    shared = on_device(shared)
     splits = jax.device_get(splits)
     candidates = np.arange(n_models, dtype=np.int32)
     outcomes = [
-        map_fits(memory, _validate_candidate, (study, train, test, metric, models), candidates)
+        map_fits(memory, _validate_candidate, (shared, train, test, metric, models), candidates)
         for train, test in zip(splits.train, splits.test, strict=True)
     ]
 
@@ -119,46 +119,48 @@ def _validate_by_split(
 
 
 @compiled_for_each
-def _validate_candidate(shared: Any, candidate: Array) -> tuple[Any, Array]:
-    study, train, test, metric, models = shared
-    return _fit_and_score(study, train, test, metric, models.entry(candidate))
+def _validate_candidate(common: Any, candidate: Array) -> tuple[Any, Array]:
+    shared, train, test, metric, models = common
+    return _fit_and_score(shared, train, test, metric, models.entry(candidate))
 
 
 @compiled_for_each
-def _validate_pair(shared: tuple[Study, Splits, Metric, Stack], pair: Any) -> tuple[Any, Array]:
-    study, splits, metric, models = shared
+def _validate_pair(
+    common: tuple[SharedData, Splits, Metric, Stack], pair: Any
+) -> tuple[Any, Array]:
+    shared, splits, metric, models = common
     candidate, split = pair
     model = models.entry(candidate)
-    return _fit_and_score(study, splits.train[split], splits.test[split], metric, model)
+    return _fit_and_score(shared, splits.train[split], splits.test[split], metric, model)
 
 
 def _fit_and_score(
-    study: Study, train: Array, test: Array, metric: Metric, model: Model
+    shared: SharedData, train: Array, test: Array, metric: Metric, model: Model
 ) -> tuple[Any, Array]:
-    result = study.fit(model, train)
-    score = study.measure(metric, model, study.scores(result), test)
+    result = shared.fit(model, train)
+    score = shared.measure(metric, model, shared.scores(result), test)
     return (score, result.info), needs_fallback(result)
 
 
 def _validate_in_turn(
-    study: Study, splits: Splits, metric: Metric, models: Sequence[Model]
+    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model]
 ) -> CrossValidation:
     """A few small fits run one after another, in the program that `fit` itself uses."""
-    study = study.replace(data=jax.device_get(study.data), schema=None)
+    shared = shared.replace(data=jax.device_get(shared.data), schema=None)
     splits = jax.device_get(splits)
     outcomes = []
     for model in models:
         for train, test in zip(splits.train, splits.test, strict=True):
-            result = study.fit(model, train)
-            held_out = study.weighted(test)
+            result = shared.fit(model, train)
+            held_out = shared.weighted(test)
             if test.any() and not metric.is_own:
                 held_out = held_out.take(np.flatnonzero(test))
-            score = _score(for_scoring(result), study.replace(data=held_out, key=None), metric)
+            score = _score(for_scoring(result), shared.replace(data=held_out, key=None), metric)
             outcomes.append(CrossValidation(score, result.info))
     return jax.tree.map(lambda *parts: np.stack(parts), *outcomes)
 
 
-def _pad_held_out(result: Fit, held_out: Study, metric: Metric) -> Padded | None:
+def _pad_held_out(result: Fit, held_out: SharedData, metric: Metric) -> Padded | None:
     # The user's own metric is promised every row, and no others.
     queries = None if metric.is_own else pad_queries(result, held_out.data.X, None)
     if queries is None:
@@ -169,5 +171,5 @@ def _pad_held_out(result: Fit, held_out: Study, metric: Metric) -> Padded | None
 
 
 @compiled_with(pad=_pad_held_out)
-def _score(result: Fit, held_out: Study, metric: Metric) -> Array:
+def _score(result: Fit, held_out: SharedData, metric: Metric) -> Array:
     return held_out.measure(metric, result.model, held_out.scores(result))

@@ -91,7 +91,9 @@ class Estimator(BaseEstimator):
         with jax.enable_x64(x64):
             result = fit(self.model, X, y, sample_weight=sample_weight, key=self._key())
             # In NumPy, because unpickling a JAX array outside this block would round it.
-            self.result_, self._x64, self._y_dtype = jax.device_get(result), x64, target.dtype
+            self.result_ = jax.device_get(result)
+            self._x64 = x64
+            self._y_dtype = target.dtype
         return self
 
     def _read_y(self, y: Any) -> np.ndarray:
@@ -119,7 +121,8 @@ class Estimator(BaseEstimator):
     def _linear(self, name: str) -> np.ndarray:
         """`coef` or `intercept`, with any axis over the scores first."""
         check_is_fitted(self)
-        model, params = self.result_.model, self.result_.params
+        model = self.result_.model
+        params = self.result_.params
         if isinstance(params, LinearParams | LDAParams):
             return np.array(getattr(params, name)).T
         members = params.members if isinstance(model, OneVsRest) else None

@@ -1,24 +1,40 @@
-"""The default solver, and the choice of a method from the shape of the problem."""
+"""The default solver: the methods for a linear problem, and the choice among them.
+
+Each method takes the solver, for its limits, the problem, and a start or None. A fallback also
+takes the answer of the method that failed. A method with a fallback converges only at full rank.
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
-from jaxsl.core.status import Info, Status
+from jaxsl.core.status import RUNNING, Info, Status, first_status
 from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.fallback import fallback_for_entries
-from jaxsl.solvers import methods
-from jaxsl.solvers.base import Iterative, gradient_tolerance
+from jaxsl.runtime.precision import epsilon
+from jaxsl.solvers.backtracking import Backtracking
+from jaxsl.solvers.base import Iterative, Run, gradient_tolerance
+from jaxsl.solvers.exact_line_search import Wolfe
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
-from jaxsl.solvers.gradient import LBFGS
-from jaxsl.solvers.lasso.newton import proximal_newton
-from jaxsl.solvers.lasso.problem import LassoProblem
-from jaxsl.solvers.least_squares import factorised_side
-from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.glm import dense, sampled
+from jaxsl.solvers.glm.certificates import with_separation
+from jaxsl.solvers.glm.interior_point import InteriorPoint
+from jaxsl.solvers.glm.lasso import LassoProblem, proximal_newton
+from jaxsl.solvers.glm.least_squares import LeastSquares, factorised_side
+from jaxsl.solvers.glm.matrix_free import truncated_newton
+from jaxsl.solvers.glm.multipliers import method_of_multipliers
+from jaxsl.solvers.glm.piecewise import Pieces, gap_tolerance
+from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.lbfgs import LBFGS
 from jaxsl.solvers.newton import Newton
+
+Answer = tuple[Array, Info]
 
 # For any function: a Hessian costs about one gradient for each parameter.
 _MAX_NEWTON_PARAMETERS = 64
@@ -32,13 +48,17 @@ _LEAST_SAMPLED_WORK = 2**21
 _LEAST_SAMPLED_EAGER_WORK = 2**26
 # Past this, even a sample that holds most of the rows is worth taking.
 _COSTLY_HESSIAN_WORK = 2**27
+# A ridge below this share of a column's mean square cannot be relied on to pick one minimiser.
+_WEAK_RIDGE = 1e-6
+# Steps toward a minimum that an exact method is going to finish.
+_WARM_UP = 6
 
 
 class Plan(NamedTuple):
-    """Two of `jaxsl.solvers.methods`. The fallback takes over wherever the first one stalls."""
+    """Two of the methods below. The fallback takes over wherever the first one fails."""
 
-    first: Callable[..., methods.Answer]
-    fallback: Callable[..., methods.Answer] | None = None
+    first: Callable[..., Answer]
+    fallback: Callable[..., Answer] | None = None
 
 
 def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bool = False) -> Plan:
@@ -49,31 +69,31 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
     if not problem.rows.loss.smooth:
         wastes_zeros = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
         if problem.n_parameters <= _MAX_FACTORISED and not wastes_zeros:
-            return Plan(methods.interior_point)
+            return Plan(interior_point)
         if hessian_fits:
-            return Plan(methods.multipliers_if_unique, methods.interior_point_afresh)
-        return Plan(methods.multipliers)
+            return Plan(multipliers_if_unique, interior_point_afresh)
+        return Plan(multipliers)
 
     is_squared = type(problem.rows.loss) is Squared
     is_direct = is_squared and factorised_side(problem.design) <= _MAX_FACTORISED
     is_direct = is_direct and (not is_sparse or problem.has_cheap_hessian())
     if is_direct and not history:
-        return Plan(methods.least_squares)
+        return Plan(least_squares)
 
     if not is_direct and (is_sparse or problem.design.n_columns > MAX_DENSE_HESSIAN):
         if not hessian_fits:
-            return Plan(methods.matrix_free_newton)
+            return Plan(matrix_free_newton)
         if problem.has_cheap_hessian():
-            return Plan(methods.safeguarded_newton)
-        return Plan(methods.matrix_free_newton_if_unique, methods.safeguarded_newton_onward)
+            return Plan(safeguarded_newton)
+        return Plan(matrix_free_newton_if_unique, safeguarded_newton_onward)
 
     if not hessian_fits:
-        return Plan(methods.sampled_lbfgs)
+        return Plan(sampled_lbfgs)
     if _is_worth_sampling(problem, is_eager):
-        return Plan(methods.sampled_lbfgs_until_in_doubt, methods.safeguarded_newton_onward)
+        return Plan(sampled_lbfgs_until_in_doubt, safeguarded_newton_onward)
     if history:
-        return Plan(methods.safeguarded_newton)
-    return Plan(methods.undamped_newton, methods.safeguarded_newton_afresh)
+        return Plan(safeguarded_newton)
+    return Plan(undamped_newton, safeguarded_newton_afresh)
 
 
 class Auto(Iterative):
@@ -98,9 +118,10 @@ class Auto(Iterative):
         answer = plan.first(self, problem, start)
         if plan.fallback is None:
             return answer
-        has_stalled = answer[1].status == Status.STALLED.value
+        status = answer[1].status
+        has_failed = (status == Status.STALLED.value) | (status == Status.NONFINITE.value)
         arguments = self, problem, start, answer
-        return fallback_for_entries(has_stalled, plan.fallback, arguments, answer)
+        return fallback_for_entries(problem.valid & has_failed, plan.fallback, arguments, answer)
 
     def solve_lasso(self, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
         x = problem.smooth.informed_start(start)
@@ -117,3 +138,136 @@ def _is_worth_sampling(problem: LinearProblem, is_eager: bool) -> bool:
     is_tall = n_rows >= max(2**14, 200 * n_columns) and work > least_work
     is_costly = n_rows >= 32 * n_columns and work > _COSTLY_HESSIAN_WORK
     return is_tall or is_costly
+
+
+def least_squares(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    return LeastSquares().solve_linear(problem, start)
+
+
+def undamped_newton(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    x = problem.informed_start(start)
+    run = dense.undamped_newton(problem, x, score_tolerance(solver, x), solver.max_iter)
+    return _stalled_if(problem.valid & (run.status != Status.CONVERGED.value), problem, run)
+
+
+def safeguarded_newton(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    return _finished_by_newton(solver, problem, _begun(solver, problem, start))
+
+
+def safeguarded_newton_afresh(
+    solver: Iterative, problem: LinearProblem, start: Array | None, stalled: Answer
+) -> Answer:
+    return safeguarded_newton(solver, problem, start)
+
+
+def safeguarded_newton_onward(
+    solver: Iterative, problem: LinearProblem, start: Array | None, stalled: Answer
+) -> Answer:
+    x, info = stalled
+    x = problem.informed_start(x)
+    run = Run(x, problem.value(x), info.optimality, jnp.int32(RUNNING), info.n_iter, info.history)
+    return _finished_by_newton(solver, problem, run)
+
+
+def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    run = _sampled(solver, problem, start, has_fallback=False)
+    return run.x, with_separation(problem, run).report()
+
+
+def sampled_lbfgs_until_in_doubt(
+    solver: Iterative, problem: LinearProblem, start: Array | None
+) -> Answer:
+    run = _sampled(solver, problem, start, has_fallback=True)
+    return run.x, run.report(jnp.int32(problem.design.n_columns))
+
+
+def matrix_free_newton(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    run = _begun(solver, problem, start)
+    end = truncated_newton(problem, run, score_tolerance(solver, run.x), solver.max_iter)
+    has_free_column = jnp.any(problem.ridge[int(problem.design.intercept) :] == 0)
+    run = only_if(has_free_column, lambda: with_separation(problem, end), end)
+    return run.x, run.report()
+
+
+def matrix_free_newton_if_unique(
+    solver: Iterative, problem: LinearProblem, start: Array | None
+) -> Answer:
+    """Where the minimiser may not be unique, it leaves the rank to a method that can find it."""
+    is_unique = _has_one_minimiser(problem)
+    max_iter = jnp.where(is_unique, solver.max_iter, min(_WARM_UP, solver.max_iter // 2))
+    run = _begun(solver, problem, start)
+    run = truncated_newton(problem, run, score_tolerance(solver, run.x), max_iter)
+    return _stalled_if(~is_unique & jnp.isfinite(run.value), problem, run)
+
+
+def interior_point(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    method = InteriorPoint(max_iter=solver.max_iter, tol=solver.tol, history=solver.history)
+    return method.solve_linear(problem, start)
+
+
+def interior_point_afresh(
+    solver: Iterative, problem: LinearProblem, start: Array | None, stalled: Answer
+) -> Answer:
+    return interior_point(solver, problem, None)
+
+
+def multipliers(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    run = _by_multipliers(solver, problem, start, solver.max_iter)
+    return run.x, run.report()
+
+
+def multipliers_if_unique(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
+    is_unique = _has_one_minimiser(problem)
+    run = _by_multipliers(solver, problem, start, jnp.where(is_unique, solver.max_iter, 0))
+    return _stalled_if(~is_unique & jnp.isfinite(run.value), problem, run)
+
+
+def _begun(solver: Iterative, problem: LinearProblem, start: Array | None) -> Run:
+    x = problem.informed_start(start)
+    return solver.begin(x, problem.value(x))
+
+
+def score_tolerance(solver: Iterative, like: Array) -> ArrayLike:
+    return solver.tolerance(epsilon(like) ** 0.5)
+
+
+def _stalled_if(is_in_doubt: Array, problem: LinearProblem, run: Run) -> Answer:
+    status = first_status((is_in_doubt, Status.STALLED), otherwise=run.status)
+    return run.x, run.replace(status=status).report(jnp.int32(problem.design.n_columns))
+
+
+def _finished_by_newton(solver: Iterative, problem: LinearProblem, run: Run) -> Answer:
+    tol = score_tolerance(solver, run.x)
+    # Where the curvature can jump, Newton's step may be far too short as well as too long.
+    search = Backtracking() if problem.rows.loss.is_likelihood else Wolfe(flatness=0.1)
+    run, rank = dense.safeguarded_newton(problem, run, search, tol, solver.max_iter)
+    return run.x, run.report(rank)
+
+
+def _sampled(
+    solver: Iterative, problem: LinearProblem, start: Array | None, has_fallback: bool
+) -> Run:
+    x = problem.informed_start(start)
+    tol = score_tolerance(solver, x)
+    return sampled.sampled_lbfgs(
+        problem,
+        x,
+        solver.begin,
+        tol,
+        solver.max_iter,
+        is_cold=start is None,
+        has_fallback=has_fallback,
+    )
+
+
+def _by_multipliers(
+    solver: Iterative, problem: LinearProblem, start: Array | None, max_iter: ArrayLike
+) -> Run:
+    x = problem.informed_start(start)
+    gaps = solver.tolerance(gap_tolerance(x)), solver.tolerance(gap_tolerance(x) / 100)
+    return method_of_multipliers(Pieces.of_problem(problem), x, solver.begin, gaps, max_iter)
+
+
+def _has_one_minimiser(problem: LinearProblem) -> Array:
+    squares = problem.design.absolute_moment(problem.weights[:, None], 2)[:, 0]
+    return jnp.all((problem.ridge > _WEAK_RIDGE * squares)[int(problem.design.intercept) :])

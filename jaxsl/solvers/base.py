@@ -1,17 +1,60 @@
-"""What a solver is."""
+"""What a solver is, and the loop that every iterative one runs in."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, require_count, require_instance, static
-from jaxsl.core.status import Info
+from jaxsl.core.status import RUNNING, History, Info, Status, first_status
+from jaxsl.runtime.batching import any_entry, select
+from jaxsl.runtime.limits import check_memory
 from jaxsl.solvers.function import FunctionProblem
-from jaxsl.solvers.linear.problem import LinearProblem
-from jaxsl.solvers.loop import Run
+
+
+class Run(Pytree):
+    """Where a solver stands. `state` is the solver's own."""
+
+    x: Array
+    value: Array
+    optimality: Array
+    status: Array
+    n_iter: Array
+    history: History | None
+    state: Any = None
+
+    @classmethod
+    def start(cls, x: Array, value: Array, max_iter: int, keep_history: bool) -> Self:
+        rows = max_iter + 1 if keep_history else 0
+        if keep_history:
+            work = "The history would hold {} parameters"
+            remedy = "lower max_iter"
+            check_memory(work, (rows, x.size), x.dtype, remedy, copies=2, varies_with=value)
+        history = History(jnp.broadcast_to(x, (rows, *x.shape)), jnp.full(rows, value))
+        return cls(
+            x,
+            value,
+            optimality=jnp.full_like(value, jnp.inf),
+            status=first_status((~jnp.isfinite(value), Status.NONFINITE)),
+            n_iter=jnp.int32(0),
+            history=history if keep_history else None,
+        )
+
+    @property
+    def running(self) -> Array:
+        return self.status == RUNNING.value
+
+    def report(self, rank: Array | None = None) -> Info:
+        def pad(rows: Array, last: Array) -> Array:
+            taken = jnp.arange(len(rows), dtype=jnp.int32) < self.n_iter
+            return jnp.where(jnp.expand_dims(taken, range(1, rows.ndim)), rows, last[None])
+
+        history = self.history and jax.tree.map(pad, self.history, History(self.x, self.value))
+        return Info(self.status, self.n_iter, self.value, self.optimality, history, rank)
 
 
 class Solver(Pytree):
@@ -20,7 +63,8 @@ class Solver(Pytree):
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
         raise TypeError(f"{type(self).__name__} serves linear models alone; use Auto or LBFGS.")
 
-    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+    def solve_linear(self, problem: Any, start: Array | None) -> tuple[Array, Info]:
+        """For the solvers that use the structure of a `glm.problem.LinearProblem`."""
         raise NotImplementedError
 
 
@@ -45,7 +89,32 @@ class Iterative(Solver):
         return Run.start(x, value, self.max_iter, self.history)
 
 
+def iterate(step: Callable[[Run, Array], Run], run: Run, max_iter: ArrayLike) -> Run:
+    """Call `step(run, active)` until the run has a verdict or has taken `max_iter` steps.
+
+    In a batch, entries that have finished are stepped too and the result is dropped; `active`
+    lets a step keep them from prolonging its own loops.
+    """
+
+    def is_active(run: Run) -> Array:
+        return run.running & (run.n_iter < max_iter)
+
+    def advance(run: Run) -> Run:
+        active = is_active(run)
+        history = run.history
+        run = run.replace(history=None)  # Selecting between two histories would copy them.
+        run = select(active, step(run, active).replace(n_iter=run.n_iter + 1), run)
+        if history is None:
+            return run
+        latest = History(run.x, run.value)
+        record = jax.tree.map(lambda rows, row: rows.at[run.n_iter].set(row), history, latest)
+        return run.replace(history=record)
+
+    return lax.while_loop(lambda run: any_entry(is_active(run)), advance, run)
+
+
 def gradient_tolerance(like: Array) -> float:
+    """About a hundred roundings in float32, and nine digits in float64."""
     return 1e-9 if like.dtype == jnp.float64 else 1e-5
 
 

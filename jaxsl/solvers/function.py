@@ -1,5 +1,8 @@
 """The problem of minimising any smooth function of a vector."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -10,12 +13,33 @@ from jaxsl.linalg.cholesky import solve_symmetric
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.runtime.precision import safe_divide
 from jaxsl.runtime.tiles import map_rows
-from jaxsl.solvers.point import Evaluate, Point
 
 # The most parameters for which a Hessian is written out unasked.
 MAX_DENSE_HESSIAN = 2048
 # Each row of a Hessian has its own copy of the function's scratch memory.
 _HESSIAN_ROWS_AT_ONCE = 64
+
+
+class Point(NamedTuple):
+    """The objective and its gradient at `x`.
+
+    Attributes:
+        magnitude: the size of the terms that `value` sums, which sets its rounding error.
+        optimality: the size of the gradient, free of units where the problem allows.
+    """
+
+    x: Array
+    value: Array
+    gradient: Array
+    magnitude: Array
+    optimality: Array
+
+    @property
+    def finite(self) -> Array:
+        return jnp.isfinite(self.value) & jnp.isfinite(self.gradient).all()
+
+
+Evaluate = Callable[[Array], Point]
 
 
 class FunctionProblem(Pytree):

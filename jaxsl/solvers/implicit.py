@@ -9,7 +9,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxsl.core.status import Info
 from jaxsl.runtime.fallback import with_fallbacks
-from jaxsl.runtime.precision import full_precision, poison_unless
+from jaxsl.runtime.precision import full_precision, nan_unless
 
 
 class Smooth(Protocol):
@@ -65,7 +65,7 @@ def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
     _, (d_value, d_gradient) = jax.jvp(value_and_gradient, (moving,), (changes,))
     with with_fallbacks():
         d_x = -problem.solve_hessian(x, d_gradient)
-    return (x, value), poison_unless(converged, (d_x, d_value))
+    return (x, value), nan_unless(converged, (d_x, d_value))
 
 
 _at_minimum.defjvp(_at_minimum_jvp, symbolic_zeros=True)

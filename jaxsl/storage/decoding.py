@@ -20,7 +20,8 @@ NEEDS_X64 = (
 
 class Decoder:
     def __init__(self, arrays: Mapping[str, np.ndarray], own: Mapping[str, Any]) -> None:
-        self._unused, self._own = dict(arrays), own
+        self._unused = dict(arrays)
+        self._own = own
 
     def decode(self, node: Any) -> Any:
         match node:

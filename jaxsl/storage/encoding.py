@@ -50,7 +50,8 @@ class Encoder:
         return self._users_own(value, place)
 
     def _users_own(self, value: Any, place: str) -> Any:
-        kind, (leaves, structure) = type(value), jax.tree.flatten(value)
+        kind = type(value)
+        leaves, structure = jax.tree.flatten(value)
         if kind.__module__.startswith("jaxsl."):
             raise TypeError(f"{place} is a {kind.__name__}, which cannot be saved.")
         # One thing, or a bundle of functions such as optax's, holds nothing to write down.

@@ -27,7 +27,8 @@ class Roll:
                 return known
         name = name or name_of(thing)
         name = place if name is None or name in self.places else name
-        self.places[name], self._things[name] = place, thing
+        self.places[name] = place
+        self._things[name] = thing
         return name
 
 

@@ -159,9 +159,9 @@ def test_a_warm_start_saves_steps_and_a_wild_one_does_no_harm(dtype):
     X, y = sample(4)
     cold = sl.fit(sl.LogisticRegression(), X, y)
     warm = sl.fit(sl.LogisticRegression(), X, y, init=cold)
-    wild = sl.fit(sl.LogisticRegression(), X, y, init=sl.LinearParams(np.full(3, 1e6), -1e6))
+    overflows = sl.fit(sl.LogisticRegression(), X, y, init=sl.LinearParams(np.full(3, 1e6), -1e6))
     assert warm.info.n_iter == 1 < cold.info.n_iter
-    assert_close(coefficients(wild), coefficients(cold), 1e-6, 1e-12)
+    assert_close(coefficients(overflows), coefficients(cold), 1e-6, 1e-12)
 
 
 SEEDS = st.integers(0, 10_000)

@@ -23,7 +23,9 @@ class NearestMean(Model):
     task = Task.MULTICLASS
 
     def fit(self, data, init, key):
-        member = data.shares[:, None] * jax.nn.one_hot(data.y, data.n_classes, dtype=data.X.dtype)
+        member = data.normalised_weights[:, None] * jax.nn.one_hot(
+            data.y, data.n_classes, dtype=data.X.dtype
+        )
         means = member.T @ data.X.dense() / member.sum(axis=0)[:, None]
         zero = jnp.zeros((), means.dtype)
         return Solution(means, sl.Info(jnp.int32(0), jnp.int32(0), zero, zero))

@@ -89,9 +89,9 @@ def test_a_plain_transform_compiles_a_fallback_only_for_data_that_needs_it(trans
     X, _, y = rows(50, 2)
     jax.clear_caches()
     traced = []
-    careful = sl.solvers.methods.safeguarded_newton
+    careful = sl.solvers.auto.safeguarded_newton
     monkeypatch.setattr(
-        sl.solvers.methods, "safeguarded_newton", lambda *args: traced.append(1) or careful(*args)
+        sl.solvers.auto, "safeguarded_newton", lambda *args: traced.append(1) or careful(*args)
     )
 
     def fit(X):

@@ -13,7 +13,7 @@ from jax.tree_util import Partial
 import jaxsl as sl
 from jaxsl.features import RBF, Nystroem, Polynomial, RandomFourier, Standardize
 from jaxsl.losses import Hinge, MulticlassHinge
-from jaxsl.runtime.limits import require_room
+from jaxsl.runtime.limits import check_memory
 from jaxsl.solvers import LBFGS, GradientDescent, InteriorPoint, LeastSquares, Newton
 from jaxsl.solvers.function import FunctionProblem
 from tests.support import assert_close, count_compilations
@@ -162,7 +162,7 @@ def test_results_that_chunks_cannot_bound_are_refused():
 @given(sizes=st.lists(st.integers(2, 40), max_size=3), mapped=st.lists(st.booleans(), min_size=3))
 def test_nested_maps_multiply_only_what_they_map(sizes, mapped):
     def work(x):
-        require_room("{}", (250,), np.float32, "stop", varies_with=x)
+        check_memory("{}", (250,), np.float32, "stop", varies_with=x)
         return x
 
     counted = [size for size, is_mapped in zip(sizes, mapped, strict=False) if is_mapped]

@@ -1,7 +1,7 @@
 """Checks that need several devices. `test_sharding.py` runs them all in one process.
 
-XLA writes out each program that it compiles, so that a check fails if any of them, the door's
-included, exchanges an array as long as a device's rows.
+XLA writes out each program that it compiles, so that a check fails if any of them, the input
+checks' included, exchanges an array as long as a device's rows.
 """
 
 import json

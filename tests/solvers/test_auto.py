@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
-from jaxsl.solvers import methods
+from jaxsl.solvers import auto
 from tests.routes import chosen_for
 from tests.support import count_compilations
 
@@ -15,14 +15,14 @@ HINGE = sl.Linear(sl.losses.Hinge(), l2=0.1)
 @pytest.mark.parametrize(
     ("model", "shape", "is_eager", "first"),
     [
-        (sl.LinearRegression(), (1000, 10), False, methods.least_squares),
-        (sl.LogisticRegression(), (1000, 10), False, methods.undamped_newton),
-        (sl.LogisticRegression(), (40_000, 12), True, methods.undamped_newton),
-        (sl.LogisticRegression(), (40_000, 12), False, methods.sampled_lbfgs_until_in_doubt),
-        (sl.LogisticRegression(), (524_288, 128), True, methods.sampled_lbfgs_until_in_doubt),
-        (sl.LogisticRegression(), (200, 3000), False, methods.matrix_free_newton),
-        (HINGE, (1000, 10), False, methods.interior_point),
-        (HINGE, (200, 5000), False, methods.multipliers),
+        (sl.LinearRegression(), (1000, 10), False, auto.least_squares),
+        (sl.LogisticRegression(), (1000, 10), False, auto.undamped_newton),
+        (sl.LogisticRegression(), (40_000, 12), True, auto.undamped_newton),
+        (sl.LogisticRegression(), (40_000, 12), False, auto.sampled_lbfgs_until_in_doubt),
+        (sl.LogisticRegression(), (524_288, 128), True, auto.sampled_lbfgs_until_in_doubt),
+        (sl.LogisticRegression(), (200, 3000), False, auto.matrix_free_newton),
+        (HINGE, (1000, 10), False, auto.interior_point),
+        (HINGE, (200, 5000), False, auto.multipliers),
     ],
 )
 def test_shapes_alone_decide_the_method(model, shape, is_eager, first):

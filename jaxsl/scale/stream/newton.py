@@ -1,36 +1,285 @@
-"""Newton's method with one pass for each step, on the stopping rules of the one in memory."""
+"""Newton's method with one pass over the stream for each step.
+
+A pass is too dear to spend on a line search. So the one that gathers the Hessian at the end of a
+step also tries shorter steps, and looks for proof of separation. The evaluation, the step and the
+verdict are those of the fit in memory. Checkpoints hold the names of these classes and fields.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.model import Task
-from jaxsl.core.status import Info, Status
+from jaxsl.core.model import Solution, Task
+from jaxsl.core.status import RUNNING, Info, Status
 from jaxsl.inputs.columns import as_columns
 from jaxsl.linalg.basis import RANK_ROUNDINGS, Basis
+from jaxsl.linalg.cholesky import is_faint
+from jaxsl.linalg.design import Design
 from jaxsl.models.linear import Anchor, Linear
-from jaxsl.scale.stream.layout import Layout
-from jaxsl.scale.stream.stage import Answer, Stage, rows_that_fit
-from jaxsl.scale.stream.survey import (
-    FRACTIONS,
-    Peaks,
-    Probe,
-    Report,
-    Sums,
-    assess,
-    solution_at,
-    survey,
-)
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
+from jaxsl.scale.stream.batches import Answer, Layout, Stage, rows_that_fit
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Iterative
-from jaxsl.solvers.linear.damping import FIRST_DAMPING
-from jaxsl.solvers.linear.newton import MAX_BASES
-from jaxsl.solvers.linear.rows import LONG_STEP
+from jaxsl.solvers.glm.certificates import (
+    can_separate,
+    free_part,
+    is_small_miss,
+    margin_moves,
+    separates,
+    slope_misses,
+)
+from jaxsl.solvers.glm.coordinate_descent import Quadratic, minimise_quadratic
+from jaxsl.solvers.glm.dense import MAX_BASES, newton_step, with_ridge
+from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm, l1_rise
+from jaxsl.solvers.glm.newton import (
+    FIRST_DAMPING,
+    Evidence,
+    Progress,
+    negligible_change,
+    next_damping,
+    verdict,
+)
+from jaxsl.solvers.glm.problem import Centring, LinearProblem, with_offset
+from jaxsl.solvers.glm.rows import Sizes, Terms, relative_change, weighted
+from jaxsl.solvers.line_search import Line, Trial
 
-_PATIENCE = 8
+# The fractions of a step that each pass tries: the whole of it first, and none of it last.
+FRACTIONS = np.array([1, 2**-1, 2**-2, 2**-3, 2**-5, 2**-7, 2**-10, 2**-14, 0])
+# After the shortest of them has failed too, the step is cut by this much more.
+_DEEPER_CUT = 16
+# The pilot's answer may be this much worse than a constant score, relatively, and still be used.
+_PILOT_SLACK = 1e-3
+
+
+class Probe(NamedTuple):
+    """A step from `base`, in the basis.
+
+    Attributes:
+        unit: a change in score that matters.
+        magnitude: the size of the objective's terms at `base`.
+        escape: the part of the step, as coefficients, along which the objective may fall for ever.
+    """
+
+    base: Array
+    step: Array
+    damping: Array
+    unit: Array
+    magnitude: Array
+    escape: Array
+
+
+class Sums(NamedTuple):
+    """The mean loss and its slope at each of `FRACTIONS`, and the rest at the step's end."""
+
+    values: Array
+    slopes: Array
+    gradient: Array
+    hessian: Array
+    sizes: Sizes
+
+
+class Peaks(NamedTuple):
+    """Maxima over the rows.
+
+    Attributes:
+        change: in a score along the step, relative to one that matters.
+        row_length: in the basis.
+        entries: each column's magnitude.
+        overlaps: whether some row has a margin that is not positive.
+        falls, rises: whether the escape lowers some margin, and whether it raises one.
+        miss: of a row's slope at the step's end, from what its curvature foretold.
+    """
+
+    change: Array
+    row_length: Array
+    entries: Array
+    overlaps: Array
+    falls: Array
+    rises: Array
+    miss: Any = 0.0
+
+
+class Report(NamedTuple):
+    """The objective along the step, and the next step from its end.
+
+    Attributes:
+        improves: at each of `FRACTIONS`.
+        rounding: a decrement this small is lost in the rounding of the objective.
+        bound: on the next step's `Peaks.change`.
+        resolved: whether the Hessian is far enough from singular for a small decrement to count.
+    """
+
+    values: Array
+    improves: Array
+    following: Probe
+    decrement: Array
+    rounding: Array
+    bound: Array
+    hessian: Array
+    resolved: Array
+
+
+def centred_problem(model: Linear, data: Dataset, anchor: Anchor | None) -> LinearProblem:
+    """The problem on some of the rows, centred as all are.
+
+    Their weights are shares of the whole, and their y is already less the anchor's level.
+    """
+    problem = model.problem(data).replace(y=model.target(data), weights=data.weight)
+    if anchor is None:
+        return problem
+    centring = Centring(anchor.row.origin + anchor.row.values, anchor.level.ravel())
+    design = problem.design.replace(centre=anchor.row.values)
+    return problem.replace(design=design, centring=centring)
+
+
+@compiled
+def block_totals(
+    model: Linear, block: Dataset, anchor: Anchor | None, basis: Basis, probe: Probe
+) -> tuple[Sums, Peaks]:
+    problem = centred_problem(model, block, anchor)
+    design = basis.express(problem.design)
+    end = probe.base + probe.step
+
+    def hessian(block: Design, terms: Terms) -> Array:
+        if model.l1 is None:
+            return problem.block_hessian(block, terms.damped(probe.damping))
+        return block.block_gram(terms.convex().damped(probe.damping).curvature)
+
+    point, sizes, curvature, _ = problem.in_coordinates(design).evaluate(end, hessian)
+    start, change = jnp.split(design.matvec(jnp.hstack([probe.base, probe.step])), 2, axis=1)
+    start = with_offset(start, problem.offset)
+
+    def along(fraction: Array) -> tuple[Array, Array]:
+        terms = problem.rows.terms(start + fraction * change, problem.y, problem.weights)
+        return terms.value.sum(), inner(terms.slope, weighted(jnp.sign(problem.weights), change))
+
+    values, slopes = lax.map(along, FRACTIONS.astype(end.dtype))
+    miss = jnp.zeros((), end.dtype)
+    if not model.loss.is_likelihood:
+        miss = slope_misses(problem, start, change, problem.y)[0].max()
+    # The rows that pad a block are copies of its first, and so change no maximum.
+    peaks = Peaks(
+        relative_change(change, start, probe.unit).max(),
+        jnp.linalg.norm(design.dense(), axis=1).max(),
+        problem.design.largest_entries(problem.weights),
+        *_separation(_with_either_penalty(model, problem), basis.matrix @ end, probe.escape),
+        miss,
+    )
+    return Sums(values, slopes, point.gradient, curvature, sizes), peaks
+
+
+@compiled
+def assess(
+    model: Linear,
+    row: Dataset,
+    anchor: Anchor | None,
+    basis: Basis,
+    probe: Probe,
+    totals: tuple[Sums, Peaks],
+) -> Report:
+    """Add the penalties to a pass's totals, judge its step, and find Newton's next."""
+    sums, peaks = totals
+    problem = centred_problem(model, row, anchor)
+    sizes = sums.sizes
+    end = probe.base + probe.step
+    root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
+    l1 = _l1(model, problem) * jnp.abs(jnp.diagonal(basis.matrix))
+    trials = _penalised(sums, probe, root, l1)
+    magnitude = sizes.magnitude + jnp.sum((root @ end) ** 2) / 2 + l1_norm(l1, end)
+    start = Trial(trials.step[-1], trials.value[-1], trials.slope[-1])
+    line = Line(lambda _: start, start, probe.magnitude)
+
+    gradient, hessian = with_ridge(root, end, sums.gradient, sums.hessian)
+    if model.l1 is None:
+        step, pivot = newton_step(problem.rows, gradient, hessian, basis.kept)
+        resolved = ~is_faint(pivot)
+    else:
+        step = _proximal_step(LassoProblem(problem, l1), end, gradient, hessian, sizes)
+        resolved = jnp.array(True)
+    unit = sizes.score_unit
+    either = _with_either_penalty(model, problem)
+    escape = free_part(either, basis.matrix @ step, peaks.entries, negligible_change(unit))
+    return Report(
+        trials.value,
+        line.improves(trials),
+        Probe(end, step, probe.damping, unit, magnitude, escape),
+        decrement=-inner(gradient, step) - l1_rise(l1, end, step),
+        rounding=sizes.rounding(magnitude),
+        bound=safe_divide(peaks.row_length * jnp.linalg.norm(step, axis=0).max(), unit),
+        hessian=hessian,
+        resolved=resolved,
+    )
+
+
+@compiled
+def _verdict(step: Evidence, last: Progress, tol: Array, peaks: Peaks) -> tuple[Array, Progress]:
+    def is_separated(is_suspected: Array, has_settled: Array) -> Array:
+        return ~peaks.overlaps | (is_suspected & has_settled & peaks.rises & ~peaks.falls)
+
+    return verdict(step, last, tol, is_separated)
+
+
+_next_damping = compiled(next_damping)
+
+
+@compiled
+def solution_at(
+    model: Linear, mean: Dataset, anchor: Anchor | None, basis: Basis, x: Array, info: Info
+) -> Solution:
+    problem = centred_problem(model, mean, anchor)
+    if model.l1 is None:
+        return model.solution(problem, mean, x, info.replace(rank=basis.rank))
+    x = LassoProblem(problem, _l1(model, problem)).levelled(x)
+    return model.solution(problem, mean, x, info)
+
+
+def _penalised(sums: Sums, probe: Probe, root: Array, l1: Array) -> Trial:
+    """The objective at each of `FRACTIONS`, with the L1 penalty's chord, which lies above it."""
+    fractions = FRACTIONS.astype(root.dtype)
+    base = probe.base
+    change = root @ probe.step
+    rise = l1_rise(l1, base, probe.step)
+    moved = (root @ base)[None] + fractions[:, None, None] * change[None]
+    values = sums.values + jnp.sum(moved**2, axis=(1, 2)) / 2 + l1_norm(l1, base) + fractions * rise
+    slopes = sums.slopes + jnp.sum(moved * change[None], axis=(1, 2)) + rise
+    return Trial(jnp.asarray(fractions), values, slopes)
+
+
+def _proximal_step(
+    problem: LassoProblem, at: Array, gradient: Array, hessian: Array, sizes: Sizes
+) -> Array:
+    model = Quadratic(
+        hessian,
+        gradient.ravel(),
+        l1=jnp.repeat(problem.l1, at.shape[1]),
+        centre=at.ravel(),
+        capacity=jnp.int32(3 * at.size),  # Enough for every coefficient to join at once.
+        noise=epsilon(at) * sizes.slope,
+    )
+    return problem.without_shift(at, minimise_quadratic(model, jnp.array(True)).reshape(at.shape))
+
+
+def _separation(problem: LinearProblem, x: Array, escape: Array) -> tuple[Array, Array, Array]:
+    if not can_separate(problem):
+        return jnp.array(True), jnp.array(False), jnp.array(False)
+    return ~separates(problem, x), *margin_moves(problem, escape)
+
+
+def _l1(model: Linear, problem: LinearProblem) -> Array:
+    """One for each of the design's columns."""
+    first = int(model.fit_intercept)
+    l1 = 0 if model.l1 is None else model.l1
+    return jnp.pad(jnp.full(len(problem.ridge) - first, l1, problem.ridge.dtype), (first, 0))
+
+
+def _with_either_penalty(model: Linear, problem: LinearProblem) -> LinearProblem:
+    return LassoProblem(problem, _l1(model, problem)).with_either_penalty()
 
 
 class Reference(NamedTuple):
@@ -42,7 +291,8 @@ class Reference(NamedTuple):
 
     def block(self, model: Linear, layout: Layout, table: np.ndarray, size: int) -> Dataset:
         """Padded with copies of no weight, so that all blocks have one shape."""
-        count, dtype = len(table), layout.dtype
+        count = len(table)
+        dtype = layout.dtype
         if count < size:
             table = np.concatenate([table, np.tile(table[:1], (size - count, 1))])
             table[count:, -1] = 0
@@ -51,8 +301,8 @@ class Reference(NamedTuple):
             y = layout.positions(y)
         else:
             y = (y if self.anchor is None else y - np.asarray(self.anchor.level)).astype(dtype)
-        shares = (weight / layout.total_weight).astype(dtype)
-        rows = y, None, shares, None if offset is None else offset.astype(dtype), True
+        weights = (weight / layout.total_weight).astype(dtype)
+        rows = y, None, weights, None if offset is None else offset.astype(dtype), True
         columns = as_columns(X, dtype, origin=self.origin)
         return Dataset(columns, *jax.device_put(rows)).replace(n_classes=layout.n_classes)
 
@@ -74,6 +324,16 @@ class Ending(NamedTuple):
     optimality: float
 
 
+class _Judged(NamedTuple):
+    """A pass's findings on a step, which whole would `change` the scores, and the run's limits."""
+
+    report: Report
+    peaks: Peaks
+    change: float
+    tol: float
+    max_iter: int
+
+
 @dataclass
 class NewtonPass(Stage):
     """Try the step in `probe`, and gather what the next one needs.
@@ -85,6 +345,7 @@ class NewtonPass(Stage):
         n_iter: the steps before this one. Step -1 goes from that constant to the pilot's answer.
         n_bases, is_rough: how often the basis has been renewed, and whether the step predates that.
         idle: how many steps in a row have gained nothing but rounding.
+        has_far_rows: whether the sample has rows so far out that they could hide a direction.
     """
 
     reference: Reference
@@ -99,20 +360,26 @@ class NewtonPass(Stage):
     idle: int = 0
     n_bases: int = 0
     is_rough: bool = False
+    has_far_rows: bool = False
 
     @classmethod
-    def towards(cls, start: Any, null: Any, reference: Reference, basis: Basis) -> Self:
-        base, end = np.asarray(basis.inverse) @ null, np.asarray(basis.inverse) @ start
+    def towards(
+        cls, start: Any, null: Any, reference: Reference, basis: Basis, has_far_rows: bool = False
+    ) -> Self:
+        base = np.asarray(basis.inverse) @ null
+        end = np.asarray(basis.inverse) @ start
         damping, one = (np.array(number, base.dtype) for number in (FIRST_DAMPING, 1))
         probe = Probe._make((base, end - base, damping, one, one, 0 * base))
-        return cls(reference, basis, probe)
+        return cls(reference, basis, probe, has_far_rows=has_far_rows)
 
     def block_rows(self, model: Linear, layout: Layout) -> int:
         return rows_that_fit(max(layout.width, self.probe.base.shape[1] ** 2))
 
     def add(self, model: Linear, layout: Layout, table: np.ndarray) -> None:
         block = self.reference.block(model, layout, table, self.block_rows(model, layout))
-        found = survey(_plain(model, layout), block, self.reference.anchor, self.basis, self.probe)
+        found = block_totals(
+            _plain(model, layout), block, self.reference.anchor, self.basis, self.probe
+        )
         sums, peaks = jax.device_get(found)
         if self.totals is None:
             self.totals = jax.tree.map(lambda part: part.astype(float), sums), peaks
@@ -137,82 +404,122 @@ class NewtonPass(Stage):
         sums = jax.tree.map(lambda part: part.astype(layout.dtype), sums)
         report = jax.device_get(assess(*self._problem(model, layout), self.probe, (sums, peaks)))
         tol = float(np.asarray(limits.tolerance(np.finfo(layout.dtype).eps ** 0.5)))
+        step = _Judged(report, peaks, float(peaks.change) / self.fraction, tol, limits.max_iter)
         if self.n_iter < 0:
-            return self._after_pilot(report, peaks, limits.max_iter, tol)
-        change = float(peaks.change) / self.fraction
-        is_short = change <= tol and np.isfinite(report.values[0])
-        if is_short and not self.is_rough:
-            return self._at_end(report, Status.CONVERGED, change)
-        if report.improves[0] or (self.is_rough and (is_short or self._is_settled(change))):
-            return self._onward(report, peaks, change, limits.max_iter, tol)
-        return self._back(report, change)
+            return self._after_pilot(model, step._replace(change=np.inf))
+        is_short = step.change <= tol and np.isfinite(report.values[0])
+        if is_short or report.improves[0]:
+            return self._onward(model, step)
+        return self._back(model, step)
 
-    def _after_pilot(
-        self, report: Report, peaks: Peaks, max_iter: int, tol: float
-    ) -> Self | Ending:
+    def _after_pilot(self, model: Linear, step: _Judged) -> Self | Ending:
         """A row that the sample missed can make the pilot's answer worse than a constant."""
-        values = np.asarray(report.values)
-        usable = np.isfinite(values) & ~(values > values[-1] + 1e-3 * abs(values[-1]))
+        values = np.asarray(step.report.values)
+        usable = np.isfinite(values) & ~(values > values[-1] + _PILOT_SLACK * abs(values[-1]))
         if not usable.any():
-            return self._at_end(report, Status.NONFINITE, np.inf)
+            return self._at_end(step.report, Status.NONFINITE, np.inf)
         if not usable[0]:
             return self._shortened(FRACTIONS[usable.argmax()])
         started = replace(self, first_value=float(np.abs(values[usable][-1])), fraction=1.0)
-        return started._onward(report, peaks, np.inf, max_iter, tol)
+        return started._onward(model, step)
 
-    def _back(self, report: Report, change: float) -> Self | Ending:
+    def _back(self, model: Linear, step: _Judged) -> Self | Ending:
         """The step was no improvement: try a shorter one, unless only rounding is left."""
-        is_settled = self._is_settled(change)
-        shortest = change * self.fraction * FRACTIONS[-2]
-        if not is_settled and report.improves[:-1].any():
-            return self._shortened(FRACTIONS[report.improves.argmax()])
-        if not is_settled and np.finfo(report.values.dtype).eps < shortest < np.inf:
-            return self._shortened(FRACTIONS[-2] / 16)
-        status = Status.CONVERGED if is_settled else Status.STALLED
-        return self._ending(self.probe.base, status, self.n_iter, report.values[-1], change)
+        report = step.report
+        figures = report.values[-1], self.decrement, self.rounding, step.change, step.change
+        unproved = step.peaks._replace(overlaps=np.True_, rises=np.False_)  # type: ignore[arg-type]
+        status, _ = self._verdict(step._replace(peaks=unproved), figures, length=0)
+        if status == Status.CONVERGED and self.is_rough:
+            return self._onward(model, step)
+        if status != Status.CONVERGED:
+            if report.improves[:-1].any():
+                return self._shortened(FRACTIONS[report.improves.argmax()])
+            shortest = step.change * self.fraction * FRACTIONS[-2]
+            if np.finfo(report.values.dtype).eps < shortest < np.inf:
+                return self._shortened(FRACTIONS[-2] / _DEEPER_CUT)
+            status = Status.STALLED
+        status = self._unless_hidden(status, report)
+        return self._ending(self.probe.base, status, self.n_iter, report.values[-1], step.change)
 
-    def _onward(
-        self, report: Report, peaks: Peaks, change: float, max_iter: int, tol: float
-    ) -> Self | Ending:
-        """Stand at the end of the step, which moved the scores by `change`."""
-        decrement, rounding = float(report.decrement), float(report.rounding)
-        outgrown = not report.resolved and self.n_bases < MAX_BASES
-        is_idle = 0.8 * self.decrement <= decrement <= rounding and not (outgrown or self.is_rough)
-        idle = self.idle + 1 if is_idle else 0
-        # The coefficients that stay finite should reach their limits first.
-        has_settled = decrement <= np.finfo(report.values.dtype).eps ** 0.5 * self.first_value
-        recedes = peaks.rises and not peaks.falls and change > LONG_STEP
-        for holds, status in (
-            (not peaks.overlaps or (recedes and has_settled), Status.SEPARATED),
-            (not np.isfinite(decrement), Status.NONFINITE),
-            (idle and change <= LONG_STEP, Status.CONVERGED),
-            (idle >= _PATIENCE, Status.STALLED),
-            (self.n_iter + 1 >= max_iter, Status.MAX_ITER),
-        ):
-            if holds:
-                return self._at_end(report, status, change)
-        probe, n_iter = report.following, self.n_iter + 1
-        if report.bound <= tol and not outgrown:
+    def _onward(self, model: Linear, step: _Judged) -> Self | Ending:
+        """Stand at the end of the step. Either it or the next, if short, shows convergence."""
+        report = step.report
+        probe = report.following
+        is_outgrown = not report.resolved and self.n_bases < MAX_BASES
+        last_change = np.inf if self.is_rough else step.change
+        # Where the curvature can jump, a step must be seen to be believed.
+        can_look_ahead = model.loss.is_likelihood and not is_outgrown
+        change = min(last_change, float(report.bound) if can_look_ahead else np.inf)
+        rounding = -1 if is_outgrown or self.is_rough else report.rounding
+        figures = report.values[0], report.decrement, rounding, min(change, step.change), change
+        status, progress = self._verdict(step, figures, length=1)
+        status = self._unless_hidden(status, report)
+
+        n_iter = self.n_iter + 1
+        if status != RUNNING or n_iter >= step.max_iter:
+            if status != Status.CONVERGED or not change <= step.tol < last_change:
+                return self._at_end(report, status, step.change)
+            if n_iter >= step.max_iter:
+                return self._at_end(report, Status.MAX_ITER, step.change)
             # The last step is too short to be worth another pass.
-            at, value = np.add(probe.base, probe.step), report.values[0] - decrement / 2
-            return self._ending(at, Status.CONVERGED, n_iter + 1, value, float(report.bound))
-        probe = probe if self.fraction == 1 else probe._replace(damping=self.probe.damping)
-        moved = replace(self, probe=probe, totals=None, fraction=1.0, n_iter=n_iter, idle=idle)
-        moved = replace(moved, decrement=decrement, rounding=rounding, is_rough=False)
-        return moved._rebased(np.asarray(report.hessian)) if outgrown else moved
+            value = report.values[0] - report.decrement / 2
+            return self._ending(np.add(probe.base, probe.step), status, n_iter + 1, value, change)
+        moved = replace(
+            self,
+            # A step that had to be cut has raised the damping already.
+            probe=probe._replace(damping=progress.damping) if self.fraction == 1 else probe,
+            totals=None,
+            fraction=1.0,
+            decrement=float(report.decrement),
+            rounding=float(report.rounding),
+            n_iter=n_iter,
+            idle=int(progress.idle),
+            is_rough=False,
+        )
+        return moved._rebased(np.asarray(report.hessian)) if is_outgrown else moved
 
-    def _is_settled(self, change: float) -> bool:
-        return self.decrement <= self.rounding and change <= LONG_STEP
+    def _verdict(self, step: _Judged, figures: Any, length: float) -> tuple[Status, Progress]:
+        """`figures` are the first fields of the `Evidence`."""
+        assert self.totals is not None
+        number = self.probe.base.dtype.type
+        is_exact = is_small_miss(step.peaks.miss, self.totals[0].sizes.slope)
+        evidence = Evidence(*map(number, (*figures, length)), is_exact, np.False_)  # type: ignore[call-arg]
+        first_value, decrement, damping = map(
+            number, (self.first_value, self.decrement, self.probe.damping)
+        )
+        last = Progress(first_value, decrement, np.int32(self.idle), damping)  # type: ignore[arg-type]
+        proofs = step.peaks._replace(change=None, row_length=None, entries=None, miss=None)  # type: ignore[arg-type]
+        status, progress = jax.device_get(_verdict(evidence, last, number(step.tol), proofs))
+        return Status(int(status)), progress
+
+    def _unless_hidden(self, status: Status, report: Report) -> Status:
+        """Far rows must not leave the Hessian, on the columns, past what the precision holds."""
+        if status != Status.CONVERGED or not self.has_far_rows:
+            return status
+        kept = np.asarray(self.basis.kept)
+        gram = self._pooled(np.asarray(report.hessian))[np.ix_(kept, kept)]
+        matrix = np.asarray(self.basis.matrix, float)[:, kept]
+        inverse = np.asarray(self.basis.inverse, float)[kept]
+        variances = np.diagonal(matrix @ np.linalg.pinv(gram, 0) @ matrix.T)
+        inflation = np.max(variances * np.diagonal(inverse.T @ gram @ inverse))
+        floor = RANK_ROUNDINGS * np.finfo(self.probe.base.dtype).eps
+        return status if report.resolved and inflation * floor**2 < 1 else Status.STALLED
+
+    def _pooled(self, hessian: np.ndarray) -> np.ndarray:
+        """The Hessian's blocks for each output, summed."""
+        return np.einsum("ikjk->ij", hessian.reshape(2 * self.probe.base.shape)).astype(float)
 
     def _rebased(self, hessian: np.ndarray) -> Self:
         """In a basis that whitens `hessian`, as far as its rounding allows."""
-        (size, n_outputs), dtype = self.probe.base.shape, self.probe.base.dtype
+        size = len(self.probe.base)
+        dtype = self.probe.base.dtype
         kept = np.ix_(self.basis.kept, self.basis.kept)
-        gram = np.einsum("ikjk->ij", hessian.reshape(2 * (size, n_outputs)))[kept]
-        values, vectors = np.linalg.eigh(gram.astype(float))
+        values, vectors = np.linalg.eigh(self._pooled(hessian)[kept])
         lengths = np.sqrt(np.maximum(values / values[-1], RANK_ROUNDINGS * np.finfo(dtype).eps))
-        forth, back = np.eye(size), np.eye(size)
-        forth[kept], back[kept] = vectors / lengths, (vectors * lengths).T
+        forth = np.eye(size)
+        back = np.eye(size)
+        forth[kept] = vectors / lengths
+        back[kept] = (vectors * lengths).T
         matrix = (np.asarray(self.basis.matrix) @ forth).astype(dtype)
         coordinates = self.basis.inverse, self.probe.base, self.probe.step
         inverse, base, step = ((back @ np.asarray(part)).astype(dtype) for part in coordinates)
@@ -221,9 +528,9 @@ class NewtonPass(Stage):
         return replace(self, basis=basis, probe=probe, n_bases=self.n_bases + 1, is_rough=True)
 
     def _shortened(self, by: float) -> Self:
-        raised = (4 * self.probe.damping / max(by, FIRST_DAMPING)).clip(FIRST_DAMPING, 1)
-        dtype = self.probe.step.dtype
-        step, damping = (by * self.probe.step).astype(dtype), raised.astype(dtype)
+        number = self.probe.step.dtype.type
+        damping = jax.device_get(_next_damping(number(self.probe.damping), number(by)))
+        step = number(by) * self.probe.step
         probe = self.probe._replace(step=step, damping=damping)
         return replace(self, probe=probe, totals=None, fraction=float(by * self.fraction))
 

@@ -6,8 +6,7 @@ import pytest
 import scipy.sparse
 
 import jaxsl as sl
-from jaxsl.scale.stream.door import Batch
-from jaxsl.scale.stream.layout import Layout
+from jaxsl.scale.stream.batches import Batch, Layout
 from jaxsl.scale.stream.sample import Sample
 from tests.streams import fit_stream
 from tests.support import assert_close, coefficients

@@ -1,5 +1,9 @@
+import itertools
+import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +12,7 @@ import pytest
 
 import jaxsl as sl
 from tests.streams import Source, fit_stream, logistic_rows
+from tests.support import assert_close
 
 LOGISTIC = sl.LogisticRegression()
 KILLED_IN_BATCH_3 = """
@@ -107,8 +112,58 @@ def test_another_source_is_refused(rng, path):
 def test_a_damaged_file_is_refused(rng, path):
     source = Source(*logistic_rows(rng))
     interrupt(LOGISTIC, source, path, 3)
-    sound, middle = path.read_bytes(), path.stat().st_size // 2
-    flipped = sound[:middle] + bytes([sound[middle] ^ 1]) + sound[middle + 1 :]
-    for damaged in (b"", b"my notes", sound[:middle], flipped):
+    is_valid, middle = path.read_bytes(), path.stat().st_size // 2
+    flipped = is_valid[:middle] + bytes([is_valid[middle] ^ 1]) + is_valid[middle + 1 :]
+    for damaged in (b"", b"my notes", is_valid[:middle], flipped):
         path.write_bytes(damaged)
         assert_refused(path, "is damaged", LOGISTIC, source)
+
+
+# Each model, its labels, and how many batches had been read when release 0.1.0 was interrupted.
+VERSION_1 = {
+    "first_pass": (sl.LogisticRegression(l2=1e-3), ["no", "yes"], 1),
+    "newton_pass": (sl.LogisticRegression(l2=1e-3), ["no", "yes"], 19),
+    "lasso_pass": (sl.LogisticRegression(l1=1e-3), [0, 1], 12),
+    "least_squares": (sl.LinearRegression(), [0.0, 1.0], 3),
+    "discriminant": (sl.QDA(), ["no", "yes"], 3),
+}
+
+
+def repeating_batches(labels):
+    """Rows that repeat, so that the files are small."""
+    for number in range(10):
+        count = 200 if number == 0 else 4500
+        row = np.arange(count) + number
+        X = np.stack([row % 5, row % 3], axis=1).astype(np.float32)
+        yield X, np.array(labels)[(X[:, 0] - X[:, 1] + row % 4 > 2).astype(int)]
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_a_checkpoint_of_the_first_release_resumes(path, name):
+    model, labels, _ = VERSION_1[name]
+    shutil.copy(Path(__file__).with_name("version1") / f"{name}.npz", path)
+    batches = list(repeating_batches(labels))
+    X, y = map(np.concatenate, zip(*batches, strict=True))
+    resumed = fit_stream(model, batches, checkpoint=path)
+    expected = sl.decision_function(sl.fit(model, X, y), X[:15])
+    assert_close(sl.decision_function(resumed, X[:15]), expected)
+
+
+def test_the_fit_goes_on_after_one_refused_rename_and_stops_if_all_are(rng, path, monkeypatch):
+    refusals = iter([True])
+    replace = os.replace
+
+    def sometimes(draft, target):
+        if next(refusals, False):
+            raise PermissionError(13, "Access is denied", str(draft))
+        replace(draft, target)
+
+    monkeypatch.setattr(os, "replace", sometimes)
+    source = Source(*logistic_rows(rng))
+    assert fit_stream(LOGISTIC, source, checkpoint=path).info.converged
+    assert list(path.parent.iterdir()) == [path]
+    path.unlink()
+    refusals = itertools.repeat(True)
+    with pytest.raises(PermissionError, match=r"fit\.checkpoint"):
+        fit_stream(LOGISTIC, source, checkpoint=path)
+    assert not list(path.parent.iterdir())

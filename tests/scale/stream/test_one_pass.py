@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxsl as sl
-from jaxsl.scale.stream.moments import Moments
+from jaxsl.linalg.running_moments import Moments
 from tests.streams import Source, fit_stream
 from tests.support import assert_close, coefficients, expected, read_csv
 

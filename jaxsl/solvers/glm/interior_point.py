@@ -1,0 +1,179 @@
+"""Mehrotra's predictor-corrector method, for the losses that are made of straight pieces.
+
+Nocedal and Wright, Numerical Optimization, 2nd ed., algorithms 14.3 and 16.4.
+"""
+
+import functools
+from dataclasses import KW_ONLY
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core.pytree import static
+from jaxsl.core.status import Info, Status, first_status
+from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.cholesky import inverse_root
+from jaxsl.losses.piecewise import PiecewiseLinear
+from jaxsl.runtime.batching import select
+from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
+from jaxsl.runtime.precision import epsilon
+from jaxsl.solvers.base import Iterative, Run, iterate
+from jaxsl.solvers.glm.certificates import hides_a_direction, stalled_if
+from jaxsl.solvers.glm.piecewise import Program, gap_tolerance, largest, over_pieces, spread
+from jaxsl.solvers.glm.problem import LinearProblem
+
+# The share of the way to a zero slack or multiplier that a step may go.
+_TO_BOUNDARY = 0.99
+# Steps in a row that do not lower the gap, after which rounding has spoiled the iterates.
+_PATIENCE = 12
+
+
+class _Iterate(NamedTuple):
+    """A term's slacks are how far its bound is above each piece, and its multipliers sum to one."""
+
+    u: Array
+    slacks: Array
+    multipliers: Array
+
+
+class _State(NamedTuple):
+    iterate: _Iterate
+    pieces: Array
+    barrier: Array
+    idle: Array
+
+
+class InteriorPoint(Iterative):
+    """The default for `Absolute`, `Quantile`, `Hinge` and `MulticlassHinge` on a linear model.
+
+    `info.optimality` is the relative duality gap: how far the objective can be above its minimum,
+    as a fraction of itself. It has converged at `tol`, by default 1e-8 in float64 and 1e-4 in
+    float32. By default it goes on for two more digits, if they come quickly.
+    """
+
+    _: KW_ONLY
+    max_iter: int = static(default=200)
+
+    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        _require_program(problem)
+        basis = find_basis(problem.design, problem.weights, problem.ridge)
+        program = Program.of(problem, basis)
+        x = problem.informed_start(start)
+        tol = self.tolerance(gap_tolerance(x))
+        aim = self.tolerance(gap_tolerance(x) / 100)
+        typical = program.typical_spread()
+
+        def advance(run: Run, active: Array) -> Run:
+            last: _State = run.state
+            new = _step(program, last.iterate, last.pieces)
+            scores = program.scores(new.u)
+            pieces = program.pieces(scores)
+            barrier = program.mean(new.slacks * new.multipliers)
+            value, gap = _relative_gap(program, new, scores, pieces, typical)
+            # Far from the minimum, the objective can fall faster than the gap and so raise it.
+            gains = (gap < run.optimality) | ((gap > 0.1) & (barrier < last.barrier))
+            idle = jnp.where(gains, 0, last.idle + 1)
+            status = first_status(
+                (gap <= aim, Status.CONVERGED),
+                ((run.optimality <= tol) & ~(gap < run.optimality / 2), Status.CONVERGED),
+                (~jnp.isfinite(gap) | (idle >= _PATIENCE), Status.STALLED),
+            )
+            # Rounding ends by spoiling the iterates, so the run holds the best one.
+            latest = run.replace(x=basis.matrix @ new.u, value=value, optimality=gap)
+            best = select(gap <= run.optimality, latest, run)
+            return best.replace(status=status, state=_State(new, pieces, barrier, idle))
+
+        u = program.without_shifts(basis.inverse @ x)
+        pieces = program.pieces(program.scores(u))
+        run = self.begin(x, program.mean(largest(pieces)) + program.penalty(u))
+        state = _State(_centred(program, u, pieces), pieces, run.optimality, jnp.int32(0))
+        run = iterate(advance, run.replace(state=state), self.max_iter)
+        status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
+        info = run.replace(status=status).report(basis.rank)
+        return run.x, stalled_if(hides_a_direction(problem, basis.rank), info)
+
+
+def _centred(program: Program, u: Array, pieces: Array) -> _Iterate:
+    """A start at which every slack times its multiplier is about the same."""
+    margin = program.mean(spread(pieces)) / pieces.shape[1]
+    margin = jnp.where(margin > 0, margin, 1)
+    slacks = largest(pieces) - pieces + margin
+    return _Iterate(u, slacks, _normalised(margin / slacks))
+
+
+def _step(program: Program, here: _Iterate, pieces: Array) -> _Iterate:
+    u, slacks, multipliers = here
+    stiffness = multipliers / slacks
+    excess = functools.partial(_excess, _normalised(stiffness))
+    hessian = program.hessian(jnp.sqrt(stiffness)[None] * jax.vmap(excess)(program.slopes()))
+    inverse = inverse_root(hessian, epsilon(u))
+
+    def toward(products: Array, fraction: float) -> tuple[_Iterate, _Iterate]:
+        """Newton's step for `slacks * multipliers = products`, and where as much of it leads."""
+        wanted = products / multipliers
+        pull = excess(pieces) + excess(wanted)
+        gradient = program.gradient(u, multipliers * (1 + pull / slacks))
+        direction = program.without_shifts(-inverse.solve(gradient.ravel()).reshape(u.shape))
+        pull += excess(program.change(direction))
+        changes = wanted - slacks - pull, multipliers * (pull / slacks)
+        step = _Iterate(direction, *(jnp.where(program.live, change, 0) for change in changes))
+        return step, _moved(program, here, step, fraction)
+
+    step, predicted = toward(jnp.zeros_like(slacks), 1.0)
+    barrier = program.mean(slacks * multipliers)
+    centring = (program.mean(predicted.slacks * predicted.multipliers) / barrier).clip(0, 1) ** 3
+    target = centring * barrier / slacks[..., 0].size
+    return toward(target - step.slacks * step.multipliers, _TO_BOUNDARY)[1]
+
+
+def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) -> _Iterate:
+    """Take the step, but at most `fraction` of the way to a zero slack or multiplier."""
+    primal = fraction / jnp.maximum(fraction, jnp.max(-step.slacks / here.slacks))
+    dual = fraction / jnp.maximum(fraction, jnp.max(-step.multipliers / here.multipliers))
+    # A penalty ties the multipliers to the coefficients, so both must move alike.
+    both = jnp.minimum(primal, dual)
+    primal, dual = select(program.problem.ridge.any(), (both, both), (primal, dual))
+    return _Iterate(
+        here.u + primal * step.u,
+        here.slacks + primal * step.slacks,
+        _normalised(here.multipliers + dual * step.multipliers),
+    )
+
+
+def _relative_gap(
+    program: Program, here: _Iterate, scores: Array, pieces: Array, typical: Array
+) -> tuple[Array, Array]:
+    """The objective, and the gap as a sum of positive terms, in which nothing cancels."""
+    losses = largest(pieces)
+    penalty = program.penalty(here.u)
+    gap = program.mean(here.multipliers * (losses - pieces))
+    # What the multipliers lack of being feasible costs at most this, over a typical move in score.
+    reach = program.usual_spread(pieces, typical)
+    gap += reach * jnp.linalg.norm(program.gradient(here.u, here.multipliers))
+    return program.mean(losses) + penalty, program.relative(gap, scores, pieces, penalty, typical)
+
+
+def _excess(weights: Array, values: Array) -> Array:
+    """`values` less their weighted mean, accurate even where one weight is almost 1."""
+    return over_pieces(w[None] * (values - v[None]) for w, v in zip(weights, values, strict=True))
+
+
+def _normalised(weights: Array) -> Array:
+    return weights / over_pieces(weights)[None]
+
+
+def _require_program(problem: LinearProblem) -> None:
+    if not isinstance(problem.rows.loss, PiecewiseLinear):
+        raise TypeError(
+            "InteriorPoint serves Absolute, Quantile, Hinge and MulticlassHinge, not "
+            f"{type(problem.rows.loss).__name__}; use Auto."
+        )
+    work = "InteriorPoint would factorise a {} matrix"
+    remedy = "use Auto, which needs none"
+    check_matrix_memory(work, problem.n_parameters, problem.design.dtype, remedy)
+    work = "InteriorPoint would hold {} slopes"
+    shape = (len(problem.y), *2 * problem.shape[1:])
+    remedy = "use a smooth loss, such as SquaredHinge or Huber, or GradientDescent"
+    check_row_memory(work, shape, problem.design.values, remedy, copies=15)

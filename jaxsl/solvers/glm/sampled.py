@@ -1,0 +1,388 @@
+"""The method for tall data: L-BFGS, with gradients from all the rows and curvature from a sample.
+
+A pilot fit to the sample gives the start and the first preconditioner. A later one takes its
+diagonal from all the rows, and only its correlations from a sample.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsl.core.model import Task
+from jaxsl.core.status import Status, first_status
+from jaxsl.linalg.cholesky import InverseRoot, equilibrate, inverse_root
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.far_rows import far_rows_rule, largest_entries
+from jaxsl.linalg.sampling import spread_rows
+from jaxsl.runtime.batching import only_if, pooled, repeat_while, select
+from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
+from jaxsl.solvers.base import Run
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN, Point
+from jaxsl.solvers.glm.newton import SHRINK, Evidence, Ray, Step, drive
+from jaxsl.solvers.glm.problem import LinearProblem, with_offset
+from jaxsl.solvers.glm.rows import SCORE_SHARE, Sizes, Terms, relative_change
+from jaxsl.solvers.lbfgs import Secants
+
+# With 100 rows for each column, a sample's Hessian is right to about a fifth in every direction.
+_ROWS_PER_COLUMN = 100
+_LEAST_ROWS = 4096
+# With more parameters than this, the classes get a block each and are not coupled.
+_MAX_COUPLED = 1024
+# About a tenth of a second's work on two cores.
+_MAX_GRAM_PRODUCTS = 2**32
+# The diagonal is raised by this many roundings, and may be at most a tenth of any curvature.
+_SHIFT_ROUNDINGS = 100
+_MOST_SHIFT = 0.1
+
+# The pilot need be no nearer its own minimum than that is to the minimum on all the rows.
+_PILOT_STEPS = 10
+_PILOT_TOLERANCE = 0.1
+# Its Hessian is used again if this many rows inform every parameter, and every direction has about
+# half as many.
+_LEAST_EVIDENCE = 100
+
+_SECANTS = 10
+# Once scores have moved this far, a preconditioner no longer vouches for convergence.
+_MAX_DRIFT = 0.5
+# A step of L-BFGS can fall short of the minimum by about this factor.
+_SHORTFALL = 8
+# The largest entry of a normal column is a few times its usual size, and this is allowed for.
+_USUAL_TAIL = 8
+# Steps shrink only linearly, so the tolerance allows less than Newton's for the scores' rounding.
+_SCORE_SHARE = SCORE_SHARE / 10
+# Rows that a sample may miss can hide a direction by no more than this factor.
+_MAX_INFLATION = 30
+
+
+class _Limits(NamedTuple):
+    """When to estimate the Hessian again, and when to give up.
+
+    Attributes:
+        drifted_age, age: the most steps with one estimate, if the scores have drifted and if not.
+    """
+
+    drifted_age: int
+    age: float
+    n_estimates: float
+    shortest: float
+
+
+# Newton's method is the cheaper way after five estimates, or a step that fails four times over.
+_WITH_FALLBACK = _Limits(drifted_age=3, age=20, n_estimates=5, shortest=SHRINK**4)
+# Without a Newton fallback the preconditioner is costly, so it is rebuilt less often.
+_ALONE = _Limits(drifted_age=40, age=jnp.inf, n_estimates=jnp.inf, shortest=SHRINK**40)
+
+
+class Preconditioner(NamedTuple):
+    """An estimate of the Hessian, as it was at `x`.
+
+    Attributes:
+        prior: what was added to each column's ridge.
+        factors: one for all the parameters, one for each output, or None for the diagonal alone.
+        reach: for each parameter, the size of its column on the rows that inform it, relative to
+            a change in score that matters.
+        evidence: how many rows, in effect, inform the parameter that has the fewest.
+    """
+
+    x: Array
+    prior: Array
+    diagonal: Array
+    factors: InverseRoot | None
+    reach: Array
+    evidence: Array
+
+    @property
+    def inflation(self) -> Array:
+        return jnp.array(jnp.inf) if self.factors is None else self.factors.inflation.max()
+
+    @property
+    def is_trusted(self) -> Array:
+        """Whether every direction has curvature that the shift does not swamp."""
+        return self.inflation * _SHIFT_ROUNDINGS * epsilon(self.x) < _MOST_SHIFT
+
+    def solve(self, gradient: Array) -> Array:
+        if self.factors is None:
+            return safe_divide(gradient, self.diagonal)
+        if len(self.factors.root) == 1:
+            flat = jax.vmap(InverseRoot.solve)(self.factors, gradient.reshape(1, -1))
+            return flat.reshape(gradient.shape)
+        return jax.vmap(InverseRoot.solve, (0, 1), 1)(self.factors, gradient)
+
+    def size_of(self, step: Array) -> Array:
+        return jnp.max(jnp.abs(step) * self.reach)
+
+
+class _Estimate(NamedTuple):
+    """A preconditioner, the secants gathered since, and how many steps have used it."""
+
+    preconditioner: Preconditioner
+    secants: Secants
+    age: Array
+    number: Array
+    last_size: Array
+
+
+class _State(NamedTuple):
+    ray: Ray
+    estimate: _Estimate
+    is_usable: Array
+    optimality: Array
+
+
+def sampled_lbfgs(
+    problem: LinearProblem,
+    x: Array,
+    begin: Callable[[Array, Array], Run],
+    tol: ArrayLike,
+    max_iter: int,
+    *,
+    is_cold: bool,
+    has_fallback: bool,
+) -> Run:
+    """Minimise from `x`, after a pilot fit if it `is_cold`, and so has the same score on every row.
+
+    A run that `has_fallback` stalls as soon as its preconditioner is in doubt.
+    """
+    limits = _WITH_FALLBACK if has_fallback else _ALONE
+    largest = largest_entries(problem.design, problem.weights)
+
+    def fresh(preconditioner: Preconditioner, number: Array) -> _Estimate:
+        secants = Secants.empty(_SECANTS, x)
+        return _Estimate(preconditioner, secants, jnp.int32(0), number, jnp.zeros((), x.dtype))
+
+    def method(run: Run, damping: Array, active: Array) -> Step:
+        last: _State = run.state
+        point, sizes, _, _ = problem.evaluate(last.ray.x)
+        is_accepted = last.ray.accepts(point)
+        is_first = last.ray.decrement == 0
+        old = last.estimate
+        secants = select(is_first, old.secants, old.secants.add(last.ray.origin, point))
+
+        has_drifted = old.preconditioner.size_of(point.x - old.preconditioner.x) > _MAX_DRIFT
+        is_late = (old.age >= limits.drifted_age) | (last.optimality < _PILOT_TOLERANCE)
+        is_stale = ~last.is_usable | (has_drifted & is_late) | (old.age >= limits.age)
+        estimate = only_if(
+            active & is_accepted & is_stale,
+            lambda: fresh(_estimate_hessian(problem, point.x, 0.0)[1], old.number + 1),
+            old._replace(secants=secants),
+        )
+        preconditioner = estimate.preconditioner
+        direction = -estimate.secants.solve(point.gradient, preconditioner.solve)
+        direction = problem.rows.without_shifts(direction)
+
+        # A row far out in some column can move much further than those that inform it.
+        reach = largest[:, None]
+        by_term = relative_change(reach * direction, reach * point.x, _unit(sizes)).max()
+        size = jnp.maximum(preconditioner.size_of(direction), by_term / _USUAL_TAIL)
+        size = jnp.maximum(size, preconditioner.size_of(preconditioner.solve(point.gradient)))
+        # The last step leaves an error that depends on how fast the steps have been shrinking.
+        rate = jnp.where(size < estimate.last_size, size / estimate.last_size, 1)
+        optimality = size * jnp.maximum(_SHORTFALL * rate, 1)
+
+        estimate = estimate._replace(age=estimate.age + 1, last_size=size)
+        ray = Ray(point, direction, jnp.ones_like(size))
+        moved = _State(ray, estimate, jnp.array(True), optimality)
+        stayed = last._replace(ray=last.ray.shortened(), is_usable=last.is_usable & ~is_first)
+        state = select(is_accepted, moved, stayed)
+
+        is_in_doubt = ~preconditioner.is_trusted | (estimate.number > limits.n_estimates)
+        has_failed = ~is_accepted & (last.ray.length <= limits.shortest)
+        evidence = Evidence(
+            state.ray.origin.value,
+            state.ray.decrement,
+            # A small decrement may only mean a poor preconditioner.
+            rounding=-jnp.ones_like(size),
+            change=optimality,
+            optimality=state.optimality,
+            length=jnp.where(has_failed, 0, jnp.ones_like(size)),
+            is_exact=is_accepted & (is_stale | ~has_drifted),
+            gives_up=has_fallback & is_accepted & is_in_doubt,
+        )
+        here = state.ray.origin.x
+        return Step(here, state.ray.direction, here, sizes.score_unit, evidence, state)
+
+    if is_cold and problem.design.n_rows >= 4 * _sample_size(problem):
+        guess, preconditioner, is_usable = _pilot_fit(problem, x)
+        # Without an intercept, a cold start is zero.
+        scores = with_offset(jnp.broadcast_to(x[:1], (len(problem.y), x.shape[1])), problem.offset)
+        value = problem.rows.values(scores, problem.y, problem.weights).sum()
+    else:
+        guess = x
+        preconditioner = _blank_preconditioner(problem, x, 0.0)
+        is_usable = jnp.array(False)
+        value = problem.value(x)
+    run = begin(x, value)
+    estimate = fresh(preconditioner, jnp.int32(0))
+    run = run.replace(state=_State(Ray.first(x, value, guess), estimate, is_usable, run.optimality))
+    run, _ = drive(problem, method, run, tol, max_iter, proves_separation=False, looks_ahead=True)
+
+    is_hidden = far_rows_rule(
+        problem.design,
+        problem.weights,
+        _MAX_INFLATION if has_fallback else _MOST_SHIFT / (_SHIFT_ROUNDINGS * epsilon(x)),
+        # With a fallback at hand, rows that have lost their curvature need not be told apart.
+        curvatures=None if has_fallback else functools.partial(problem.row_curvatures, run.x),
+        largest=largest,
+        suspected=run.status == Status.CONVERGED.value,
+    )
+    return run.replace(status=first_status((is_hidden, Status.STALLED), otherwise=run.status))
+
+
+class _Pilot(NamedTuple):
+    ray: Ray
+    preconditioner: Preconditioner
+    n_steps: Array
+
+
+def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner, Array]:
+    """Take a few Newton steps, under a prior of one row that keeps rare columns from running off.
+
+    Returns the fit, its preconditioner, and whether that can stand for all the rows.
+    """
+    count = _sample_size(problem)
+    chance = _balanced_chances(problem)
+    rows = spread_rows(chance, count)
+    weights = safe_divide(problem.weights[rows], chance[rows])
+    sample = problem.take(rows, weights / weights.sum())
+
+    def with_prior(point: Point, prior: Array) -> Point:
+        pull = prior[:, None] * point.x
+        value = point.value + inner(pull, point.x) / 2
+        return point._replace(value=value, gradient=point.gradient + pull)
+
+    def improve(last: _Pilot) -> _Pilot:
+        point, preconditioner = _estimate_hessian(sample, last.ray.x, 1 / count)
+        is_accepted = last.ray.accepts(with_prior(point, last.preconditioner.prior))
+        point = with_prior(point, preconditioner.prior)
+        direction = problem.rows.without_shifts(-preconditioner.solve(point.gradient))
+        moved = Ray(point, direction, jnp.ones_like(point.value)), preconditioner
+        stayed = last.ray.shortened(), last.preconditioner
+        return _Pilot(*select(is_accepted, moved, stayed), last.n_steps + 1)
+
+    def is_going(last: _Pilot) -> Array:
+        is_far = last.preconditioner.size_of(last.ray.direction) > _PILOT_TOLERANCE
+        return (last.n_steps == 0) | (is_far & (last.n_steps < _PILOT_STEPS))
+
+    ray = Ray.first(x, jnp.full((), jnp.inf, x.dtype), x)
+    start = _Pilot(ray, _blank_preconditioner(sample, x, 1 / count), jnp.int32(0))
+    ray, preconditioner, _ = repeat_while(is_going, improve, start)
+    # The prior hides an inflation above `count`.
+    is_regular = preconditioner.inflation <= count / (_LEAST_EVIDENCE / 2)
+    return ray.x, preconditioner, is_regular & (preconditioner.evidence >= _LEAST_EVIDENCE)
+
+
+def _balanced_chances(problem: LinearProblem) -> Array:
+    """Draw equally from each class, so that a rare one is seen."""
+    weights = pooled(problem.weights, unless_batched=(problem.design.values, problem.y))
+    if problem.rows.loss.task is Task.REGRESSION:
+        return weights
+    if problem.rows.loss.task is Task.BINARY:
+        positive = problem.y > 0
+        totals = jnp.sum(weights, where=positive), jnp.sum(weights, where=~positive)
+        return safe_divide(weights, jnp.where(positive, *totals))
+    member = problem.y.clip(0)
+    return safe_divide(
+        weights, jax.ops.segment_sum(weights, member, problem.rows.n_outputs)[member]
+    )
+
+
+def _sample_size(problem: LinearProblem) -> int:
+    return max(_LEAST_ROWS, _ROWS_PER_COLUMN * problem.design.n_columns)
+
+
+def _unit(sizes: Sizes) -> Array:
+    return safe_divide(sizes.slope, sizes.curvature) + _SCORE_SHARE * sizes.score
+
+
+# Traced once for its shapes and for the loop.
+@functools.partial(jax.jit, static_argnums=2)
+def _estimate_hessian(
+    problem: LinearProblem, x: Array, prior: float
+) -> tuple[Point, Preconditioner]:
+    """The point at `x` and a preconditioner there, in one read of the design.
+
+    `prior` adds that fraction of each column's own curvature to the preconditioner's ridge.
+    """
+
+    def curvatures(_: Array | None, terms: Terms) -> Array:
+        return jnp.maximum(terms.diagonal, 0)
+
+    def moments(block: Design, terms: Terms) -> list[Array]:
+        return [block.absolute_moment(curvatures(None, terms), power) for power in (1, 2)]
+
+    point, sizes, (first_moment, second_moment), weight = problem.evaluate(x, moments, curvatures)
+    extra = prior * second_moment.mean(axis=1).at[: int(problem.design.intercept)].set(0)
+    ridge = jnp.broadcast_to((problem.ridge + extra)[:, None], x.shape)
+    size = safe_divide(second_moment, first_moment)
+    typical_weight = safe_divide(jnp.sum(weight**2, axis=0), weight.sum(axis=0))
+    return point, Preconditioner(
+        x,
+        prior=extra,
+        diagonal=second_moment + ridge,
+        factors=_factors(problem, x, weight, second_moment, ridge),
+        reach=safe_divide(size, _unit(sizes)),
+        evidence=safe_divide(first_moment, size * typical_weight[None]).min(),
+    )
+
+
+def _blank_preconditioner(problem: LinearProblem, x: Array, prior: float) -> Preconditioner:
+    """Zeros for a loop to start from, so that the estimate inside it is the only one compiled."""
+    return jax.tree.map(jnp.zeros_like, _estimate_hessian.eval_shape(problem, x, prior)[1])
+
+
+def _factors(
+    problem: LinearProblem, x: Array, weight: Array, moment: Array, ridge: Array
+) -> InverseRoot | None:
+    n_columns, n_outputs = problem.shape
+    if n_columns > MAX_DENSE_HESSIAN:
+        return None
+    if n_outputs > 1 and problem.n_parameters <= _MAX_COUPLED:
+        factor = _factor(_coupled_gram(problem, x, weight), moment.ravel(), ridge.ravel())
+        return jax.tree.map(lambda leaf: leaf[None], factor)
+    work = "The fit would hold {} Hessians"
+    shape = n_outputs, n_columns, n_columns
+    check_memory(work, shape, problem.design.dtype, "use solver=LBFGS(), or LDA", copies=2)
+    affordable = _MAX_GRAM_PRODUCTS // n_columns**2
+    count = max(min(_sample_size(problem) // n_outputs, affordable), 8 * n_columns)
+
+    def one_output(columns: tuple[Array, Array, Array]) -> InverseRoot:
+        own_weight, own_moment, own_ridge = columns
+        return _factor(_sample_gram(problem, own_weight, count), own_moment, own_ridge)
+
+    return lax.map(one_output, (weight.T, moment.T, ridge.T))
+
+
+def _shared(problem: LinearProblem, weight: Array) -> Array:
+    """One set of row weights for a batch of fits to the same data, so one Gram serves them all."""
+    return pooled(weight / weight.sum(), unless_batched=(problem.design.values, problem.y))
+
+
+def _sample_gram(problem: LinearProblem, weight: Array, count: int) -> Array:
+    design = problem.design
+    weight = _shared(problem, weight)
+    if design.n_rows > count:
+        design = design.take(spread_rows(weight, count))
+        weight = jnp.ones(count, weight.dtype)
+    return design.for_gram().total(lambda block, w, _: block.gram(w), weight)
+
+
+def _coupled_gram(problem: LinearProblem, x: Array, weight: Array) -> Array:
+    if len(weight) > _sample_size(problem):
+        chance = _shared(problem, weight.sum(axis=1))
+        rows = spread_rows(chance, _sample_size(problem))
+        problem = problem.take(rows, safe_divide(problem.weights[rows], chance[rows]))
+    return problem.evaluate(x, problem.block_hessian).hessian
+
+
+def _factor(gram: Array, moment: Array, ridge: Array) -> InverseRoot:
+    """Give the sample's correlations the exact diagonal. A column it missed stands alone."""
+    correlation = jnp.fill_diagonal(equilibrate(gram)[0], 1, inplace=False)
+    size = jnp.sqrt(moment)
+    hessian = correlation * size[:, None] * size[None] + jnp.diag(ridge)
+    return inverse_root(hessian, _SHIFT_ROUNDINGS * epsilon(gram))

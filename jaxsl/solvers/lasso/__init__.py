@@ -1,1 +1,0 @@
-"""A smooth loss on linear scores, plus an L1 penalty."""

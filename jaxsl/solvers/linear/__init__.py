@@ -1,1 +1,0 @@
-"""Methods that use the structure of a loss on linear scores."""

@@ -1,1 +1,0 @@
-"""Solvers that never write out a Hessian: they only multiply by the design and its transpose."""
