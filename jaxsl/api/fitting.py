@@ -9,13 +9,19 @@ import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 
-from jaxsl.api.outcome import mark_invalid, raise_if_invalid, warn_unless_converged
+from jaxsl.api.causes import has_fixed_steps, warn_of_trouble
+from jaxsl.api.outcome import (
+    mark_invalid,
+    raise_if_invalid,
+    warn_of_divergence,
+    warn_unless_converged,
+)
 from jaxsl.api.padding import training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.padding import on_device
-from jaxsl.core.status import Info, any_wants_fallback
+from jaxsl.core.status import Info, Status, any_wants_fallback
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked, in_domain
@@ -23,8 +29,8 @@ from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import Prepared, prepare_inputs
 from jaxsl.runtime.compiling import Padded, compiled, compiled_with
 from jaxsl.runtime.contexts import for_one_eager_fit
-from jaxsl.runtime.fallback import fallbacks_on_demand
-from jaxsl.runtime.tracing import is_eager
+from jaxsl.runtime.fallback import noting_fallbacks
+from jaxsl.runtime.tracing import is_eager, is_traced
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
 
@@ -60,20 +66,26 @@ def fit(
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", params, prepared.data.X.dtype)
-    result = fit_prepared(prepared, init, key)
+    result, was_awkward = _fit_noting_fallbacks(prepared, init, key)
     raise_if_invalid(result)
-    warn_unless_converged(result.info, result.model)
+    warn_of_trouble(result, prepared.data, init, key, was_awkward)
     return result
 
 
 def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
+    return _fit_noting_fallbacks(prepared, init, key)[0]
+
+
+def _fit_noting_fallbacks(prepared: Prepared, init: Any, key: Array | None) -> tuple[Fit, bool]:
     model, data, labels, schema = prepared
     data = fittable(model, data)
     with for_one_eager_fit(is_eager()):
-        held, origin, (params, state), info = fallbacks_on_demand(_fit, model, data, init, key)
+        outcome, was_awkward = noting_fallbacks(_fit, model, data, init, key)
+    held, origin, (params, state), info = outcome
     used_weights = data.weight is not None
     used_offset = data.offset is not None
-    return Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
+    result = Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
+    return result, was_awkward
 
 
 def _pad_fit(model: Model, data: Dataset, init: Any, key: Array | None) -> Padded | None:
@@ -121,7 +133,11 @@ def minimize(
     dtype = np.result_type(np.float32, *dtypes)
     init = read_params("init", init, dtype)
     params, info = _minimize(Partial(fun), init, args, checked(solver, dtype))
-    warn_unless_converged(info)
+    ran_out = not is_traced(info) and int(info.status) == Status.MAX_ITER
+    if ran_out and has_fixed_steps(solver) and info.objective > fun(init, *args):
+        warn_of_divergence()
+    else:
+        warn_unless_converged(info)
     return params, info
 
 

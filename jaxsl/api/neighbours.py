@@ -45,4 +45,4 @@ def _pad_neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Padd
 
 @compiled_with("k", pad=_pad_neighbors)
 def _neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Neighbors:
-    return result.map(lambda one: one.model.neighbors(one.params, X, k))  # type: ignore[attr-defined]
+    return result.map(lambda one: one.model.neighbors(one.params, X, k)).replace(_at_zero=None)  # type: ignore[attr-defined]

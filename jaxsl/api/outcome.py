@@ -1,5 +1,8 @@
 """Telling the user how a fit ended."""
 
+import os
+import sys
+import traceback
 import warnings
 from typing import Any, TypeVar
 
@@ -22,8 +25,12 @@ from jaxsl.runtime.tracing import is_traced
 Checked = TypeVar("Checked", Fit, Info)
 
 _MAX_LISTED = 10
+_LIBRARIES = ("jaxsl", "jax")
 _EXPLANATIONS = {
-    Status.MAX_ITER: "the solver ran out of steps. Raise max_iter, or use the default solver.",
+    Status.MAX_ITER: (
+        "the solver ran out of steps. Raise max_iter, or use the default solver. A fixed step may "
+        "also be too long to settle."
+    ),
     Status.STALLED: (
         "the solver can go no further, but it has not reached the minimum. Check that the "
         "objective is smooth, rescale the columns, or use float64."
@@ -80,11 +87,29 @@ def raise_if_invalid(result: Fit) -> None:
             raise ValueError(reason)
 
 
-def warn_unless_converged(info: Info, model: Model | None = None) -> None:
+def warn_unless_converged(info: Info, model: Model | None = None, cause: str = "") -> None:
     """Warn the caller of a verb, if the status is known."""
     if not is_traced(info.status) and (status := Status(int(info.status))) != Status.CONVERGED:
         category = SeparationWarning if status == Status.SEPARATED else ConvergenceWarning
-        warnings.warn(_explain(status, model), category, stacklevel=3)
+        warn_caller(f"{_explain(status, model)} {cause}".rstrip(), category)
+
+
+def warn_of_divergence() -> None:
+    warn_caller(
+        "MAX_ITER: the steps are too long, and the objective ended above where it began. Use a "
+        "smaller step or a line search.",
+        ConvergenceWarning,
+    )
+
+
+def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
+    """Warn at the user's own line, however deep the call that found the reason."""
+    libraries = tuple(
+        os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in _LIBRARIES
+    )
+    stack = enumerate(traceback.walk_stack(sys._getframe()), start=1)
+    own = (n for n, (frame, _) in stack if not frame.f_code.co_filename.startswith(libraries))
+    warnings.warn(message, category, stacklevel=next(own, 1))
 
 
 def mark_invalid(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:

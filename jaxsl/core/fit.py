@@ -35,7 +35,10 @@ class Fit(Tabular):
     _state: Any
     _origin: Array
     _used_weights: bool = static()
-    _used_offset: bool = static()
+    _used_offset: bool = static(
+        advice="the flags are for sample_weight and offset: pass each to both fits, if only as "
+        "ones and zeros, or carry result.params alone"
+    )
 
     # Its solver's loop is over, and adds nothing to the work of a verb that takes it.
     relative_work: ClassVar[int] = 1

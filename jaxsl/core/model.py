@@ -46,6 +46,11 @@ class Model(Pytree):
         """Whether X may be `SparseColumns`."""
         return False
 
+    @property
+    def shifts_with_y(self) -> bool:
+        """Whether adding a number to y adds it to the scores, and changes nothing in the report."""
+        return False
+
     def arrange(self, X: Any) -> Any:
         """The user's array in the shape that the model takes."""
         if X.ndim != 2:
@@ -118,6 +123,9 @@ class Model(Pytree):
 
     def probabilities(self, scores: Array) -> Array:
         raise TypeError(f"{type(self).__name__} has no probabilities; use decision_function.")
+
+    def log_probabilities(self, scores: Array) -> Array:
+        return jnp.log(self.probabilities(scores))
 
 
 def require_model(model: object, name: str = "model") -> None:

@@ -27,9 +27,12 @@ PROBABILITIES = Domain(
 )
 
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
-    """Declare a field that is structure: hashable, and a new value compiles anew."""
-    return dataclasses.field(default=default, metadata={"static": True})
+def static(*, default: Any = dataclasses.MISSING, advice: str = "") -> Any:
+    """Declare a field that is structure: hashable, and a new value compiles anew.
+
+    `advice` shows in JAX's message when two trees that must match do not.
+    """
+    return dataclasses.field(default=default, metadata={"static": True, "advice": advice})
 
 
 def number(
@@ -106,8 +109,12 @@ def _register(cls: type) -> None:
     children = tuple(field.name for field in fields_of(cls) if field.name not in structure)
     keys = tuple(jax.tree_util.GetAttrKey(name) for name in children)
 
+    advice = "".join(field.metadata.get("advice", "") for field in fields_of(cls))
+    extra = (f"<{advice}>",) if advice else ()
+
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(node, n) for n in children], tuple(getattr(node, n) for n in structure)
+        fixed = tuple(getattr(node, name) for name in structure)
+        return [getattr(node, name) for name in children], fixed + extra
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         values, fixed = flatten(node)
@@ -116,7 +123,9 @@ def _register(cls: type) -> None:
     def unflatten(fixed: tuple[Any, ...], values: Iterable[Any]) -> Any:
         # JAX rebuilds trees around tracers and placeholders, which __init__ must not see.
         node: Any = object.__new__(cls)
-        vars(node).update(zip(structure + children, (*fixed, *values), strict=True))
+        vars(node).update(
+            zip(structure + children, (*fixed[: len(structure)], *values), strict=True)
+        )
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)

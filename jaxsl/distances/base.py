@@ -38,6 +38,10 @@ class Distance(Pytree):
     def between(self, a: Array, b: Array) -> Array:
         raise NotImplementedError
 
+    def squared(self, a: Array, b: Array) -> Array:
+        """The square of `between`. Where that is a root, this is smooth at zero and it is not."""
+        return self.between(a, b) ** 2
+
     def key(self, a: Array, b: Array) -> Array:
         """A number that ranks pairs as `between` does. It is never differentiated."""
         return self.between(a, b)

@@ -31,6 +31,9 @@ class Euclidean(Distance):
     def between(self, a: Array, b: Array) -> Array:
         return safe_sqrt(self.key(a, b))
 
+    def squared(self, a: Array, b: Array) -> Array:
+        return self.key(a, b)
+
     def key(self, a: Array, b: Array) -> Array:
         return jnp.sum((a - b) ** 2)
 
@@ -71,6 +74,10 @@ class Minkowski(Distance):
         powers = jnp.where(sizes == 0, 0, jnp.where(sizes == 0, 1, safe_divide(sizes, unit)) ** p)
         norm = unit * jnp.where(unit == 0, 1, powers.sum()) ** (1 / p)
         return jnp.where(jnp.isinf(self.p), sizes.max(), norm)
+
+    def squared(self, a: Array, b: Array) -> Array:
+        coincide = (self.p == 2) & (a == b).all()
+        return jnp.where(coincide, Euclidean().key(a, b), self.between(a, b) ** 2)
 
     def key(self, a: Array, b: Array) -> Array:
         # A traced power is slow, and rounds away the ties that whole numbers have.

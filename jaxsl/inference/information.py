@@ -67,8 +67,11 @@ class Information(Pytree):
         return basis.kept.all() | negligible.all(axis=1)
 
 
-def information_of(view: View, kind: str) -> Information:
-    """`kind` is "observed", "expected", or "pooled" for the mean curvature on every row."""
+def information_of(view: View, kind: str, kept: Array | None = None) -> Information:
+    """`kind` is "observed", "expected", or "pooled" for the mean curvature on every row.
+
+    A row that is 0 in `kept` counts as fitted exactly.
+    """
     problem = view.problem
     _check_memory(view)
     scores = problem.scores(view.x)
@@ -81,6 +84,11 @@ def information_of(view: View, kind: str) -> Information:
         curvatures = _expected_curvatures(view, scores, curvatures)
     if kind == "pooled":
         curvatures = jnp.broadcast_to(jnp.tensordot(weights, curvatures, 1)[None], curvatures.shape)
+
+    if kept is not None:
+        losses = kept * losses
+        slopes = kept[:, None] * slopes
+        curvatures = kept[:, None, None] * curvatures
 
     n_scores = scores.shape[1]
     directions = (

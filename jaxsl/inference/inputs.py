@@ -8,9 +8,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsl.api.outcome import warn_caller
 from jaxsl.api.padding import padded_fit
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status, any_wants_fallback
@@ -27,12 +29,13 @@ from jaxsl.inputs.queries import (
 from jaxsl.inputs.sharded import on_host
 from jaxsl.inputs.training import one_for_each_row, prepare_inputs
 from jaxsl.inputs.vectors import read_labels, require_aligned
+from jaxsl.losses.families import Binomial, NegativeBinomial, Poisson
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_traced
 
 _CHOICES = {
-    "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster"),
-    "weights": ("frequency", "precision"),
+    "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster", "survey"),
+    "weights": ("frequency", "precision", "trials", "sampling"),
     "information": ("expected", "observed"),
 }
 
@@ -68,9 +71,10 @@ def prepare_training_rows(
     classes: Any = None,
     groups: Any = None,
     dispersion: Any = None,
+    weights: str | None = None,
     **choices: Any,
 ) -> tuple[Fit, Dataset, Method]:
-    served_model(result.model)
+    model = served_model(result.model)
     if result._used_weights and sample_weight is None:
         raise ValueError(
             "This model was fitted with weights, so it needs the same sample_weight= here."
@@ -82,6 +86,11 @@ def prepare_training_rows(
     require_fitted_offset(result, offset)
     classes = result.classes if classes is None else classes
     data = prepare_inputs(result.model, X, y, sample_weight, offset, classes).data
+    choices["weights"] = weights or _reading_of_weights(model, data)
+    if choices["weights"] == "sampling":
+        data = data.replace(weight=None if data.weight is None else _of_mean_one(data.weight))
+        if choices.get("cov", "classical") == "classical":
+            choices["cov"] = "survey"
     if isinstance(dispersion, str):
         if dispersion != "pearson":
             raise ValueError(f'dispersion must be a number or "pearson", not {dispersion!r}.')
@@ -123,3 +132,42 @@ def _group_numbers(groups: Any, n_rows: int) -> Any:
     if is_traced(array):
         return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
     return group_numbers("groups", array)
+
+
+def _reading_of_weights(model: Model, data: Dataset) -> str:
+    """What weights mean when the caller has not said. It warns if they are plainly not repeats."""
+    if data.weight is None:
+        return "frequency"
+    loss = getattr(model, "loss", None)
+    if is_traced((data.y, data.weight)) or count_shards(data.X) > 1:
+        return "trials" if isinstance(loss, Binomial) and _may_be_shares(data.y) else "frequency"
+    weight = np.asarray(data.weight)
+    y = np.asarray(data.y)[weight > 0]
+    reading = "trials" if isinstance(loss, Binomial) and _may_be_shares(y) else "frequency"
+    doubt = ""
+    if not _are_whole(weight):
+        doubt = "sample_weight holds fractions"
+    elif isinstance(loss, Poisson | NegativeBinomial) and not _are_whole(y):
+        doubt = "y holds rates and not counts"
+    if doubt:
+        meaning = "numbers of trials" if reading == "trials" else "repeats of each row"
+        warn_caller(
+            f"{doubt}, but the weights are being read as {meaning}, so the errors may be far off. "
+            'Pass weights="precision" for exposures or inverse variances, "sampling" for survey '
+            f'weights, or "{reading}" to keep this reading.'
+        )
+    return reading
+
+
+def _may_be_shares(y: Any) -> bool:
+    """A row that is all successes or all failures may as well be a repeated trial."""
+    return is_traced(y) or not _are_whole(np.asarray(on_host(y)))
+
+
+def _are_whole(numbers: np.ndarray) -> bool:
+    return np.allclose(numbers, np.round(numbers), rtol=1e-6, atol=0, equal_nan=True)
+
+
+def _of_mean_one(weight: Any) -> Any:
+    relative = weight / weight.max()
+    return relative * ((weight > 0).sum().astype(weight.dtype) / relative.sum())

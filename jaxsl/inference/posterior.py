@@ -107,7 +107,9 @@ def laplace(
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes}
 
     def for_one(result: Fit) -> Posterior:
-        arguments = prepare_training_rows(result, X, y, **rows, dispersion=dispersion)
+        arguments = prepare_training_rows(
+            result, X, y, **rows, dispersion=dispersion, weights="frequency"
+        )
         posterior, status = fallbacks_on_demand(_laplace, *arguments)
         require_own_rows(result, status)
         return posterior.replace(_fit=result)

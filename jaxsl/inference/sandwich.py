@@ -6,20 +6,28 @@ from jax import Array
 
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.status import Status
 from jaxsl.inference.information import Information, information_of
 from jaxsl.inference.inputs import Method
+from jaxsl.inference.leverage import deletions, is_near_one
+from jaxsl.inference.separation import informative_rows
 from jaxsl.inference.view import View
 from jaxsl.inputs.hyperparameters import in_domain
+from jaxsl.linalg.segments import segment_totals
+from jaxsl.runtime.fallback import fallback
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 
 
 class Sandwich(Pytree):
-    """`matrix` is in the information's coordinates. `df` is infinite for a z statistic."""
+    """`matrix` is in the information's coordinates. `df` is infinite for a z statistic.
+
+    Attributes:
+        apart: a root of what the rows of leverage near one add, in the problem's coordinates.
+    """
 
     information: Information
     matrix: Array
+    apart: Array | None
     dispersion: Array
     n_obs: Array
     df_residual: Array
@@ -28,14 +36,22 @@ class Sandwich(Pytree):
     def covariance(self, rows: Array) -> Array:
         """Of linear functions of the coefficients: (m, K, m, K)."""
         functionals = self.information.functionals(rows)
-        return jnp.einsum("mkp,pr,nlr->mknl", functionals, self.matrix, functionals)
+        matrix = jnp.einsum("mkp,pr,nlr->mknl", functionals, self.matrix, functionals)
+        if self.apart is None:
+            return matrix
+        root = rows @ self.apart
+        return matrix + (root @ root.T)[:, None, :, None]
 
     def standard_errors(self, rows: Array) -> Array:
         """(m, K). Each function is scaled first, since its variance may not fit in a float."""
         functionals = self.information.functionals(rows)
         size = jax.lax.stop_gradient(jnp.abs(functionals).max(axis=2))
-        units = functionals / jnp.where(size > 0, size, 1)[:, :, None]
-        return size * jnp.sqrt(jnp.einsum("mkp,pr,mkr->mk", units, self.matrix, units).clip(0))
+        unit = jnp.where(size > 0, size, 1)
+        units = functionals / unit[:, :, None]
+        variances = jnp.einsum("mkp,pr,mkr->mk", units, self.matrix, units)
+        if self.apart is not None:
+            variances += jnp.sum((rows @ self.apart / unit) ** 2, axis=1, keepdims=True)
+        return size * jnp.sqrt(variances.clip(0))
 
 
 def sandwich_of(view: View, method: Method) -> Sandwich:
@@ -50,32 +66,36 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     if loss.task is Task.MULTICLASS and (method.pearson or method.cov in ("HC2", "HC3")):
         raise ValueError("HC2, HC3 and Pearson's dispersion need one score a row; use HC0 or HC1.")
     pooled = is_classical and not loss.is_likelihood
-    information = information_of(view, "pooled" if pooled else method.information)
-    n_obs = (
-        weight.sum() if method.weights == "frequency" else jnp.sum(weight > 0, dtype=weight.dtype)
-    )
+    kept, has_errors = informative_rows(view)
+    information = information_of(view, "pooled" if pooled else method.information, kept)
+    n_rows = jnp.sum(weight > 0, dtype=weight.dtype)
+    n_obs = weight.sum() if method.weights == "frequency" else n_rows
     df_residual = n_obs - information.n_parameters
     usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
+    is_survey = method.weights == "sampling"
 
     estimates = estimates_dispersion(view, method)
     dispersion = jnp.asarray(1 if method.dispersion is None else method.dispersion, weight.dtype)
     if estimates:
         dispersion = _pearson(view, information, method) / usable_df
-    df = usable_df if estimates else jnp.full_like(n_obs, jnp.inf)
+    df = usable_df if estimates or is_survey else jnp.full_like(n_obs, jnp.inf)
+    apart = None
     if is_classical:
         meat = dispersion * information.data / weight.sum()
-    elif method.groups is None:
-        meat = _row_meat(view, information, method) * (
-            n_obs / usable_df if method.cov == "HC1" else 1
-        )
-    else:
+    elif method.groups is not None:
         meat, n_groups = _cluster_meat(view, information, method.groups, method.most_groups)
-        meat *= n_groups / (n_groups - 1) * (n_obs - 1) / usable_df
+        meat *= n_groups / (n_groups - 1) * (1 if is_survey else (n_obs - 1) / usable_df)
         meat = nan_unless(n_groups > 1, meat)
-        df = n_groups - 1 if estimates else df
+        df = n_groups - 1 if estimates or is_survey else df
+    else:
+        meat, apart = _row_meat(view, information, method)
+        if method.cov == "HC1":
+            meat *= n_obs / usable_df
+        if method.cov == "survey":
+            meat *= n_obs / (n_obs - 1)
     matrix = information.inverse @ meat @ information.inverse
-    is_valid = (view.status == Status.CONVERGED.value) & in_domain(method)
-    return Sandwich(information, nan_unless(is_valid, matrix), dispersion, n_obs, df_residual, df)
+    matrix = nan_unless(has_errors & in_domain(method), matrix)
+    return Sandwich(information, matrix, apart, dispersion, n_obs, df_residual, df)
 
 
 def estimates_dispersion(view: View, method: Method) -> bool:
@@ -85,29 +105,45 @@ def estimates_dispersion(view: View, method: Method) -> bool:
 
 def _pearson(view: View, information: Information, method: Method) -> Array:
     """The sum of squared residuals over their variances, which is slope^2 / expected curvature."""
+    slopes = information.slopes[:, 0]
     if view.loss.is_likelihood and method.information == "observed":
         information = information_of(view, "expected")
-    return view.weight @ safe_divide(information.slopes[:, 0] ** 2, information.curvatures[:, 0, 0])
+    return jnp.sum(view.weight * safe_divide(slopes**2, information.curvatures[:, 0, 0]))
 
 
-def _row_meat(view: View, information: Information, method: Method) -> Array:
+def _row_meat(view: View, information: Information, method: Method) -> tuple[Array, Array | None]:
     # How many observations a row's one residual stands for.
-    bundle = view.weight if method.weights == "precision" else jnp.ones_like(view.weight)
+    bundle = jnp.ones_like(view.weight) if method.weights == "frequency" else view.weight
     total = view.weight.sum()
     weights = view.problem.weights
     factor = weights * bundle / total
+    apart = None
     if method.cov in ("HC2", "HC3"):
         spread = information.design.per_row(
             lambda block: jnp.sum(block.matvec(information.inverse) * block.dense(), axis=1)
         )
-        room = jnp.where(
-            weights > 0, 1 - bundle / total * information.curvatures[:, 0, 0] * spread, 1
-        )
-        # A row that the fit must pass through has no residual to rescale.
-        room = nan_unless(jnp.all(room > 64 * epsilon(room)), room)
-        factor /= room if method.cov == "HC2" else room**2
+        leverage = bundle / total * information.curvatures[:, 0, 0] * spread
+        complement = jnp.where(weights > 0, 1 - leverage, 1)
+        is_apart = is_near_one(complement)
+
+        def by_deletion() -> Array:
+            """A row's part in HC3 is the square of the step that deleting it causes."""
+            found = deletions(view, information, complement, safe_divide(bundle, view.weight), 1)
+            shares = safe_divide(view.weight, bundle)[found.rows]
+            # A row that the fit must pass through has no residual to rescale, and gives NaN.
+            shares *= found.complements if method.cov == "HC2" else jnp.sign(found.complements)
+            is_used = is_apart[found.rows]
+            steps = jnp.sqrt(jnp.where(is_used, shares, 1))[None] * found.steps
+            # Under one repeat of a row cannot be deleted.
+            is_whole = jnp.all(~is_apart | (bundle <= view.weight))
+            return nan_unless(is_whole, jnp.where(is_used[None], steps, 0))
+
+        nothing = jnp.zeros((len(view.x), min(len(weights), len(view.x))), weights.dtype)
+        apart = fallback(is_apart.any(), by_deletion, nothing)
+        complement = jnp.where(is_apart, 1, complement)
+        factor = jnp.where(is_apart, 0, factor) / complement ** (1 if method.cov == "HC2" else 2)
     slopes = information.slopes
-    return information.gram(factor[:, None, None] * slopes[:, :, None] * slopes[:, None])
+    return information.gram(factor[:, None, None] * slopes[:, :, None] * slopes[:, None]), apart
 
 
 def _cluster_meat(
@@ -117,10 +153,10 @@ def _cluster_meat(
     work = "Cluster errors would hold {} gradients"
     shape = (len(weights), len(information.data))
     check_row_memory(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
-    room = most_groups or len(weights)
+    count = most_groups or len(weights)
     pulls = (
         information.design.dense()[:, :, None] * (weights[:, None] * information.slopes)[:, None]
     )
-    totals = jax.ops.segment_sum(pulls.reshape(len(weights), -1), groups, room)
-    n_groups = jnp.sum(jax.ops.segment_sum(weights, groups, room) > 0, dtype=weights.dtype)
+    totals = segment_totals(pulls.reshape(len(weights), -1), groups, count)
+    n_groups = jnp.sum(jax.ops.segment_sum(weights, groups, count) > 0, dtype=weights.dtype)
     return totals.T @ totals, n_groups

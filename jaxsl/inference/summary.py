@@ -29,7 +29,7 @@ from jaxsl.models.linear import Linear
 from jaxsl.reports.terms import feature_names
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
-from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.precision import inner, nan_unless
 
 
 def summary(
@@ -42,7 +42,7 @@ def summary(
     classes: Any = None,
     cov: str = "classical",
     groups: Any = None,
-    weights: str = "frequency",
+    weights: str | None = None,
     information: str = "expected",
     dispersion: Any = None,
     level: Any = 0.95,
@@ -51,8 +51,11 @@ def summary(
 
     Args:
         cov: "classical", "HC0" to "HC3", or "cluster" with a label for each row in `groups`.
-        weights: "frequency" counts a row `sample_weight` times. "precision" counts it once, with
-            a variance inversely proportional to its weight, as R does.
+        weights: what `sample_weight` is. "frequency" counts a row that many times. "precision"
+            counts it once, with a variance inversely proportional to its weight, as R does, and
+            "trials" is the same for a `Binomial`'s proportions. "sampling" is for a survey, and
+            gives design-based errors. None is "trials" for proportions and otherwise "frequency",
+            with a warning if the weights cannot be counts.
         information: "expected" (Fisher's, as in R) or "observed". They differ only for a link
             that is not canonical.
         dispersion: a known value, or "pearson" to estimate it for a family that fixes it at 1.
@@ -98,15 +101,15 @@ def log_likelihood(
 ) -> Array:
     loss = view.loss
     weight = view.weight
-    if not loss.is_likelihood:
+    if not loss.is_likelihood or method.weights == "sampling":
         return jnp.full_like(dispersion, jnp.nan)
-    if isinstance(loss, Squared) and method.weights == "precision":
+    if isinstance(loss, Squared) and method.weights != "frequency":
         saturated = loss.saturated(
             information.y, jnp.sign(weight), dispersion / jnp.where(weight > 0, weight, 1)
         )
     else:
         saturated = loss.saturated(information.y, weight, dispersion)
-    return jnp.sum(saturated, where=weight > 0) - weight @ information.losses / dispersion
+    return jnp.sum(saturated, where=weight > 0) - _half_deviance(view, information) / dispersion
 
 
 def _pad_covariance(result: Fit, data: Dataset, method: Method) -> Padded | None:
@@ -169,6 +172,7 @@ def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
         names=("intercept", *slopes) if has_intercept else slopes,
         method=f"{method.cov} errors from the {kind} information, with {method.weights} weights",
         _labels=result._labels,
+        _model=result.model,
     )
 
 
@@ -195,7 +199,7 @@ def _figures(view: View, method: Method) -> dict[str, Any]:
 def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     information = sandwich.information
     is_gaussian = isinstance(view.loss, Squared)
-    deviance = 2 * view.weight @ information.losses
+    deviance = 2 * _half_deviance(view, information)
     # R's likelihoods take the dispersion from the deviance, and not from Pearson's statistic.
     from_deviance = deviance / (sandwich.n_obs if is_gaussian else view.weight.sum())
     is_free = view.loss.has_dispersion and method.dispersion is None
@@ -214,7 +218,12 @@ def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     }
 
 
+def _half_deviance(view: View, information: Information) -> Array:
+    return inner(view.weight, information.losses)
+
+
 def _total_squares(view: View) -> Array:
     assert view.response is not None
     y = jnp.where(view.weight > 0, view.response[:, 0], 0)
-    return view.weight @ (y - view.problem.weights @ y if view.has_intercept else y) ** 2
+    centred = y - inner(view.problem.weights, y) if view.has_intercept else y
+    return inner(view.weight, centred**2)

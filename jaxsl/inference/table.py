@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.labels import Labels
+from jaxsl.core.model import Model
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Status
 from jaxsl.core.tabular import Tabular
@@ -19,9 +20,11 @@ from jaxsl.inference.student import (
     two_sided_p,
     two_sided_p_on_host,
 )
-from jaxsl.reports.fits import class_names
+from jaxsl.models.pipeline import innermost
+from jaxsl.reports.fits import class_names, common_model, notes_on
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import scores_of
+from jaxsl.reports.text import describe
 from jaxsl.runtime.tracing import is_traced
 
 _MAX_ROWS = 120
@@ -32,7 +35,8 @@ class Summary(Tabular):
     """Estimates and tests, the intercept first: (terms,), or (terms, K) for K scores.
 
     Attributes:
-        se: NaN for a coefficient that is not identified, and for all if the fit failed.
+        se: NaN for a coefficient that is not identified or has no finite estimate, and for all if
+            the fit failed.
         df: the degrees of freedom of `statistic`; infinite where it is a z and not a t.
         dispersion: Pearson's estimate where it is estimated: for least squares, RSS / df_residual.
         log_likelihood: NaN, like `aic`, for a loss that has none.
@@ -58,6 +62,7 @@ class Summary(Tabular):
     names: tuple[str, ...] = static()
     method: str = static()
     _labels: Labels | None = None
+    _model: Model | None = None
 
     @property
     def statistic(self) -> Array:
@@ -126,10 +131,22 @@ class Summary(Tabular):
         levels = "/".join(f"{100 * level:g}%" for level in np.unique(np.asarray(self.level))[:3])
         headings = ["", *batch, "coef", "se", letter, "p", f"{levels} low", f"{levels} high"]
         below = [self.method] if batch else [*self._goodness(), self.method]
-        return Table(headings, sampled(self.coef.size, _MAX_ROWS, row), below=below)
+        return Table(headings, sampled(self.coef.size, _MAX_ROWS, row), self._meaning(), below)
+
+    def _meaning(self) -> list[str]:
+        if self._model is None:
+            return []
+        model = common_model(self._model, self.status.shape)
+        notes = notes_on(model, class_names(self._labels), self.rank, len(self.names))
+        if np.any(getattr(innermost(self._model), "l2", 0)):
+            notes.append("The errors are those of the penalised estimate, and leave out its bias.")
+        return [describe(model), *notes]
 
     def _why_no_test(self, fit: int) -> str:
         status = Status(np.asarray(self.status).flat[fit])
+        has_others = np.isfinite(np.asarray(self.se).reshape(self.status.size, -1)[fit]).any()
+        if status == Status.SEPARATED and has_others:
+            return "no test: separated, with no finite estimate"
         if status != Status.CONVERGED:
             return f"no test: the fit is {status.name}"
         if np.all(np.asarray(self.df_residual).reshape(self.status.size, -1)[fit] < 0.5):

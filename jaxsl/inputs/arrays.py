@@ -86,6 +86,17 @@ def rounded(array: AnyArray, dtype: np.dtype) -> AnyArray:
         return np.asarray(array).astype(dtype, copy=False)
 
 
+def remainder(given: AnyArray, held: AnyArray) -> np.ndarray | None:
+    """What rounding took off `given`, or None if nothing can have been."""
+    if is_traced(given) or is_sharded(given) or held.dtype == np.float64:
+        return None
+    if np.can_cast(given.dtype, held.dtype):
+        return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        lost = (np.asarray(given, np.float64) - held).astype(held.dtype)
+    return np.where(np.isfinite(lost), lost, held.dtype.type(0))
+
+
 def describe(value: Any, dtype: np.dtype) -> str:
     """Name a number that was refused, with the reason if only rounding spoiled it."""
     overflows = np.isfinite(value) and abs(float(value)) > float(np.finfo(dtype).max)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxsl.core.schema import Schema, Source, feature_names
 from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.headers import as_frame, columns_of, first_repeat, require_named, select
-from jaxsl.inputs.levels import find_levels, level_positions
+from jaxsl.inputs.levels import find_levels, level_positions, listed
 from jaxsl.inputs.series import Coded, Column, as_coded, brief
 from jaxsl.inputs.vectors import numbers_in, read_numbers
 from jaxsl.runtime.limits import check_memory
@@ -136,6 +136,9 @@ def _refuse_gap(
         advice = "The whole column is empty: fill it in, or fit without it."
     else:
         advice = f"Fill it in or drop the row; that column has {bad.sum():,} missing."
+    if others := [other for other, gap in gaps.items() if other != name and (gap & required).any()]:
+        advice += f" There are gaps in {listed(others)} too."
+    advice += " A row with a sample_weight of 0 may have gaps."
     place = f"row {row}, column {brief(name)}{column.index_note(row)}"
     raise ValueError(f"X has a missing value in {place}. {advice}")
 

@@ -1,5 +1,6 @@
 """Turning labels into positions in their sorted classes."""
 
+import decimal
 from typing import Any
 
 import jax
@@ -137,6 +138,9 @@ def plain_labels(name: str, array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         if any(is_text) != all(is_text):
             odd = present[is_text.index(not is_text[0])]
             raise TypeError(f"{name} mixes text and numbers, such as {present[0]!r} and {odd!r}.")
+        if any(isinstance(cell, decimal.Decimal) for cell in present):
+            cells = [0 if gone else float(cell) for cell, gone in zip(cells, missing, strict=True)]
+            present = [float(present[0])]
         array = np.array([present[0] if m else c for c, m in zip(cells, missing, strict=True)])
     else:
         missing = np.zeros(len(array), bool)

@@ -181,7 +181,7 @@ def _refuse_unseen(column: Column, value: Any, row: int, levels: tuple[str, ...]
     )
 
 
-def listed(names: Iterable[str], most: int = 8) -> str:
+def listed(names: Iterable[Any], most: int = 8) -> str:
     names = list(names)
     more = [f"and {len(names) - most:,} more"] if len(names) > most else []
     return f"[{', '.join([*map(brief, names[:most]), *more])}]"

@@ -1,14 +1,16 @@
 """Checking a metric's arguments."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE, Pytree, static
-from jaxsl.inputs.arrays import AnyArray, rounded, working_dtype
+from jaxsl.inputs.arrays import AnyArray, remainder, rounded, working_dtype
 from jaxsl.inputs.labels import encode_labels, plain_labels
 from jaxsl.inputs.training import read_weight, within
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
@@ -16,12 +18,30 @@ from jaxsl.runtime.tracing import is_traced
 
 
 class Scored(Pytree):
-    """Responses beside their predictions. Labels are positions in the classes, or -1 for none."""
+    """Responses beside their predictions. Labels are positions in the classes, or -1 for none.
+
+    Attributes:
+        y_remainder, remainder: what rounding took off y, and off the prediction.
+        linked: where they are known better than the prediction, the logarithms of (n, K)
+            probabilities, or a regression's scores on the scale of its link.
+    """
 
     y: Array
     prediction: Array
     weight: Array
     n_classes: int = static(default=0)
+    y_remainder: Array | None = None
+    remainder: Array | None = None
+    linked: Array | None = None
+
+    @property
+    def residuals(self) -> Array:
+        lost = or_zero(self.y_remainder) - or_zero(self.remainder)
+        return lax.optimization_barrier(self.y - self.prediction) + lost
+
+    def map_rows(self, function: Callable[[Array], Array]) -> "Scored":
+        """With `function` applied to every array but the weights."""
+        return jax.tree.map(function, self.replace(weight=None)).replace(weight=self.weight)
 
     def average(self, rows: Array) -> Array:
         weight = self.weight / self.weight.max()
@@ -29,6 +49,10 @@ class Scored(Pytree):
         # A deleted row stands in for a live one, whose value may be infinite.
         live = jnp.expand_dims(weight > 0, range(1, rows.ndim))
         return jnp.where(live, weighted, 0).sum(axis=0) / weight.sum()
+
+
+def or_zero(remainder: Array | None) -> Array | int:
+    return 0 if remainder is None else remainder
 
 
 def prepare_scored(
@@ -50,18 +74,29 @@ def prepare_scored(
         )
     dtype = working_dtype(prediction if needs != "labels" else np.zeros(0))
     weight = read_weight(sample_weight, len(y), dtype)
-    ones = np.ones(len(y), dtype)
+    weights: Any = np.ones(len(y), dtype) if weight is None else weight
+    if needs == "labels":
+        index, guess, n_classes = _encode_both(y, prediction, weight, classes, counts_classes)
+        return Scored(index, guess, weights, n_classes)
+    held: Any = rounded(prediction, dtype)
+    lost: Any = remainder(prediction, held)
     if needs == "mean":
-        required = (
-            ones < 0 if is_traced(weight) else (ones if weight is None else np.asarray(weight)) > 0
-        )
-        within(FINITE, "y", y, dtype, required)
-        parts: tuple[Any, Any, int] = rounded(y, dtype), rounded(prediction, dtype), 0
-    elif needs == "labels":
-        parts = _encode_both(y, prediction, weight, classes, counts_classes)
-    else:
-        parts = _encode_columns(y, rounded(prediction, dtype), weight, classes)
-    return Scored(*parts[:2], ones if weight is None else weight, parts[2])  # type: ignore[arg-type]
+        required = np.zeros(len(y), bool) if is_traced(weights) else np.asarray(weights) > 0
+        response: Any = within(FINITE, "y", y, dtype, required)
+        return Scored(response, held, weights, 0, remainder(y, response), lost)  # type: ignore[arg-type]
+    index, n_classes = _encode_columns(y, held, weight, classes)
+    if needs == "scores" or lost is None:
+        return Scored(index, held, weights, n_classes, remainder=lost)
+    return Scored(index, held, weights, n_classes, linked=_logarithms(prediction, dtype))
+
+
+def _logarithms(chances: AnyArray, dtype: np.dtype) -> Any:
+    """Taken before a probability is rounded to 0 or to 1."""
+    chances = np.asarray(chances, np.float64)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = np.log(chances)
+        table = logs if logs.ndim == 2 else np.stack([np.log1p(-chances), logs], axis=1)
+    return table.astype(dtype)
 
 
 def _encode_both(
@@ -91,9 +126,7 @@ def _encode_both(
     return index, guess, labels.count
 
 
-def _encode_columns(
-    y: AnyArray, table: AnyArray, weight: Any, classes: Any
-) -> tuple[Any, Any, int]:
+def _encode_columns(y: AnyArray, table: AnyArray, weight: Any, classes: Any) -> tuple[Any, int]:
     n_classes = table.shape[1] if table.ndim == 2 else 2
     index, labels = encode_labels(
         y, classes, Task.BINARY if n_classes == 2 and is_traced(y) else Task.MULTICLASS, weight
@@ -103,4 +136,4 @@ def _encode_columns(
             f"prediction is for {n_classes} classes, but the labels are of {labels.count}; pass "
             "classes= to say which column is which."
         )
-    return index, table, n_classes
+    return index, n_classes

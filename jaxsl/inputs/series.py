@@ -43,6 +43,8 @@ class Column(NamedTuple):
         dtype = self.series.dtype
         if dtype.is_numeric() or dtype == nw.Boolean:
             return _numbers(self.series)
+        if dtype == nw.Unknown and (cells := _unusual_numbers(self.series)) is not None:
+            return cells
         if dtype.is_temporal():
             raise TypeError(f"{self.title} holds dates or times. {DATE_ADVICE}")
         coded = self._coded()
@@ -118,6 +120,18 @@ def _numbers(series: nw.Series[Any]) -> np.ndarray:
     cells = np.full(len(series), np.nan, present.dtype if present.dtype.kind == "f" else float)
     cells[~series.is_null().to_numpy()] = present
     return cells
+
+
+def _unusual_numbers(series: nw.Series[Any]) -> np.ndarray | None:
+    """Big-endian numbers and Arrow's short decimals, for which narwhals has no dtype."""
+    native = series.to_native()
+    kind = getattr(native, "dtype", None)
+    if isinstance(kind, np.dtype):
+        return np.asarray(native, kind.newbyteorder("=")) if kind.kind in "iuf" else None
+    if str(getattr(native, "type", kind)).startswith("decimal"):
+        cells = [cell if isinstance(cell, _NUMBERS) else np.nan for cell in series.to_list()]
+        return np.array(cells, float)
+    return None
 
 
 def _factorize(series: nw.Series[Any]) -> Coded:

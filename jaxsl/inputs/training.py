@@ -10,11 +10,12 @@ from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.inputs.arrays import AnyArray, arranged, describe, rounded, working_dtype
+from jaxsl.inputs.arrays import AnyArray, arranged, describe, remainder, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.labels import encode_labels, require_two_classes
+from jaxsl.inputs.noise import without_noise
 from jaxsl.inputs.sharded import across_devices
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
 from jaxsl.runtime.compiling import Compiled
@@ -59,7 +60,7 @@ def prepare_inputs(
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(X), weight is None) if live is None else live
 
-    columns = as_columns(X, dtype, live)
+    columns = as_columns(without_noise(X, live), dtype, live)
     finite = None
     if not is_traced(X):
         finite = find_finite_rows(X, columns)
@@ -68,11 +69,11 @@ def prepare_inputs(
         model.check_rows(X, required)
 
     labels = None
-    remainder = None
+    y_remainder = None
     if model.task is Task.REGRESSION:
         if classes is not None:
             raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
-        y, remainder = _read_response(y, model.support, required, dtype)
+        y, y_remainder = _read_response(y, model.support, required, dtype)
     else:
         y = one_for_each_row("y", read_labels("y", y, are_classes=classes is None), len(X))
         y, labels = encode_labels(y, classes, model.task, weight)
@@ -83,7 +84,7 @@ def prepare_inputs(
         offset = within(FINITE, "offset", given, dtype, required)
 
     n_classes = None if labels is None else labels.count
-    data = Dataset(columns, y, remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
+    data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
         data = data.replace(valid=_audit(model, data, finite, allow_one_class))
     return Prepared(model, data, labels, schema)
@@ -120,10 +121,7 @@ def _read_response(
 ) -> tuple[AnyArray, AnyArray | None]:
     given = one_for_each_row("y", read_numbers("y", y), len(required), max_ndim=2)
     held = within(support, "y", given, dtype, required)
-    if is_traced(given) or dtype == np.float64 or given.dtype == dtype:
-        return held, None
-    with np.errstate(invalid="ignore", over="ignore"):
-        return held, (np.asarray(given, np.float64) - held).astype(dtype)
+    return held, remainder(given, held)
 
 
 def within(

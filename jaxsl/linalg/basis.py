@@ -156,6 +156,8 @@ def _orthonormal(design: Design, weight: Array, ridge: Array, unit: Array, to_un
 
     identity = jnp.eye(len(unit), dtype=unit.dtype)
     gram, directions, inverse = lax.fori_loop(0, 2, whiten, (unit, identity, identity))
+    # Rounding mixes a little of a column of zeros into the other directions.
+    inverse = jnp.where(jnp.diagonal(unit)[None] > 0, inverse, 0)
     lengths = jnp.sqrt(jnp.diagonal(gram))
     norms = jnp.linalg.norm(directions, axis=0)
     kept = lengths > floor * norms

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -33,8 +33,27 @@ _RUN_ROWS = 1024
 _add = functools.partial(jax.tree.map, jnp.add)
 
 
+class Shear(NamedTuple):
+    """Takes `ratios` times the feature at `pivot` from each of the other features."""
+
+    pivot: Array
+    ratios: Array
+
+    def of_rows(self, rows: Array) -> Array:
+        column = lax.dynamic_slice_in_dim(rows, self.pivot, 1, axis=1)
+        return _capped(rows - column * self.ratios[None])
+
+    def of_coefficients(self, x: Array) -> Array:
+        """Those that give the same scores on the sheared columns. An intercept may come first."""
+        first = len(x) - len(self.ratios)
+        return x.at[first + self.pivot].add(self.ratios @ x[first:])
+
+    def inverse(self) -> Shear:
+        return Shear(self.pivot, -self.ratios)
+
+
 class Design(Pytree):
-    """The matrix `[1, values - centre] @ basis`, each part but `values` optional.
+    """The matrix `[1, shear(values - centre)] @ basis`, each part but `values` optional.
 
     With a centre, entries that are not finite read as zero. Only deleted rows hold them, and
     one NaN would spread through any product, whatever its weight.
@@ -47,6 +66,7 @@ class Design(Pytree):
     cpu_block_elements: int = static(default=_CPU_BLOCK_ELEMENTS)
     # How many numbers a visitor makes of each row, which may call for shorter blocks.
     row_scratch: int = static(default=1)
+    shear: Shear | None = None
 
     @property
     def n_rows(self) -> int:
@@ -70,7 +90,7 @@ class Design(Pytree):
         return matrix if self.basis is None else matrix @ self.basis
 
     def exact(self) -> Doubled:
-        """`dense()` with what centring rounded off, for a design that has no basis."""
+        """`dense()` with what centring rounded off, for a design that has no basis or shear."""
         high = self.dense()
         if self.centre is None:
             return Doubled.of(high)
@@ -219,7 +239,8 @@ class Design(Pytree):
     def _centred(self) -> Array:
         if self.centre is None:
             return self.values
-        return jnp.where(jnp.isfinite(self.values), self.values - self.centre[None], 0)
+        centred = jnp.where(jnp.isfinite(self.values), self.values - self.centre[None], 0)
+        return centred if self.shear is None else self.shear.of_rows(centred)
 
     def _contract(self, rows: Array, matrix: Array) -> Array:
         product = (rows.T @ matrix).T

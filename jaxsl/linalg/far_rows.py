@@ -10,7 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.linalg.design import Design
+from jaxsl.linalg.design import Design, Shear
 from jaxsl.linalg.sampling import spread_rows
 from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.runtime.batching import only_if, pooled
@@ -54,6 +54,32 @@ def without_far_rows(design: Design, weight: Array) -> Array:
     """Weights under which no row counts for more than one that is only just far out."""
     excess = second_largest(design, usual_sizes(design, weight)) / FAR
     return weight / jnp.maximum(excess, 1) ** 2
+
+
+def shear_for(design: Design, weight: Array, ridge: Array) -> Shear:
+    """One that leaves the farthest row far out in a single column, if that helps the other rows.
+
+    A code less itself is exactly zero, so the difference of two columns is then seen clearly.
+    Penalised columns are left alone, since a ridge on sheared ones would not be diagonal.
+    """
+    first = int(design.intercept)
+    is_live = _shared(design, weight) > 0
+    sizes = usual_sizes(design, weight)
+
+    def farthest(design: Design) -> Array:
+        return jnp.where(is_live, second_largest(design, sizes), 0)
+
+    before = farthest(design)
+    row = design.take(before.argmax()[None]).dense()[0, first:]
+    entries = jnp.where(_shared(design, ridge)[first:] > 0, 0, jnp.abs(row) / sizes[first:])
+    pivot = entries.argmax()
+    ratios = jnp.where(entries > FAR, safe_divide(row, row[pivot]), 0).at[pivot].set(0)
+
+    def helps() -> Array:
+        return farthest(design.replace(shear=Shear(pivot, ratios))).max() < before.max() / 2
+
+    is_used = only_if(ratios.any(), helps, jnp.array(False))
+    return Shear(pivot, jnp.where(is_used, ratios, 0))
 
 
 def far_rows_rule(

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.runtime.limits import check_row_memory
+from jaxsl.runtime.precision import power_of_two
 from jaxsl.runtime.shards import row_at
 
 
@@ -24,7 +25,7 @@ class NewtonBasis(Pytree):
         def eliminate(column: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
             node = row_at(x, jnp.argmax(jnp.abs(column)))
             column *= x - node
-            scale = jnp.ldexp(jnp.ones_like(node), -jnp.frexp(jnp.abs(column).max())[1])
+            scale = power_of_two(-jnp.frexp(jnp.abs(column).max())[1], node.dtype)
             return column * scale, (node, scale)
 
         x, weights = lax.stop_gradient((x, weights))

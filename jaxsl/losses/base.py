@@ -53,6 +53,10 @@ class Loss(Pytree):
         """One row's class probabilities."""
         raise TypeError(f"{type(self).__name__} gives no probabilities; use decision_function.")
 
+    def log_probabilities(self, score: Array) -> Array:
+        """Their logarithms, which a subclass can keep from rounding to zero or infinity."""
+        return jnp.log(self.probabilities(score))
+
     def constant_score(self, y: Array, weights: Array) -> Array | None:
         """A score for every row at once that is a good start, if the loss knows one."""
         return None

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import POSITIVE, number
 from jaxsl.losses.base import Binary, Multiclass
-from jaxsl.losses.special import log_normal_cdf, normal_cdf, sigmoid, softplus
+from jaxsl.losses.special import log_normal_cdf, log_softmax, normal_cdf, sigmoid, softplus
 
 
 class Logistic(Binary):
@@ -23,6 +23,9 @@ class Logistic(Binary):
 
     def probabilities(self, score: Array) -> Array:
         return sigmoid(jnp.stack([-score, score]))
+
+    def log_probabilities(self, score: Array) -> Array:
+        return -softplus(jnp.stack([score, -score]))
 
     def constant_score(self, y: Array, weights: Array) -> Array:
         return _log_odds(y, weights)
@@ -38,6 +41,9 @@ class Probit(Binary):
 
     def probabilities(self, score: Array) -> Array:
         return normal_cdf(jnp.stack([-score, score]))
+
+    def log_probabilities(self, score: Array) -> Array:
+        return log_normal_cdf(jnp.stack([-score, score]))
 
     def constant_score(self, y: Array, weights: Array) -> Array:
         log_odds = _log_odds(y, weights)
@@ -61,6 +67,9 @@ class Softmax(Multiclass):
 
     def probabilities(self, score: Array) -> Array:
         return jax.nn.softmax(score / self.temperature)
+
+    def log_probabilities(self, score: Array) -> Array:
+        return log_softmax(score / self.temperature)
 
 
 def _log_odds(y: Array, weights: Array) -> Array:

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, Domain, number, static
 from jaxsl.losses.base import Loss
 from jaxsl.losses.special import (
+    expm1,
     factorial_excess,
     log_gumbel_cdf,
     log_normal_cdf,
@@ -69,8 +70,8 @@ class Binomial(Loss):
 
     def __call__(self, score: Array, y: Array) -> Array:
         link = _BINOMIAL_LINKS[self.link]
-        successes = y * (_log_or_zero(y) - link.log_success(score))
-        return successes + (1 - y) * (_log_or_zero(1 - y) - link.log_failure(score))
+        successes = _count_loss(link.log_success(score), y)
+        return successes + _count_loss(link.log_failure(score), 1 - y)
 
     @property
     def support(self) -> Domain:
@@ -113,9 +114,7 @@ class Poisson(_LogLinked):
     """Counts, with mean `exp(score)` and variance `mean`. Pass `log(exposure)` as the offset."""
 
     def __call__(self, score: Array, y: Array) -> Array:
-        # On the log ratio to y, so that a large count does not cancel against its mean.
-        gap = score - _log_or_zero(y)
-        return jnp.where(y > 0, y * (jnp.expm1(gap) - gap), jnp.exp(gap) - y * gap)
+        return _count_loss(score, y)
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
         return -weight * factorial_excess(y)
@@ -128,11 +127,12 @@ class NegativeBinomial(_LogLinked):
     alpha: ArrayLike = number(POSITIVE, default=1.0)
 
     def __call__(self, score: Array, y: Array) -> Array:
-        def surprise(log_mean: Array) -> Array:
-            log_odds = log_mean + jnp.log(self.alpha)
-            return y * softplus(-log_odds) + softplus(log_odds) / self.alpha
-
-        return surprise(score) - jnp.where(y > 0, surprise(_log_or_zero(y)), 0)
+        # It is a binomial's, for y successes and 1 / alpha failures at odds of alpha * mean.
+        log_odds = score + jnp.log(self.alpha)
+        own_odds = y * self.alpha
+        successes = _count_loss(-softplus(-log_odds), own_odds / (1 + own_odds))
+        failures = _count_loss(-softplus(log_odds), 1 / (1 + own_odds))
+        return (y + 1 / jnp.asarray(self.alpha)) * (successes + failures)
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
         size = 1 / jnp.asarray(self.alpha)
@@ -215,6 +215,12 @@ class Gamma(Loss):
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
         return -weight * (factorial_excess(1 / dispersion) + jnp.log(dispersion * y))
+
+
+def _count_loss(log_mean: Array, y: Array) -> Array:
+    """`y * log(y / mean) - (y - mean)`, on the log ratio so that its large terms do not cancel."""
+    gap = log_mean - _log_or_zero(y)
+    return jnp.where(y > 0, y * (expm1(gap) - gap), jnp.exp(gap) - y * gap)
 
 
 def _log_or_zero(y: Array) -> Array:

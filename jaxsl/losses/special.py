@@ -26,6 +26,13 @@ def softplus(z: Array) -> Array:
 softplus.defjvps(lambda dz, _, z: dz * sigmoid(z))
 
 
+def log_softmax(logits: Array) -> Array:
+    """Along the last axis. Unlike JAX's, it keeps the small logarithm of a likely class."""
+    is_top = jax.nn.one_hot(logits.argmax(axis=-1), logits.shape[-1], dtype=bool)
+    gaps = logits - jnp.where(is_top, logits, 0).sum(axis=-1, keepdims=True)
+    return gaps - jnp.log1p(jnp.where(is_top, 0, jnp.exp(gaps)).sum(axis=-1, keepdims=True))
+
+
 def normal_cdf(z: Array) -> Array:
     return lax.erfc(-z / math.sqrt(2)) / 2
 
@@ -82,13 +89,22 @@ def log_gumbel_cdf(z: Array) -> Array:
     return jnp.where(is_left, z - small / 2 + even, jnp.log1p(-jnp.exp(-large)))
 
 
+@jax.custom_jvp
+def expm1(z: Array) -> Array:
+    """JAX's derivative is the value plus one, which is only rounding on the far left."""
+    return jnp.expm1(z)
+
+
+expm1.defjvps(lambda dz, _, z: dz * jnp.exp(z))
+
+
 def scaled_expm1(rate: Array, z: Array) -> Array:
     """expm1(rate * z) / rate, smooth through a rate of zero."""
     is_tiny = jnp.abs(rate * z) < 1e-2
     series = _polynomial(
         jnp.where(is_tiny, rate * z, 0), [1 / math.factorial(k) for k in range(1, 9)]
     )
-    return jnp.where(is_tiny, z * series, jnp.expm1(rate * z) / jnp.where(is_tiny, 1, rate))
+    return jnp.where(is_tiny, z * series, expm1(rate * z) / jnp.where(is_tiny, 1, rate))
 
 
 def factorial_excess(n: Array) -> Array:

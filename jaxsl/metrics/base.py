@@ -64,7 +64,7 @@ class Metric(Pytree):
         usable = _is_usable(scored.y) & _is_usable(scored.prediction)
         is_valid = jnp.all((usable | ~live) & NON_NEGATIVE.contains(scored.weight)) & live.any()
         harmless = functools.partial(_replace_unless, usable & live, jnp.argmax(scored.weight))
-        scored = scored.replace(y=harmless(scored.y), prediction=harmless(scored.prediction))
+        scored = scored.map_rows(harmless)
         extra = {} if self.loss is None else {"loss": self.loss}
         return nan_unless(is_valid, self.formula(scored, **dict(self.options), **extra))
 
@@ -102,9 +102,8 @@ def _pad_scored(metric: Metric, scored: Scored) -> Padded | None:
         return None
     n_rows = len(scored.y)
     padding = Padding(padded_size(n_rows, scored.prediction.size // n_rows, _LEAST_ROWS) - n_rows)
-    y, prediction = padding.of_rows((scored.y, scored.prediction))
-    weight = padding.of_weights(scored.weight)
-    return Padded((metric, Scored(y, prediction, weight, scored.n_classes)))
+    padded = scored.map_rows(padding.of_rows).replace(weight=padding.of_weights(scored.weight))
+    return Padded((metric, padded))
 
 
 @compiled_with(pad=_pad_scored)

@@ -1,10 +1,10 @@
 """Measures of predicted labels."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.inputs.scoring import Scored
+from jaxsl.linalg.segments import segment_totals
 from jaxsl.metrics.base import built_in
 from jaxsl.runtime.precision import safe_divide
 
@@ -27,7 +27,7 @@ def error_rate(scored: Scored) -> Array:
 def confusion_matrix(scored: Scored) -> Array:
     """The weight of the rows of each true class (down) and predicted class (across)."""
     size = scored.n_classes
-    cells = jax.ops.segment_sum(scored.weight, scored.y * size + scored.prediction, size * size)
+    cells = segment_totals(scored.weight, scored.y * size + scored.prediction, size * size)
     return cells.reshape(size, size)
 
 

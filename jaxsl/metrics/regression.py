@@ -1,11 +1,14 @@
 """Measures of a predicted mean. Several outputs are averaged."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxsl.inputs.scoring import Scored
+from jaxsl.inputs.scoring import Scored, or_zero
 from jaxsl.losses.base import Loss
+from jaxsl.losses.families import Binomial
 from jaxsl.losses.regression import Squared
 from jaxsl.metrics.base import built_in
 
@@ -13,21 +16,22 @@ from jaxsl.metrics.base import built_in
 @built_in("mean", greater_is_better=False)
 def mean_squared_error(scored: Scored) -> Array:
     """The mean of `(y - prediction)^2`."""
-    return scored.average((scored.y - scored.prediction) ** 2).mean()
+    return scored.average(scored.residuals**2).mean()
 
 
 @built_in("mean", greater_is_better=False)
 def mean_absolute_error(scored: Scored) -> Array:
     """The mean of `|y - prediction|`."""
-    return scored.average(jnp.abs(scored.y - scored.prediction)).mean()
+    return scored.average(jnp.abs(scored.residuals)).mean()
 
 
 @built_in("mean", greater_is_better=True)
 def r_squared(scored: Scored) -> Array:
     """One less the squared error over the variance of y; NaN if y is constant."""
-    y = scored.y - scored.y[jnp.argmax(scored.weight)][None]
+    y = lax.optimization_barrier(scored.y - scored.y[jnp.argmax(scored.weight)][None])
+    y += or_zero(scored.y_remainder)
     variance = scored.average((y - scored.average(y)[None]) ** 2)
-    error = scored.average((scored.y - scored.prediction) ** 2)
+    error = scored.average(scored.residuals**2)
     return jnp.mean(1 - error / jnp.where(variance > 0, variance, jnp.nan))
 
 
@@ -38,11 +42,26 @@ def deviance(scored: Scored, loss: Loss | None = None) -> Array:
     By default that is the model's own loss in `jaxsl.selection`, and `Squared()` elsewhere.
     """
     family = loss or Squared()
+    y = scored.y
+    mean = scored.prediction
+    if family.depends_on_residual:
+        scores = -scored.residuals
+        y = jnp.zeros_like(y)
+    elif scored.linked is not None:
+        scores = scored.linked
+    elif isinstance(family, Binomial):
+        # The deviance is the same under every link, and this one keeps a mean near one.
+        family = Binomial()
+        scores = jnp.log(mean) - jnp.log((1 - mean) - or_zero(scored.remainder))
+    else:
+        scores = jax.vmap(functools.partial(_link, family))(mean.ravel())
+    units = 2 * jax.vmap(family)(scores.ravel(), y.ravel()).reshape(y.shape)
+    # A mean at the edge of its range has an infinite score, and may still be exactly right.
+    is_exact = jnp.isinf(scores).reshape(y.shape) & (scored.residuals == 0)
+    return scored.average(jnp.where(is_exact, 0, units)).mean()
 
-    def of_one(y: Array, mean: Array) -> Array:
-        # The best constant score for one response is the link of that response.
-        score = family.constant_score(mean[None], jnp.ones(1, mean.dtype))
-        return 2 * family(mean if score is None else score.reshape(()), y)
 
-    units = jax.vmap(of_one)(scored.y.ravel(), scored.prediction.ravel())
-    return scored.average(units.reshape(scored.y.shape)).mean()
+def _link(family: Loss, mean: Array) -> Array:
+    # The best constant score for one response is the link of that response.
+    score = family.constant_score(mean[None], jnp.ones(1, mean.dtype))
+    return mean if score is None else score.reshape(())

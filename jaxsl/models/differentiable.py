@@ -13,7 +13,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import NON_NEGATIVE, number, static
 from jaxsl.losses.base import Loss, unusable_rows
-from jaxsl.models.loss_based import LossBased
+from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.dispatch import guard_kinks, minimize_tree, require_served
@@ -110,6 +110,6 @@ class Differentiable(LossBased):
         if scores.shape != expected:
             raise ValueError(
                 f"apply must return scores of shape {expected} for this y and loss, not "
-                f"{scores.shape}."
+                f"{scores.shape}.{missing_class_hint(scores.shape[1:], data)}"
             )
         return scores

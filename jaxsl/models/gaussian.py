@@ -16,6 +16,7 @@ from jaxsl.core.pytree import PROBABILITIES, UNIT_INTERVAL, Pytree, number, stat
 from jaxsl.core.status import Info
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.whitening import Whitener
+from jaxsl.losses.special import log_softmax, softplus
 from jaxsl.models.direct import Direct
 from jaxsl.runtime.limits import check_matrix_memory, check_memory, check_row_memory
 
@@ -86,6 +87,11 @@ class GaussianDiscriminant(Direct):
         if scores.ndim == 1:
             return jax.nn.sigmoid(jnp.stack([-scores, scores], axis=1))
         return jax.nn.softmax(scores, axis=1)
+
+    def log_probabilities(self, scores: Array) -> Array:
+        if scores.ndim == 1:
+            return -softplus(jnp.stack([scores, -scores], axis=1))
+        return log_softmax(scores)
 
     def log_densities(self, params: Any, state: GaussianState | None, X: Columns) -> Array:
         """`log N(x; mean[k], covariance[k])`: (n, K)."""

@@ -22,12 +22,12 @@ from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.base import FunctionLoss, Loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.regression import Squared
-from jaxsl.models.loss_based import LossBased
+from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.closures import hoisted
 from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.base import Solver
+from jaxsl.solvers.base import Iterative, Layout, Solver
 from jaxsl.solvers.dispatch import (
     guard_kinks,
     require_served,
@@ -38,7 +38,9 @@ from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm
 from jaxsl.solvers.glm.least_squares import WIDE_COLUMNS
 from jaxsl.solvers.glm.problem import Centring, LinearProblem
 from jaxsl.solvers.glm.rows import RowLoss
+from jaxsl.solvers.gradient_descent import GradientDescent
 from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.optax import Optax
 
 
 class LinearParams(Pytree):
@@ -88,6 +90,14 @@ class Linear(LossBased):
     @property
     def takes_sparse(self) -> bool:
         return True
+
+    @property
+    def shifts_with_y(self) -> bool:
+        # A history, or steps in the user's coordinates, would show where the intercept began.
+        shows_steps = isinstance(self.solver, Iterative) and (
+            self.solver.history or isinstance(self.solver, GradientDescent | Optax)
+        )
+        return self.fit_intercept and self.loss.depends_on_residual and not shows_steps
 
     def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
         if n_columns > WIDE_COLUMNS and n_columns > n_rows:
@@ -149,6 +159,8 @@ class Linear(LossBased):
         """Minimise `problem`, with this model's L1 penalty if it has one."""
         solver = self.solver or Auto()
         require_served(self.loss, solver, has_l1=self.l1 is not None)
+        shape = problem.rows.score_shape
+        solver = solver.seeing(Layout(lambda x: self.unstack(x, shape), self.stack))
 
         def most(_: Any, is_mapped: Any, __: Any) -> int:
             design = (is_mapped if self.l1 is None else is_mapped.smooth).design
@@ -231,7 +243,8 @@ class Linear(LossBased):
         return _for_each_feature("l2", self.l2, data.X.shape[1], data.X.dtype)
 
     def checked(self, params: Any, data: Dataset) -> LinearParams:
-        _require_params(params, data.X.shape[1], self.score_shape(data))
+        hint = missing_class_hint(jnp.shape(getattr(params, "intercept", 0)), data)
+        _require_params(params, data.X.shape[1], self.score_shape(data), hint)
         return params
 
 
@@ -282,7 +295,9 @@ def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp
     return jnp.full(n_features, penalty, dtype)
 
 
-def _require_params(params: Any, n_features: int, shape: tuple[int, ...] | None = None) -> None:
+def _require_params(
+    params: Any, n_features: int, shape: tuple[int, ...] | None = None, hint: str = ""
+) -> None:
     if not isinstance(params, LinearParams):
         raise TypeError(
             f"A linear model's parameters are LinearParams(coef, intercept), not "
@@ -293,5 +308,5 @@ def _require_params(params: Any, n_features: int, shape: tuple[int, ...] | None 
     if given != ((n_features, *shape), shape):
         raise ValueError(
             f"coef and intercept must have shapes {(n_features, *shape)} and {shape} for this "
-            f"data, but they have {given[0]} and {given[1]}."
+            f"data, but they have {given[0]} and {given[1]}.{hint}"
         )

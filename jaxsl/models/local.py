@@ -25,6 +25,10 @@ from jaxsl.runtime.tiles import map_rows, tile_size
 
 _TILE_ELEMENTS = 2**19
 _WORTH_SORTING = 1000
+# Two rows and a query, each rounded, leave this many roundings in a difference of distances.
+_TIE_ROUNDINGS = 4
+# However coarse the places, a row this far inside the radius has weight. Its kernel is 3e-5.
+_MOST_SLACK = 0.01
 
 
 class LocalParams(Pytree):
@@ -87,6 +91,10 @@ class LocalRegression(Direct):
     def task(self) -> Task:
         return Task.REGRESSION
 
+    @property
+    def shifts_with_y(self) -> bool:
+        return True
+
     def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
         # Robust iterations compare every row with every other.
         cost *= max(1, self.robust_iterations * n_rows)
@@ -144,7 +152,9 @@ class LocalRegression(Direct):
         places = table.inputs[0]
         at = queries[:, 0]
         radii = radii_on_line(places, table.weight, self._neighbours(params.rows), at)
-        reach = radii * jnp.maximum(self.span, 1) + 4 * epsilon(at) * (radii + jnp.abs(at))
+        reach = radii * jnp.maximum(self.span, 1) + 2 * _TIE_ROUNDINGS * epsilon(at) * (
+            radii + jnp.abs(at)
+        )
         starts = jnp.searchsorted(places, at - reach)
         longest = jnp.max(jnp.searchsorted(places, at + reach, side="right") - starts, initial=0)
 
@@ -191,7 +201,11 @@ class LocalRegression(Direct):
             reach = jnp.where(
                 live & (jnp.abs(table.inputs[0] - query[0]) <= radius), squares, 0
             ).max()
-        return _tricube(squares, reach * jnp.maximum(self.span, 1), live)
+        reach *= jnp.maximum(self.span, 1)
+        # Rows at one distance, as on a grid of tenths, differ by the rounding of their places.
+        off_centre = safe_divide(jnp.abs(query / scale).sum() / unit, safe_sqrt(reach))
+        slack = jnp.minimum(_TIE_ROUNDINGS * epsilon(query) * (1 + off_centre), _MOST_SLACK)
+        return _tricube(squares, reach, live, lax.stop_gradient(slack))
 
     def _tile(self, table: _Table, n_queries: int, n_rows: int) -> int:
         n_inputs = len(table.inputs)
@@ -239,13 +253,15 @@ def _gaussian(squares: Array, live: Array) -> Array:
     return jnp.exp(-jnp.clip(jnp.where((gap > widest) & (decay > 0), closed, decay), -widest))
 
 
-def _tricube(squares: Array, reach: Array, live: Array) -> Array:
-    """Zero at the radius; but if no row is nearer than that, those at the radius count equally."""
+def _tricube(squares: Array, reach: Array, live: Array, slack: Array) -> Array:
+    """Zero at the radius; but if no row is nearer than that, those at the radius count equally.
+
+    A row is at the radius if it is within the share `slack` of it.
+    """
     ratio = safe_divide(jnp.minimum(squares, reach), reach)
-    kernel = jnp.where(squares < reach, (1 - ratio * safe_sqrt(ratio)) ** 3, 0)
-    return jnp.where(
-        jnp.where(live, kernel, 0).max() > 0, kernel, (squares <= reach).astype(kernel.dtype)
-    )
+    kernel = jnp.where(squares < reach * (1 - slack) ** 2, (1 - ratio * safe_sqrt(ratio)) ** 3, 0)
+    is_in_reach = squares <= reach * (1 + slack) ** 2
+    return jnp.where(jnp.where(live, kernel, 0).max() > 0, kernel, is_in_reach.astype(kernel.dtype))
 
 
 def _bisquare(misses: Array, limit: Array) -> Array:

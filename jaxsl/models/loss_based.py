@@ -41,6 +41,9 @@ class LossBased(Model):
     def probabilities(self, scores: Array) -> Array:
         return jax.vmap(self.loss.probabilities)(scores)
 
+    def log_probabilities(self, scores: Array) -> Array:
+        return jax.vmap(self.loss.log_probabilities)(scores)
+
     def score_shape(self, data: Dataset) -> tuple[int, ...]:
         """The shape of one row's score."""
         return (data.n_classes or 0,) if self.task is Task.MULTICLASS else data.y.shape[1:]
@@ -52,3 +55,10 @@ class LossBased(Model):
         return mean_loss(
             self.loss, add_offset(scores, data.offset), self.target(data), data.normalised_weights
         )
+
+
+def missing_class_hint(score_shape: tuple[int, ...], data: Dataset) -> str:
+    """For a message about scores that are for more classes than y shows."""
+    if data.n_classes is None or not score_shape or score_shape[0] <= data.n_classes:
+        return ""
+    return f" y has {data.n_classes} classes; if it lacks some, as a minibatch may, pass classes=."

@@ -44,12 +44,12 @@ def as_scores(scores: Array) -> Array:
     return scores if scores.ndim == 1 else scores[:, 1] - scores[:, 0]
 
 
-def positive_probability(base: Model, scores: Array) -> Array:
-    """The probability of the later class, from `as_scores`."""
+def positive_log_probability(base: Model, scores: Array) -> Array:
+    """The log probability of the later class, from `as_scores`."""
     if base.task is Task.MULTICLASS:
         # This pair has the same difference, which fixes logits, and sums to one, as votes do.
         scores = jnp.stack([1 - scores, 1 + scores], axis=1) / 2
-    return base.probabilities(scores)[:, 1]
+    return base.log_probabilities(scores)[:, 1]
 
 
 def _alike(bases: tuple[Model, ...]) -> list[list[int]]:

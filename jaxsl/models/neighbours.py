@@ -122,6 +122,8 @@ class KNN(Direct):
         counts = jnp.arange(found.index.shape[1], dtype=jnp.int32)[None] < k
         weight = jnp.where(counts, params.rows.weight[found.index], 0)
         votes = jnp.where(counts, jax.vmap(self._closeness)(found.distance), 0)
+        if found._at_zero is not None:
+            votes *= jnp.exp(-found._at_zero / self.bandwidth / self.bandwidth / 2)  # type: ignore[operator]
         is_sound = (jnp.isfinite(found.distance) & (votes >= 0)).all(axis=1, keepdims=True)
         # Where no neighbour has any closeness, none has more than another.
         votes = jnp.where((votes == 0).all(axis=1, keepdims=True), 1, votes) * weight
@@ -145,7 +147,11 @@ class KNN(Direct):
             length = max(length, k if self.shortlist else 2 * k)
             found = catalogue.reranked(queries, k, length, labels)
         enough = live.sum() >= k
-        return Neighbors(jnp.where(enough, found.index, -1), nan_unless(enough, found.distance))
+        index = jnp.where(enough, found.index, -1)
+        distance = nan_unless(enough, found.distance)
+        if self.bandwidth is None or type(params.distance).squared is Distance.squared:
+            return Neighbors(index, distance)
+        return Neighbors(index, distance, catalogue.squares_at_zero(queries, found))
 
     def _coordinates(self, rows: Memory) -> Array:
         return rows.X.values if self.distance.ignores_origin else self.distance.coordinates(rows.X)
@@ -223,6 +229,10 @@ class KNNRegressor(KNN):
     @property
     def task(self) -> Task:
         return Task.REGRESSION
+
+    @property
+    def shifts_with_y(self) -> bool:
+        return True
 
     def apply(self, params: KNNParams, X: Columns) -> Array:
         return self.scores_from(params, self._search(params, X, self.k), self.k)

@@ -1,16 +1,15 @@
 """One two-class model for each class."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Dataset, add_offset
 from jaxsl.core.model import require_model
+from jaxsl.losses.special import log_softmax
 from jaxsl.models import codes
-from jaxsl.models.members import map_members, positive_probability
+from jaxsl.models.members import map_members, positive_log_probability
 from jaxsl.models.reduction import Reduction
-from jaxsl.runtime.precision import tiny
 
 
 class OneVsRest(Reduction):
@@ -55,12 +54,13 @@ class OneVsRest(Reduction):
         return add_offset(jnp.zeros((len(data.y), data.n_classes), data.X.dtype), data.offset).T
 
     def probabilities(self, scores: Array) -> Array:
+        return jnp.exp(self.log_probabilities(scores))
+
+    def log_probabilities(self, scores: Array) -> Array:
         is_absent = scores == -jnp.inf
         finite = jnp.where(is_absent, 0, scores).T
-        claims = self._gathered(map_members(positive_probability, self.base, finite)).T
-        claims = jnp.where(is_absent, 0, claims)
-        total = claims.sum(axis=1, keepdims=True)
-        # Far from every class, each member's probability underflows.
-        underflows = total < tiny(total) ** 0.5
-        weights = claims / jnp.where(underflows, 1, total)
-        return jnp.where(underflows, jax.nn.softmax(scores, axis=1), weights)
+        claims = self._gathered(map_members(positive_log_probability, self.base, finite)).T
+        claims = jnp.where(is_absent, -jnp.inf, claims)
+        # No member may claim a row at all, as when each one's neighbours all vote against.
+        is_unclaimed = (claims == -jnp.inf).all(axis=1, keepdims=True)
+        return log_softmax(jnp.where(is_unclaimed, scores, claims))

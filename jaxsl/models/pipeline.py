@@ -56,6 +56,10 @@ class Pipeline(Model):
     def support(self) -> Domain:
         return self.model.support
 
+    @property
+    def shifts_with_y(self) -> bool:
+        return self.model.shifts_with_y
+
     def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
         width: int | None = n_columns
         for step in self.transforms:
@@ -110,6 +114,9 @@ class Pipeline(Model):
 
     def probabilities(self, scores: Array) -> Array:
         return self.model.probabilities(scores)
+
+    def log_probabilities(self, scores: Array) -> Array:
+        return self.model.log_probabilities(scores)
 
     def transform(self, learned: tuple[Any, ...], X: Columns) -> Columns:
         for step, memory in zip(self.transforms, learned, strict=True):

@@ -63,6 +63,10 @@ class PolynomialRegression(Model):
             )
         return X.reshape(len(X), 1)
 
+    @property
+    def shifts_with_y(self) -> bool:
+        return True
+
     def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
         if self.degree >= n_rows:
             return None

@@ -178,7 +178,7 @@ class Reduction(Model):
     def _map(self, function: Any, data: Dataset, params: Any, key: Array | None) -> Any:
         """`function(base, its data, its params, its key)` for each member. All of them share X."""
         code = self.code_for(data.n_classes or 0)
-        self._check_memory(data.X, code, "use fewer rows, or SoftmaxRegression or LDA")
+        self._check_memory(data.X, code, "use fewer rows or classes, or LDA")
         # A member with one side empty has nothing to learn, and some bases would fail on it.
         usable = _two_sided(code, _present(data))
         sides = jnp.where(usable[:, None], code.T, jnp.asarray(code.T)[usable.argmax()][None])

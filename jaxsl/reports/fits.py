@@ -8,8 +8,13 @@ import jax
 import numpy as np
 
 from jaxsl.core.labels import Labels
-from jaxsl.core.model import Model
+from jaxsl.core.model import Model, Task
 from jaxsl.core.status import Info, Status
+from jaxsl.features.standardize import Standardize
+from jaxsl.models.lda import LDA
+from jaxsl.models.linear import Linear
+from jaxsl.models.pipeline import innermost
+from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.reports.table import GAP, Table, crossed, positions, sampled
 from jaxsl.reports.terms import Layout, Names, Terms, path_name, terms_of
 from jaxsl.reports.text import counted, describe, listed
@@ -58,9 +63,13 @@ class FitReport(NamedTuple):
     def table(self) -> Table:
         terms = self.terms()
         table = self._table_of_fits(terms) if self.batch else _table_of_terms(terms)
-        model = jax.tree.map(lambda leaf: _shared(leaf, self.batch), self.model)
+        model = common_model(self.model, self.batch)
         above = [f"{describe(model)} on {self._data()}", self._outcome()]
-        return table._replace(above=above, below=[terms.note] if terms.note else [])
+        n_columns = len(terms.names) - (not getattr(innermost(model), "fit_intercept", True))
+        is_linear = isinstance(innermost(model), Linear | PolynomialRegression)
+        classes = self.classes if terms.quantity == "coef" and not terms.scores else None
+        notes = notes_on(model, classes, self.info.rank if is_linear else None, n_columns)
+        return table._replace(above=above, below=[terms.note, *notes] if terms.note else notes)
 
     def _table_of_fits(self, terms: Terms) -> Table:
         """A row for each fit, with its first few values."""
@@ -100,6 +109,23 @@ class FitReport(NamedTuple):
             return statuses[0]
         steps = counted(int(info.n_iter), "step")
         return f"{statuses[0]} after {steps}, objective {describe(info.objective)}"
+
+
+def common_model(model: Model, batch: tuple[int, ...]) -> Model:
+    """With `...` for each hyperparameter in which the fits of a batch differ."""
+    return jax.tree.map(lambda leaf: _shared(leaf, batch), model)
+
+
+def notes_on(model: Model, classes: tuple[Any, ...] | None, rank: Any, n_columns: int) -> list[str]:
+    """What changes the meaning of a table of coefficients, a line each."""
+    notes = []
+    if classes and (model.task is Task.BINARY or isinstance(innermost(model), LDA)):
+        notes.append(f"A higher score favours {classes[-1]!r} over {classes[0]!r}.")
+    if any(isinstance(step, Standardize) for step in getattr(model, "transforms", ())):
+        notes.append("The columns are standardised: 1 is a standard deviation, and 0 the mean.")
+    if rank is not None and (least := int(np.min(rank))) < n_columns:
+        notes.append(f"The rank is only {least} of {n_columns}: other coefficients fit as well.")
+    return notes
 
 
 def class_names(labels: Labels | None) -> tuple[Any, ...] | None:

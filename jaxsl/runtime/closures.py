@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
+from jax import Array
 from jax.tree_util import Partial
 
 
@@ -15,4 +17,6 @@ def hoisted(function: Callable[..., Any], *example: Any) -> Partial:
     """
     traced = jax.make_jaxpr(lambda *args: function(*args))(*example)
     program = traced.jaxpr
-    return Partial(lambda held, *args: jax.core.eval_jaxpr(program, held, *args)[0], traced.consts)
+    # While its float32 view of a NumPy array lives, JAX gives it out again even with x64 on.
+    leaves = [leaf if isinstance(leaf, Array) else np.array(leaf) for leaf in traced.consts]
+    return Partial(lambda held, *args: jax.core.eval_jaxpr(program, held, *args)[0], leaves)

@@ -22,6 +22,8 @@ class Neighbors(Pytree):
 
     index: Array
     distance: Array
+    # Zero, with the derivatives that the square of a distance of zero has and its root loses.
+    _at_zero: Array | None = None
 
 
 class Catalogue(Pytree):
@@ -59,6 +61,16 @@ class Catalogue(Pytree):
             return only_if(is_split, lambda: self._best_of(query, shortlist, counts, k), unmeasured)
 
         return map_rows(rerank, (queries, shortlists), self._tile(*shortlists.shape))
+
+    def squares_at_zero(self, queries: Array, found: Neighbors) -> Array:
+        """The squared distances of the neighbours that coincide with their queries, and else 0."""
+
+        def measure(task: tuple[Array, Neighbors]) -> Array:
+            query, own = task
+            squares = map_pairs(self.distance, self.distance.squared, query, self.rows[own.index])
+            return jnp.where(own.distance == 0, squares - lax.stop_gradient(squares), 0)
+
+        return map_rows(measure, (queries, found), self._tile(*found.index.shape))
 
     def _best_of(self, query: Array, shortlist: Array, counts: Array, k: int) -> Neighbors:
         order = jnp.argsort(shortlist)

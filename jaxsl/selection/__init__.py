@@ -2,7 +2,8 @@
 
 from jaxsl.selection.gradients import Tuned, influence, tune
 from jaxsl.selection.leave_one_out import LeaveOneOut, leave_one_out
-from jaxsl.selection.many import BootstrapInterval, bootstrap_interval, fit_many, path
+from jaxsl.selection.many import fit_many, path
+from jaxsl.selection.resampling import BootstrapInterval, bootstrap_interval
 from jaxsl.selection.scoreboard import Search
 from jaxsl.selection.search import grid_search
 from jaxsl.selection.splits import Splits, bootstrap, forward, group_kfold, kfold, stratified_kfold

@@ -25,6 +25,8 @@ DEFAULT_MEMORY = 2**30
 # A fit holds about this many arrays the size of its largest at once.
 _LIVE_ARRAYS = 12
 _SHRINKAGE = 8
+# Data this small cannot make a chunk short, and is not worth a second trace.
+_NEGLIGIBLE_NUMBERS = 2**16
 _SECONDS_BEFORE_PROGRESS = 5
 # Reading a fit's program takes longer than running a thousand small fits.
 _MEASURED: WeakKeyDictionary[Jaxpr, dict[int, int]] = WeakKeyDictionary()
@@ -110,6 +112,13 @@ def _take(batch: Any, rows: Any) -> Any:
 
 def _largest_array(mapped: Callable[..., Any], shared: Any, batch: Any, size: int) -> int:
     """The bytes that each entry adds to the largest array of the mapped program."""
+
+    # The batch axis is known by its length, so that must not be X's width too, or that plus one.
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(shared)]
+    sides = {side for shape in shapes for side in shape[1:]}
+    is_large = sum(map(math.prod, shapes)) > _NEGLIGIBLE_NUMBERS
+    while is_large and not sides.isdisjoint((size, size - 1)):
+        size += 1
 
     def outline(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((size, *leaf.shape[1:]), jax.typeof(leaf).dtype)

@@ -25,7 +25,7 @@ from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.settings import setting, with_settings
-from jaxsl.selection.shared_data import SharedData, require_metric
+from jaxsl.selection.shared_data import SharedData, require_metric, with_loss_of
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
@@ -71,9 +71,10 @@ def tune(
     _require_tunable(model, paths, metric)
     dtype = shared.data.X.dtype
     solver = checked(solver or LBFGS(max_iter=100, tol=1e-2), dtype)
-    tuned, score, info = _tune(
-        shared, read_splits(splits, shared.n_rows, dtype), model, metric, solver, paths
-    )
+    # The starting loss judges every step, since a family that is tuned changes its own scale.
+    metric = metric and with_loss_of(model, metric)
+    splits = read_splits(splits, shared.n_rows, dtype)
+    tuned, score, info = _tune(shared.centred_for(model), splits, model, metric, solver, paths)
     warn_unless_converged(info)
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
     return Tuned(tuned, fit(tuned, X, y, **rows), score, info)

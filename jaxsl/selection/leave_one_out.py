@@ -11,6 +11,7 @@ from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import any_wants_fallback
 from jaxsl.inference.information import information_of
+from jaxsl.inference.leverage import deletions, is_near_one
 from jaxsl.inference.view import View, view_of
 from jaxsl.losses.regression import Squared
 from jaxsl.metrics.base import Metric
@@ -18,7 +19,7 @@ from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.runtime.compiling import compiled, compiled_for_each
-from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.fallback import fallback, fallbacks_on_demand
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.runtime.tiles import map_rows
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
@@ -70,6 +71,7 @@ def leave_one_out(
     """
     require_metric(metric)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
+    shared = shared.centred_for(model)
     is_searched = can_skip_itself(model) and not refit
     exact = True
     if every_k and not is_searched:
@@ -82,7 +84,7 @@ def leave_one_out(
     else:
         scores, status = map_fits(memory, _by_refit, (shared, model), np.arange(shared.n_rows))
     measure = jax.vmap(_measure, (None, None, None, 0)) if every_k else _measure
-    return LeaveOneOut(measure(shared, metric, model, scores), scores, status, exact)
+    return LeaveOneOut(*measure(shared, metric, model, scores), status, exact)
 
 
 def _has_newton_step(model: Model) -> bool:
@@ -91,7 +93,11 @@ def _has_newton_step(model: Model) -> bool:
     return isinstance(model, PolynomialRegression)
 
 
-_measure = compiled(SharedData.measure)
+@compiled
+def _measure(
+    shared: SharedData, metric: Metric, model: Model, scores: Array
+) -> tuple[Array, Array]:
+    return shared.measure(metric, model, scores), shared.uncentred(scores)
 
 
 @compiled_for_each
@@ -129,18 +135,28 @@ def _score_changes(view: View) -> Array:
     directions = (root @ axes).reshape(len(whitener), len(identity), -1)
     pull = (whitener.T @ (problem.ridge[:, None] * view.x) @ free).ravel() @ root @ axes
 
-    def change(row: tuple[Array, Array, Array, Array]) -> Array:
+    def change(row: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
         columns, share, slope, curvature = row
         loadings = jnp.einsum("q,qcp->cp", columns, directions)
         solved = loadings / (1 - share * fractions)[None]
         spread = solved @ loadings.T
         complement = identity - share * spread @ curvature
+        volume = jnp.linalg.det(complement)
+        complement = jnp.where(volume > 0, complement, identity)
         step = share * jnp.linalg.solve(complement, spread @ slope + solved @ pull)
-        # A row that alone determines some coefficient cannot be predicted from the others.
-        return nan_unless(
-            jnp.linalg.det(complement) > 64 * epsilon(complement) ** len(complement), free @ step
-        )
+        return free @ step, volume
 
     rows = information.design.dense(), problem.weights, information.slopes, information.curvatures
-    changes = map_rows(change, rows, _ROWS_AT_ONCE)
-    return changes if view.loss.task is Task.MULTICLASS else changes[:, 0]
+    changes, volumes = map_rows(change, rows, _ROWS_AT_ONCE)
+    if view.loss.task is Task.MULTICLASS:
+        # A row that alone determines some coefficient cannot be predicted from the others.
+        return jax.vmap(nan_unless)(volumes > 64 * epsilon(volumes) ** len(identity), changes)
+    changes = changes[:, 0]
+
+    def by_line_search() -> Array:
+        found = deletions(view, information, volumes, jnp.ones_like(volumes), 1 - problem.weights)
+        careful = jax.vmap(nan_unless)(found.complements > 0, found.changes)
+        is_needed = is_near_one(volumes[found.rows])
+        return changes.at[found.rows].set(jnp.where(is_needed, careful, changes[found.rows]))
+
+    return fallback(is_near_one(volumes).any(), by_line_search, changes)

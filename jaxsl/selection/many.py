@@ -1,7 +1,6 @@
-"""Batches of fits: of any arguments, along a path, and of bootstrap resamples."""
+"""Batches of fits: of any arguments, and along a path."""
 
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -12,20 +11,16 @@ from jax import Array, lax
 from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
-from jaxsl.core.pytree import Pytree, require_count
-from jaxsl.core.status import Info
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels
 from jaxsl.runtime.batching import any_entry, select
-from jaxsl.runtime.compiling import compiled, compiled_for_each
-from jaxsl.runtime.fallback import fallbacks_on_demand, with_fallbacks
-from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.settings import Stack, read_grid, with_settings
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
-from jaxsl.selection.splits import resample_counts
 
 
 def fit_many(
@@ -119,52 +114,6 @@ def path(
     return results
 
 
-class BootstrapInterval(Pytree):
-    """A statistic of the full fit, its percentile interval, and its value on each resample.
-
-    A resample whose fit failed is NaN in `draws`, is left out of the interval, and shows in `info`.
-    """
-
-    estimate: Any
-    lower: Any
-    upper: Any
-    draws: Any
-    info: Info
-
-
-def _params(result: Fit) -> Any:
-    return result.params
-
-
-def bootstrap_interval(
-    model: Model,
-    X: Any,
-    y: Any,
-    *,
-    key: Array,
-    statistic: Callable[[Fit], Any] = _params,
-    n_resamples: int = 1000,
-    level: float = 0.95,
-    sample_weight: Any = None,
-    offset: Any = None,
-    classes: Any = None,
-    memory: float = DEFAULT_MEMORY,
-) -> BootstrapInterval:
-    """Resample rows, with their weights, for a traceable `statistic(fit)`: by default `params`."""
-    require_count("n_resamples", n_resamples, least=2)
-    if not 0 < level < 1:
-        raise ValueError(f"level must be between 0 and 1, not {level}.")
-    for_model = jax.random.fold_in(key, n_resamples)
-    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, for_model)
-    whole = shared.fit(model)
-    keys = jax.random.split(key, n_resamples)
-    common = shared, model, whole.params, jax.tree_util.Partial(statistic)
-    draws, info = map_fits(memory, _resample, common, keys)
-    warn_of_failures(info)
-    lower, upper = _percentiles(draws, level)
-    return BootstrapInterval(statistic(whole), lower, upper, draws, info)
-
-
 def _stack_models(model: Any, axis: int) -> Stack:
     if isinstance(model, list | tuple):
         return Stack.of(checked(list(model), np.dtype(jnp.result_type(float))))
@@ -181,21 +130,3 @@ def _follow(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Array
     first = models.first.init_params(shared.data, shared.key)
     results, is_wanted = lax.scan(step, first, steps)[1]
     return results, any_entry(is_wanted.any())
-
-
-@compiled_for_each
-def _resample(common: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
-    shared, model, start, statistic = common
-    counts = resample_counts(key, shared.n_rows).astype(shared.data.X.dtype)
-    result = shared.fit(model, counts, init=start)
-    with with_fallbacks():
-        values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
-    return (nan_unless(result.info.converged, values), result.info), needs_fallback(result)
-
-
-@compiled
-def _percentiles(draws: Any, level: Array) -> tuple[Any, Any]:
-    def at(fraction: Array) -> Any:
-        return jax.tree.map(functools.partial(jnp.nanquantile, q=fraction, axis=0), draws)
-
-    return at((1 - level) / 2), at((1 + level) / 2)

@@ -21,7 +21,7 @@ from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.neighbours import one_search_serves, validate_every_k
 from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
 from jaxsl.selection.settings import read_grid, with_settings
-from jaxsl.selection.shared_data import SharedData, require_metric
+from jaxsl.selection.shared_data import SharedData, require_metric, with_loss_of
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.validation import validate_models
 
@@ -83,7 +83,10 @@ def grid_search(
     if is_traced((shared, splits, models)):
         raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
 
-    scores, status = _validate(shared, splits, metric, models, memory)
+    if any("loss" in path.split(".") for path in lists):
+        # Each family has a scale of its own, so one of them judges all the candidates.
+        metric = checked(with_loss_of(model, metric), shared.data.X.dtype)
+    scores, status = _validate(shared.centred_for(*models), splits, metric, models, memory)
     gains = eligible(scores, status) * (1 if metric.greater_is_better else -1)
     _report_failures(candidates, scores, status, np.isnan(gains).any(axis=1))
     best = int(np.nanargmax(gains.mean(axis=1)))
@@ -142,9 +145,10 @@ def _report_failures(
     cause = f"ended as {code.name}" if code else f"scored {scores[first, split]}"
     message = (
         f"{failed.sum()} of {len(failed)} candidates failed on some split, and cannot be chosen. "
-        f"The first, {candidates[first]}, {cause} on split {split}. If a class is missing from a "
-        "fold, use stratified_kfold."
+        f"The first, {candidates[first]}, {cause} on split {split}."
     )
+    if code in (Status.INVALID_INPUT, Status.SEPARATED) or np.isnan(scores[first, split]):
+        message += " If a class is missing from a fold, use stratified_kfold."
     if failed.all():
         raise FitError(message)
     warnings.warn(message, ConvergenceWarning, stacklevel=3)

@@ -1,14 +1,14 @@
 """Naming the hyperparameters of a model by paths, such as "l2" or "transforms.0.bandwidth"."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsl.core.pytree import Pytree, structure_of
+from jaxsl.core.pytree import Pytree, fields_of, structure_of
 from jaxsl.runtime.tracing import is_traced
 
 T = TypeVar("T")
@@ -65,8 +65,22 @@ def _child(node: Any, name: str, path: str) -> Any:
     if isinstance(node, Sequence) and name.isdigit() and int(name) < len(node):
         return node[int(name)]
     if not isinstance(node, Pytree) or not hasattr(node, name):
-        raise ValueError(f"The model has no hyperparameter {path!r}: {node!r} has no {name!r}.")
+        inside = next(_paths_to(node, name), None)
+        hint = "" if inside is None else f" It has {inside!r}."
+        raise ValueError(
+            f"The model has no hyperparameter {path!r}: {node!r} has no {name!r}.{hint}"
+        )
     return getattr(node, name)
+
+
+def _paths_to(node: Any, name: str) -> Iterator[str]:
+    children: dict[Any, Any] = dict(enumerate(node)) if isinstance(node, tuple) else {}
+    if isinstance(node, Pytree):
+        children = {field.name: getattr(node, field.name) for field in fields_of(node)}
+        if hasattr(node, name):
+            yield name
+    for step, child in children.items():
+        yield from (f"{step}.{rest}" for rest in _paths_to(child, name))
 
 
 def _replaced(node: Any, settings: Mapping[str, Any], depth: int) -> Any:

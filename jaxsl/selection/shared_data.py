@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -24,19 +25,26 @@ from jaxsl.core.status import (
     Status,
     wants_fallback,
 )
-from jaxsl.inputs.scoring import Scored
+from jaxsl.inputs import arrays
+from jaxsl.inputs.scoring import Scored, or_zero
 from jaxsl.inputs.training import Prepared, audit, prepare_inputs
+from jaxsl.linalg.sampling import typical_row
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
 from jaxsl.models.pipeline import innermost
+from jaxsl.runtime.batching import pooled
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 
 class SharedData(Pytree):
+    """`level` is what has been taken off y, if anything has."""
+
     data: Dataset
     labels: Labels | None
     key: Array | None
     schema: Schema | None = static()
+    level: Array | None = None
 
     @classmethod
     def prepare(
@@ -44,6 +52,22 @@ class SharedData(Pytree):
     ) -> tuple[Model, Self]:
         model, data, labels, schema = prepare_inputs(model, X, y, sample_weight, offset, classes)
         return model, cls(data, labels, key, schema)
+
+    def centred_for(self, *models: Model) -> Self:
+        """With y measured from a typical value, so that scores and residuals keep their digits.
+
+        The fits are then for scoring alone, since their parameters are not the user's.
+        """
+        if not all(model.shifts_with_y for model in models):
+            return self
+        rows = self.data.y, self.data.y_remainder, self.data.weight
+        is_on_host = all(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(rows))
+        level, y, remainder = (_centred_on_host if is_on_host else _centred)(*rows)
+        return self.replace(data=self.data.replace(y=y, y_remainder=remainder), level=level)
+
+    def uncentred(self, scores: Array) -> Array:
+        """The scores, or y, in the user's terms."""
+        return scores if self.level is None else scores + self.level[None]
 
     @property
     def n_rows(self) -> int:
@@ -74,18 +98,31 @@ class SharedData(Pytree):
     ) -> Array:
         data = self.weighted(weight)
         weight = data.row_weights
-        y = data.y
         prediction = _prediction(metric, model, scores, data.n_classes)
         if not metric.is_own:
-            if metric.formula is deviance.formula and metric.loss is None:
-                metric = metric.using(loss=getattr(innermost(model), "loss", None))
-            return metric.evaluate(Scored(y, prediction, weight, data.n_classes or 0))
+            metric = with_loss_of(model, metric)
+            linked = _linked(metric, model, scores)
+            n_classes = data.n_classes or 0
+            scored = Scored(data.y, prediction, weight, n_classes, data.y_remainder, linked=linked)
+            if metric.loss is not None and not metric.loss.depends_on_residual:
+                y = self.uncentred(data.y)
+                scored = scored.replace(y=y, prediction=self.uncentred(prediction))
+            return metric.evaluate(scored)
+        y = self.uncentred(data.y)
+        prediction = self.uncentred(prediction)
         if self.labels is not None and self.labels.numbers is not None:
             y = self.labels.numbers[y]
             prediction = self.labels.numbers[prediction] if metric.needs == "labels" else prediction
         value = jnp.asarray(metric(y, prediction, sample_weight=weight), scores.dtype)
         undecided = jnp.isnan(scores).reshape(self.n_rows, -1).any(axis=1)
         return jnp.where(jnp.any(undecided & (weight > 0)), jnp.nan, value)
+
+
+def with_loss_of(model: Model, metric: Metric) -> Metric:
+    """A deviance that names no family takes this model's."""
+    if metric.formula is not deviance.formula or metric.loss is not None:
+        return metric
+    return metric.using(loss=getattr(innermost(model), "loss", None))
 
 
 def needs_fallback(result: Fit) -> Array:
@@ -123,12 +160,46 @@ def _prediction(metric: Metric, model: Model, scores: Array, n_classes: int | No
     if needs == "labels":
         return model.positions(scores)
     if needs == "scores" and not metric.is_own and scores.ndim == 2:
-        # Of K scores only the differences may mean anything, and probabilities allow for that.
+        # Of K scores only the differences may mean anything, and log odds allow for that.
         with contextlib.suppress(TypeError):
-            return model.probabilities(scores)
+            return _log_odds(model.log_probabilities(scores))
     if needs == "scores":
         return scores
     return model.mean(scores) if needs == "mean" else model.probabilities(scores)
+
+
+def _linked(metric: Metric, model: Model, scores: Array) -> Array | None:
+    """The prediction on a scale where it is not rounded to the end of its range."""
+    if metric.needs == "probabilities":
+        return model.log_probabilities(scores)
+    own = getattr(innermost(model), "loss", None)
+    if own is None or metric.loss is None or own.depends_on_residual:
+        return None
+    links = [(type(loss).mean, getattr(loss, "link", None)) for loss in (own, metric.loss)]
+    return scores if links[0] == links[1] else None
+
+
+def _log_odds(logs: Array) -> Array:
+    """Of each class against the rest. They rank rows as probabilities do, with no ties near one."""
+    is_top = jax.nn.one_hot(logs.argmax(axis=1), logs.shape[1], dtype=bool)
+    others = jax.nn.logsumexp(jnp.where(is_top, -jnp.inf, logs), axis=1, keepdims=True)
+    return logs - jnp.where(is_top, others, jnp.log1p(-jnp.exp(logs)))
+
+
+def _centred_on_host(y: Any, remainder: Any, weight: Any) -> tuple[Any, Any, Any]:
+    live = y if weight is None else y[weight > 0]
+    level = np.asarray(np.quantile(live, 0.5, axis=0, method="lower"))
+    with np.errstate(invalid="ignore", over="ignore"):
+        exact = (y.astype(np.float64) - level) + or_zero(remainder)
+        held = exact.astype(y.dtype)
+    return level, held, None if remainder is None else arrays.remainder(exact, held)
+
+
+@compiled
+def _centred(y: Array, remainder: Array | None, weight: Array | None) -> tuple[Any, Any, Any]:
+    shared = None if weight is None else pooled(weight, unless_batched=y)
+    level = typical_row(y.reshape(len(y), -1), shared).reshape(y.shape[1:])
+    return level, y - level[None], remainder
 
 
 def _all_rows(data: Dataset) -> Any:

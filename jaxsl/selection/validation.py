@@ -67,7 +67,7 @@ def cross_validate(
     require_metric(metric)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
     splits = read_splits(splits, shared.n_rows, shared.data.X.dtype)
-    result = on_device(_validate(shared, splits, metric, [model], memory))
+    result = on_device(_validate(shared.centred_for(model), splits, metric, [model], memory))
     warn_of_failures(result.info)
     return result
 

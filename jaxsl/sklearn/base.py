@@ -17,11 +17,13 @@ from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
 from jaxsl.core.pytree import Pytree, fields_of
+from jaxsl.inputs.vectors import read_numbers
 from jaxsl.models.lda import LDAParams
 from jaxsl.models.linear import LinearParams
 from jaxsl.models.one_vs_rest import OneVsRest
 from jaxsl.selection.settings import with_settings
 from jaxsl.sklearn import abilities
+from jaxsl.solvers.optax import Optax
 
 _NESTED = "model__"
 
@@ -78,26 +80,39 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = abilities.takes_sparse(self.model)
         return tags
 
-    def _fit_unweighted(self, X: Any, y: Any) -> Self:
-        return self._fit(X, y, None)
+    def get_metadata_routing(self) -> Any:
+        """Weights that would not repeat their rows are routed to `fit` only on request."""
+        routing = super().get_metadata_routing()
+        is_unset = routing.fit.requests.get("sample_weight") is None
+        if is_unset and not abilities.weights_are_repeats(self.model):
+            routing.fit.add_request(param="sample_weight", alias=False)
+        return routing
 
-    def _fit(self, X: Any, y: Any, sample_weight: Any) -> Self:
+    def _fit_unweighted(self, X: Any, y: Any, **requested: Any) -> Self:
+        return self._fit(X, y, **requested)
+
+    def _fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         require_model(self.model)
         target = self._read_y(y)
         X = self._read_X(X, reset=True)
-        # A series goes in whole, for its index to be compared with X's.
-        y = y if nw.dependencies.is_into_series(y) else target
-        x64 = getattr(X, "dtype", None) != np.float32
+        is_frame = nw.dependencies.is_into_dataframe(X)
+        x64 = is_frame or X.dtype != np.float32
+        weight = _read_weight(sample_weight, len(target))
         with jax.enable_x64(x64):
-            result = fit(self.model, X, y, sample_weight=sample_weight, key=self._key())
+            # Rows pair by position, whatever their indexes say.
+            result = fit(self.model, X, target, sample_weight=weight, key=self._key())
             # In NumPy, because unpickling a JAX array outside this block would round it.
             self.result_ = jax.device_get(result)
             self._x64 = x64
             self._y_dtype = target.dtype
+        self._note_target(target)
         return self
 
     def _read_y(self, y: Any) -> np.ndarray:
         raise NotImplementedError
+
+    def _note_target(self, y: np.ndarray) -> None:
+        """Keep whatever of y the fit does not."""
 
     def _read_X(self, X: Any, reset: bool) -> Any:
         """A data frame is left to jaxsl, which knows what to do with text."""
@@ -136,10 +151,22 @@ class Estimator(BaseEstimator):
         return jax.random.key(check_random_state(self.random_state).randint(2**31 - 1))
 
 
+def _read_weight(sample_weight: Any, n_rows: int) -> np.ndarray | None:
+    if sample_weight is None:
+        return None
+    weight = np.asarray(read_numbers("sample_weight", sample_weight))
+    weight = weight if weight.ndim else np.full(n_rows, weight)
+    # Boosting's weights sum to one. As counts they would be a single row to Firth or QDA.
+    if np.isclose(weight.sum(), 1):
+        return weight * np.count_nonzero(weight)
+    return weight
+
+
 def _nested(node: Any, prefix: str) -> Iterator[tuple[str, Any]]:
     children: dict[Any, Any] = {}
     if isinstance(node, Pytree):
         children = {f.name: getattr(node, f.name) for f in fields_of(node) if f.init}
+        children |= node.arguments if isinstance(node, Optax) else {}
     elif isinstance(node, tuple) and all(isinstance(item, Pytree) for item in node):
         children = dict(enumerate(node))
     for name, child in children.items():

@@ -24,6 +24,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     Attributes:
         result_: the `Fit`.
+        classes_: every label in y. One that had no weight has a probability of zero.
         coef_, intercept_: for a linear model, (K, d) and (K,), or (1, d) and (1,) for two classes.
 
     >>> import jaxsl as sl
@@ -38,24 +39,42 @@ class Classifier(ClassifierMixin, Estimator):
     @available_if(lambda self: abilities.has_probabilities(self.model))
     def predict_proba(self, X: Any) -> np.ndarray:
         """The probability of each of `classes_`: (n, K)."""
-        return self._read(predict_proba, X)
+        return self._for_every_class(self._read(predict_proba, X), 0)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """(n, K) scores, or for two classes (n,), positive for the later."""
         scores = self._read(decision_function, X)
-        return scores[:, 1] - scores[:, 0] if scores.shape[1:] == (2,) else scores
-
-    @property
-    def classes_(self) -> np.ndarray:
-        return np.array(self.result_.classes).astype(self._y_dtype)
+        if len(self.classes_) == 2:
+            return scores if scores.ndim == 1 else scores[:, 1] - scores[:, 0]
+        return self._for_every_class(scores, np.finfo(scores.dtype).min)
 
     @property
     def coef_(self) -> np.ndarray:
-        return _one_row_for_two_classes(np.atleast_2d(self._linear("coef")))
+        rows = np.atleast_2d(self._linear("coef"))
+        if len(self.classes_) == 2:
+            return _one_row_for_two_classes(rows)
+        return self._for_every_class(rows.T, 0).T
 
     @property
     def intercept_(self) -> np.ndarray:
-        return _one_row_for_two_classes(np.atleast_1d(self._linear("intercept")))
+        row = np.atleast_1d(self._linear("intercept"))
+        if len(self.classes_) == 2:
+            return _one_row_for_two_classes(row)
+        return self._for_every_class(row[None], np.finfo(row.dtype).min)[0]
+
+    def _note_target(self, y: np.ndarray) -> None:
+        self.classes_ = np.unique(y)
+
+    def _for_every_class(self, table: np.ndarray, fill: Any) -> np.ndarray:
+        """With a column for any class that had no weight, and so is not in the fit."""
+        is_fitted = np.isin(self.classes_, np.array(self.result_.classes).astype(self._y_dtype))
+        if is_fitted.all():
+            return table
+        table = table.reshape(len(table), -1)
+        whole = np.full((len(table), len(is_fitted)), fill, table.dtype)
+        # One score stands for the second of two classes against the first.
+        whole[:, is_fitted] = table if table.shape[1] > 1 else np.hstack([0 * table, table])
+        return whole
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +57,19 @@ class Run(Pytree):
         return Info(self.status, self.n_iter, self.value, self.optimality, history, rank)
 
 
+class Layout(NamedTuple):
+    """Maps between the array that a solver steps and the parameters as the user knows them."""
+
+    to_tree: Callable[[Array], Any]
+    to_array: Callable[[Any], Array]
+
+
 class Solver(Pytree):
     """A way to minimise a function of a vector, or a loss on linear scores."""
+
+    def seeing(self, layout: Layout) -> "Solver":
+        """The solver for parameters of this layout, which matters to few."""
+        return self
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
         raise TypeError(f"{type(self).__name__} serves linear models alone; use Auto or LBFGS.")

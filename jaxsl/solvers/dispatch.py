@@ -15,7 +15,7 @@ from jaxsl.runtime.closures import hoisted
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.solvers.auto import Auto, score_tolerance
 from jaxsl.solvers.backtracking import Backtracking
-from jaxsl.solvers.base import Run, Solver
+from jaxsl.solvers.base import Layout, Run, Solver
 from jaxsl.solvers.first_order import FirstOrder
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
 from jaxsl.solvers.glm import whitened
@@ -68,7 +68,7 @@ def minimize_tree(
             raise ValueError(f"The function must return one number, not shape {value.shape}.")
         return value.astype(x.dtype)
 
-    solver = solver or Auto()
+    solver = (solver or Auto()).seeing(Layout(unravel, lambda tree: ravel_pytree(tree)[0]))
     problem = FunctionProblem(hoisted(objective, start))
     x, info = solve_differentiably(type(solver).solve, solver, problem, nan_unless(valid, start))
     return unravel(x), info.replace(history=translated(info.history, unravel))

@@ -125,7 +125,8 @@ NAMES = {kind: name for name, kind in TYPES.items()}
 
 OPTIMISERS = (
     *("adabelief", "adadelta", "adafactor", "adagrad", "adam", "adamax", "adamaxw", "adamw"),
-    *("adan", "amsgrad", "fromage", "lamb", "lars", "lbfgs", "lion", "noisy_sgd", "novograd"),
+    *("adan", "amsgrad", "fromage", "lamb", "lars", "lbfgs", "lion", "nadam", "nadamw"),
+    *("noisy_sgd", "novograd"),
     *("optimistic_adam", "optimistic_adam_v2", "optimistic_gradient_descent", "polyak_sgd"),
     *("radam", "rmsprop", "rprop", "sgd", "sign_sgd", "signum", "sm3", "yogi"),
 )

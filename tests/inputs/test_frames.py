@@ -17,6 +17,7 @@ from jaxsl.inputs.frames import read_new_rows, read_table
 from jaxsl.inputs.labels import plain_labels
 from jaxsl.inputs.levels import MAX_CATEGORIES, MAX_TEXT_LEVELS
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
+from tests.support import assert_close
 
 LIBRARIES = {"pandas": pd.DataFrame, "polars": pl.DataFrame, "pyarrow": pa.table}
 TRAINING = {"age": [30, 40, 50], "site": ["b", "c", "a"], "smokes": [True, False, True]}
@@ -292,3 +293,23 @@ def test_indicators_that_cannot_fit_are_refused():
     X = pd.DataFrame({"town": pd.Categorical(np.arange(1_000_000) % 1000)})
     with pytest.raises(ValueError, match=r"1,000,000 x 999 numbers.*merge rare levels"):
         sl.fit(sl.LinearRegression(), X, np.zeros(len(X)))
+
+
+@pytest.mark.parametrize("kind", ["decimal32", "decimal64", "decimal128", "big-endian"])
+def test_rarer_kinds_of_number_are_numbers(kind):
+    cells = [Decimal(text) for text in ("0.5", "1.5", "2.5", "4.0")]
+    if kind == "big-endian":
+        X = pd.DataFrame({"x": np.array(cells, ">f8")})
+    else:
+        X = pa.table({"x": pa.array(cells, getattr(pa, kind)(5, 1))})
+    y = X["x"]
+    result = sl.fit(sl.LinearRegression(), X, 2 * np.array(cells, float))
+    assert_close(result.params.coef, [2])
+    assert_close(sl.fit(sl.LinearRegression(), np.array(cells, float)[:, None], y).params.coef, [1])
+
+
+@pytest.mark.parametrize("container", [list, pd.Series, pa.array])
+def test_decimal_labels_are_numbers(container):
+    y = container([Decimal(text) for text in ("1", "2.5", "1", "2.5")])
+    result = sl.fit(sl.KNNClassifier(1), [[0], [1], [2], [3]], y)
+    assert sl.predict(result, [[0], [1]]).tolist() == [1, 2.5]

@@ -163,3 +163,10 @@ def test_derivatives_equal_finite_differences(kernel, float64):
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(ValueError, match=message):
         smooth(column(0, 1, 2), [1, 3, 5], [[1.0]], **options)
+
+
+@pytest.mark.parametrize(("unit", "origin"), [(0.1, 0), (1, 0), (0.1, 2000), (1e-7, 0)])
+def test_rows_that_tie_at_the_radius_do_so_in_any_units(dtype, unit, origin):
+    x = origin + unit * np.repeat([1, 2, 3, 4], 3)
+    result = sl.fit(sl.LocalRegression(span=0.5), x[:, None], np.repeat([0, 10, 30, 20], 3))
+    assert_close(sl.predict(result, origin + unit * np.c_[[1.5, 2.5, 3.5]]), [5, 20, 25])

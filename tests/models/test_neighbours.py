@@ -155,3 +155,14 @@ def test_k_above_the_number_of_rows_is_refused():
 def test_bad_settings_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sl.KNNClassifier(**options)
+
+
+@pytest.mark.parametrize(
+    "distance", [sl.distances.Euclidean(), sl.distances.Minkowski(2.0)], ids=str
+)
+def test_a_kernel_has_its_curvature_at_zero_distance(dtype, distance):
+    model = sl.KNNRegressor(2, distance=distance, weights="kernel", bandwidth=1.0)
+    result = sl.fit(model, [[0.0], [1.0]], [0.0, 1.0])
+    found = jax.grad(jax.grad(lambda q: sl.predict(result, q.reshape(1, 1))[0]))(0.0)
+    p = 1 / (1 + np.exp(0.5))  # The prediction is sigmoid(q - 1/2).
+    assert_close(found, p * (1 - p) * (1 - 2 * p), floor=0)

@@ -15,7 +15,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.far_rows import far_rows_rule
 from jaxsl.linalg.sparse_design import absolute_matvec
 from jaxsl.runtime.fallback import fallbacks_are_left_out
-from jaxsl.runtime.precision import epsilon
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Run
 from jaxsl.solvers.glm.problem import LinearProblem, with_offset
 from jaxsl.solvers.glm.rows import SCORE_ROUNDINGS, weighted
@@ -24,6 +24,8 @@ from jaxsl.solvers.glm.rows import SCORE_ROUNDINGS, weighted
 # of the change that the model expects.
 _SLOPE_MISS = 0.01
 _CHANGE_MISS = 0.1
+# About how near an edge of the curvature Newton's method leaves a row that belongs on it.
+_EDGE_ROUNDINGS = 16
 
 
 def can_separate(problem: LinearProblem) -> bool:
@@ -120,6 +122,29 @@ def slope_misses(
 
 def is_small_miss(miss: Any, typical_slope: Any) -> Any:
     return miss <= _SLOPE_MISS * typical_slope
+
+
+def is_lost_in_rounding(problem: LinearProblem, x: Array) -> Array:
+    """Whether the rounding of some column's gradient leaves its farthest row's score in doubt.
+
+    That is so when far rows, where the loss is straight, pull equally both ways. Only the slight
+    pull of the other rows then places the minimum. With no such pull, every place is a minimum.
+    """
+
+    def visit(block: Design, weights: Array, rows: Any) -> tuple[Array, Array]:
+        y, offset = rows
+        scores = with_offset(block.matvec(x), offset)
+        terms = problem.rows.terms(scores, y, weights)
+        # A row at the very edge of its curvature holds the coefficient on one side only.
+        nudge = _EDGE_ROUNDINGS * epsilon(x) * jnp.abs(scores)
+        sides = [problem.rows.terms(scores + side, y, weights).diagonal for side in (-nudge, nudge)]
+        firm = jnp.minimum(*map(jnp.abs, sides))
+        return block.absolute_moment(jnp.abs(terms.slope), 1), block.absolute_moment(firm, 2)
+
+    slopes, curvatures = problem.design.total(visit, problem.weights, (problem.y, problem.offset))
+    doubts = safe_divide(epsilon(x) * slopes, curvatures + problem.ridge[:, None])
+    reach = problem.design.largest_entries(problem.weights)[:, None]
+    return jnp.any(doubts * reach > problem.evaluate(x).sizes.score_unit + reach * jnp.abs(x))
 
 
 def hides_a_direction(problem: LinearProblem, rank: Array) -> Array:

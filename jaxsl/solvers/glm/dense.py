@@ -10,15 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.status import RUNNING, Status, first_status
+from jaxsl.core.status import RUNNING, Status, first_status, translated
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.cholesky import bare_inverse_root, is_faint, solve_with_pivot
-from jaxsl.linalg.far_rows import far_rows_rule, without_far_rows
+from jaxsl.linalg.design import Shear
+from jaxsl.linalg.far_rows import far_rows_rule, shear_for, without_far_rows
+from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.runtime.batching import repeat_while, select
 from jaxsl.runtime.fallback import with_fallbacks
 from jaxsl.runtime.precision import epsilon, inner, safe_divide, tiny
 from jaxsl.solvers.base import Run
-from jaxsl.solvers.glm.certificates import with_separation
+from jaxsl.solvers.glm.certificates import is_lost_in_rounding, with_separation
 from jaxsl.solvers.glm.newton import SHRINK, Evidence, Method, Progress, Ray, Step, drive
 from jaxsl.solvers.glm.problem import LinearProblem
 from jaxsl.solvers.glm.rows import RowLoss
@@ -30,6 +32,10 @@ _MAX_UNDAMPED_STEPS = 20
 _SHORTEST = SHRINK**3
 # Each new basis regains half the digits, so this many cross the range of float32.
 MAX_BASES = 8
+# Where the loss is mostly straight, a step with more damping than this is short for that reason.
+_SLIGHT_DAMPING = 0.01
+# The rows' roundings mostly cancel, so their changes sum to this much less than one of the whole.
+_FINER_ROUNDING = 8
 
 
 def undamped_newton(problem: LinearProblem, x: Array, tol: ArrayLike, max_iter: int) -> Run:
@@ -103,6 +109,23 @@ def safeguarded_newton(
     weights, except that none may hide a direction by lying far out. A Hessian that is nearly
     singular calls for another, which weighs the rows by their curvature.
     """
+    design = problem.design
+    if isinstance(design, SparseDesign) or design.values.shape[1] < 2:
+        return _in_bases(problem, run, line_search, tol, max_iter)
+
+    def sheared(run: Run, shear: Shear) -> Run:
+        history = translated(run.history, shear.of_coefficients)
+        return run.replace(x=shear.of_coefficients(run.x), history=history)
+
+    shear = shear_for(design, problem.weights, problem.ridge)
+    problem = problem.replace(design=design.replace(shear=shear))
+    end, rank = _in_bases(problem, sheared(run, shear), line_search, tol, max_iter)
+    return sheared(end, shear.inverse()), rank
+
+
+def _in_bases(
+    problem: LinearProblem, run: Run, line_search: LineSearch, tol: ArrayLike, max_iter: int
+) -> tuple[Run, Array]:
     eps = epsilon(run.x)
 
     def in_next_basis(last: _Stage) -> _Stage:
@@ -145,6 +168,9 @@ def safeguarded_newton(
         curvatures=lambda: end.weight,
         suspected=is_suspect,
     )
+    if not problem.rows.loss.is_likelihood:
+        has_converged = end.run.status == Status.CONVERGED.value
+        is_hidden |= has_converged & is_lost_in_rounding(problem, end.run.x)
     status = first_status((is_hidden, Status.STALLED), otherwise=end.run.status)
     return with_separation(problem, end.run.replace(status=status)), end.basis.rank
 
@@ -157,10 +183,10 @@ def _method_in(
 
     def method(run: Run, damping: Array, active: Array) -> Step:
         u = run.state.coordinates
-        point, sizes, hessian, scores = loss.evaluate(
+        point, sizes, hessian, (scores, values) = loss.evaluate(
             u,
             hessian=lambda block, terms: loss.block_hessian(block, terms.damped(damping)),
-            rows=lambda scores, _: scores,
+            rows=lambda scores, terms: (scores, terms.value),
         )
         gradient, hessian = with_ridge(root, u, point.gradient, hessian)
         step, pivot = newton_step(problem.rows, gradient, hessian, basis.kept)
@@ -170,26 +196,31 @@ def _method_in(
         penalty = problem.penalty(origin)
 
         def along(length: Array) -> Trial:
-            """This needs the scores alone, and not the design."""
+            """The change in value, taken row by row. It needs the scores, and not the design."""
             terms = problem.rows.terms(scores + length * moves, problem.y, problem.weights)
-            moved = origin + length * direction
+            pull = problem.ridge[:, None] * (length * direction)
+            rise = (terms.value - values).sum() + inner(pull, origin + length * direction / 2)
             slope = jnp.where(problem.weights[:, None] > 0, terms.slope * moves, 0).sum()
-            slope += inner(problem.ridge[:, None] * moved, direction)
-            return Trial(length, terms.value.sum() + problem.penalty(moved), slope)
+            slope += inner(problem.ridge[:, None] * origin + pull, direction)
+            return Trial(length, rise, slope)
 
-        start = Trial(jnp.zeros_like(penalty), point.value + penalty, inner(gradient, step))
-        line = Line(along, start, sizes.magnitude + penalty)
+        magnitude = sizes.magnitude + penalty
+        # Past a jump in the curvature, a gentle slope does not show that the value has fallen.
+        doubt = 1 if problem.rows.loss.is_likelihood else epsilon(u) ** 0.5 / _FINER_ROUNDING
+        start = Trial(jnp.zeros_like(penalty), jnp.zeros_like(penalty), inner(gradient, step))
+        line = Line(along, start, doubt * magnitude)
         trial = line_search.search(line, jnp.ones_like(penalty), active)
         u += jnp.where(trial.step > 0, trial.step * step, 0)
 
         change = sizes.largest_change(scores, moves, problem.weights)
         evidence = Evidence(
-            trial.value,
+            point.value + penalty + trial.value,
             -start.slope,
-            sizes.rounding(line.magnitude),
+            sizes.rounding(magnitude),
             change=change,
             optimality=change,
             length=trial.step,
+            is_exact=problem.rows.loss.is_likelihood or damping <= _SLIGHT_DAMPING,
             gives_up=can_renew & is_faint(pivot),
         )
         position = _Position(u, is_faint(pivot))

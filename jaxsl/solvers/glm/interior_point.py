@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status, first_status
@@ -18,7 +18,7 @@ from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.runtime.batching import select
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
-from jaxsl.runtime.precision import epsilon
+from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Iterative, Run, iterate
 from jaxsl.solvers.glm.certificates import hides_a_direction, stalled_if
 from jaxsl.solvers.glm.piecewise import Program, gap_tolerance, largest, over_pieces, spread
@@ -27,7 +27,9 @@ from jaxsl.solvers.glm.problem import LinearProblem
 # The share of the way to a zero slack or multiplier that a step may go.
 _TO_BOUNDARY = 0.99
 # Steps in a row that do not lower the gap, after which rounding has spoiled the iterates.
-_PATIENCE = 12
+_PATIENCE = 25
+# While the barrier is this share of the objective, to lower it is progress too.
+_FAR = 1e-3
 
 
 class _Iterate(NamedTuple):
@@ -73,7 +75,8 @@ class InteriorPoint(Iterative):
             barrier = program.mean(new.slacks * new.multipliers)
             value, gap = _relative_gap(program, new, scores, pieces, typical)
             # Far from the minimum, the objective can fall faster than the gap and so raise it.
-            gains = (gap < run.optimality) | ((gap > 0.1) & (barrier < last.barrier))
+            is_far = barrier > _FAR * value
+            gains = (gap < run.optimality) | (is_far & (gap > tol) & (barrier < last.barrier))
             idle = jnp.where(gains, 0, last.idle + 1)
             status = first_status(
                 (gap <= aim, Status.CONVERGED),
@@ -92,15 +95,30 @@ class InteriorPoint(Iterative):
         run = iterate(advance, run.replace(state=state), self.max_iter)
         status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
         info = run.replace(status=status).report(basis.rank)
-        return run.x, stalled_if(hides_a_direction(problem, basis.rank), info)
+        is_in_doubt = hides_a_direction(problem, basis.rank)
+        last: _State = run.state
+        unseen = program.imbalance(basis.matrix @ last.iterate.u, last.iterate.multipliers)
+        is_in_doubt |= (run.value > 0) & (typical * unseen > _FAR * run.value)
+        return run.x, stalled_if(is_in_doubt, info)
 
 
 def _centred(program: Program, u: Array, pieces: Array) -> _Iterate:
-    """A start at which every slack times its multiplier is about the same."""
+    """A start at which every slack times its multiplier is about as `_lightness` asks."""
     margin = program.mean(spread(pieces)) / pieces.shape[1]
-    margin = jnp.where(margin > 0, margin, 1)
+    margin = jnp.where(margin > 0, margin, 1) * _lightness(program)
     slacks = largest(pieces) - pieces + margin
     return _Iterate(u, slacks, _normalised(margin / slacks))
+
+
+def _lightness(program: Program) -> Array:
+    """How far from its bounds each row is kept, so that light rows do not cut short every step.
+
+    Of the powers 0, 1/2 and 1 of the weights, this one failed least on very uneven ones.
+    """
+    weights = program.problem.weights[None, None]
+    relative = jnp.maximum(weights / weights.max(), epsilon(weights))
+    lightness = jnp.where(program.live, lax.rsqrt(relative), 1)
+    return lightness / program.mean(lightness)
 
 
 def _step(program: Program, here: _Iterate, pieces: Array) -> _Iterate:
@@ -124,8 +142,12 @@ def _step(program: Program, here: _Iterate, pieces: Array) -> _Iterate:
     step, predicted = toward(jnp.zeros_like(slacks), 1.0)
     barrier = program.mean(slacks * multipliers)
     centring = (program.mean(predicted.slacks * predicted.multipliers) / barrier).clip(0, 1) ** 3
-    target = centring * barrier / slacks[..., 0].size
-    return toward(target - step.slacks * step.multipliers, _TO_BOUNDARY)[1]
+    target = centring * barrier / slacks[..., 0].size * _lightness(program)
+    # The correction is for the whole predicted step. If little of that can be taken, it misleads.
+    correction = step.slacks * step.multipliers
+    taken = (predicted.slacks - slacks) * (predicted.multipliers - multipliers)
+    trust = jnp.sqrt(safe_divide(jnp.abs(taken).sum(), jnp.abs(correction).sum()))
+    return toward(target - trust * correction, _TO_BOUNDARY)[1]
 
 
 def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) -> _Iterate:

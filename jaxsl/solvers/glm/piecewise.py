@@ -17,6 +17,7 @@ from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.design import ByColumn, Design
+from jaxsl.linalg.far_rows import FAR, usual_sizes
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.runtime.batching import any_entry
@@ -29,6 +30,8 @@ _HARMLESS_ERROR = 1e-10
 _MAX_WRITTEN_OUT = 2**22
 # A loss above this many typical ones is an outlier's.
 _OUTLYING = 10
+# A gradient within this share of the terms that it sums may be only their errors.
+_BALANCED = 1e-3
 
 
 class Pieces(Pytree):
@@ -87,7 +90,11 @@ class Pieces(Pytree):
         against the rounding of the scores.
         """
         losses = largest(pieces)
-        rounding = 4 * epsilon(gap) * self.mean(jnp.abs(scores).T)
+        # A row well inside a flat piece has no loss to round, however large its score.
+        sizes = jnp.abs(scores).T
+        is_near = pieces >= losses - epsilon(gap) ** 0.5 * sizes.max(axis=0)[None, None]
+        matters = jnp.any(is_near & (pieces != 0), axis=(0, 1)) | (is_near.sum(axis=0) > 1).any(0)
+        rounding = 2 * epsilon(gap) * self.mean(jnp.where(matters[None], sizes, 0))
         size = self.mean(jnp.minimum(losses, _OUTLYING * typical)) + penalty
         size = jnp.maximum(size, rounding / gap_tolerance(gap))
         return safe_divide(jnp.minimum(gap, self.mean(losses) + penalty), size)
@@ -135,14 +142,32 @@ class Program(Pieces):
 
     def gradient(self, u: Array, multipliers: Array) -> Array:
         """The gradient of the Lagrangian, in which each term is a mixture of its pieces."""
-        rows = jax.vmap(lambda slopes: over_pieces(slopes * multipliers).sum(axis=0), out_axes=1)
         gradient = self.design.replace(basis=None).total(
             lambda block, weights, rows: block.rmatvec(weights[:, None] * rows),
             self.problem.weights,
-            rows(self.slopes()),
+            self._row_slopes(multipliers),
         )
         gradient = gradient if self.design.basis is None else self.design.basis.T @ gradient
         return gradient + self.root.T @ (self.root @ u)
+
+    def imbalance(self, x: Array, multipliers: Array) -> Array:
+        """The largest gradient in a column of the problem's own, for an entry of its usual size.
+
+        Whitening shrinks a column by its farthest row, and so hides a gradient from the others.
+        """
+        problem = self.problem
+
+        def visit(block: Design, weights: Array, rows: Array) -> tuple[Array, Array]:
+            slopes = weights[:, None] * rows
+            return block.rmatvec(slopes), block.absolute_moment(jnp.abs(slopes), 1)
+
+        gradient, terms = problem.design.total(
+            visit, problem.weights, self._row_slopes(multipliers)
+        )
+        excess = jnp.abs(gradient + problem.ridge[:, None] * x) - _BALANCED * terms
+        sizes = usual_sizes(problem.design, problem.weights)
+        is_shrunk = self.column_sizes > FAR * sizes
+        return jnp.where(is_shrunk[:, None], excess / sizes[:, None], 0).max()
 
     def hessian(self, factors: Array) -> Array:
         """The Hessian, where each row's curvature in its scores is the square of its `factors`."""
@@ -159,6 +184,10 @@ class Program(Pieces):
 
     def without_shifts(self, u: Array) -> Array:
         return u - u.mean(axis=1, keepdims=True) if self._ignores_shifts else u
+
+    def _row_slopes(self, multipliers: Array) -> Array:
+        rows = jax.vmap(lambda slopes: over_pieces(slopes * multipliers).sum(axis=0), out_axes=1)
+        return rows(self.slopes())
 
     def _gram(self, curvature: Array) -> Array:
         gram = functools.partial(

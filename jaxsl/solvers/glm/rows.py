@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree, static
-from jaxsl.losses.base import Loss, row_loss
+from jaxsl.losses.base import FunctionLoss, Loss, row_loss
 from jaxsl.runtime.precision import epsilon, safe_divide
 
 if TYPE_CHECKING:
@@ -145,10 +145,17 @@ class RowLoss(Pytree):
 
     def ignores_shifts(self, dtype: jnp.dtype) -> Array | None:
         """Whether adding one number to all K scores changes nothing; None if it cannot be so."""
-        if self.loss.task is not Task.MULTICLASS:
+        is_multiclass = self.loss.task is Task.MULTICLASS
+        is_own = isinstance(self.loss, FunctionLoss) or not type(self.loss).__module__.startswith(
+            "jaxsl."
+        )
+        if not is_multiclass and not (is_own and self.n_outputs > 1):
             return None
         probes = np.cos(np.arange(2 * self.n_outputs, dtype=dtype)).reshape(2, -1)
-        slopes = jax.vmap(jax.grad(jax.lax.stop_gradient(self)))(probes, jnp.int32([0, 1]))
+        # The user's own loss on K responses may be a softmax on probabilities.
+        shares = (2 - probes) / (2 - probes).sum(axis=1, keepdims=True)
+        responses = np.arange(2, dtype=np.int32) if is_multiclass else shares
+        slopes = jax.vmap(jax.grad(jax.lax.stop_gradient(self)))(probes, responses)
         return jnp.abs(slopes.sum(axis=1)).sum() < epsilon(slopes) ** 0.5 * jnp.abs(slopes).sum()
 
     def pin_shifts(self, curvature: Array) -> Array:

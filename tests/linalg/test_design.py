@@ -1,0 +1,69 @@
+"""Products with a design, dense in blocks or sparse, equal those of the matrix written out."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+
+import jaxsl as sl
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.far_rows import second_largest, shear_for, usual_sizes
+from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
+from tests.support import assert_close
+
+
+def designs(rng, kind):
+    X = rng.normal(size=(700, 4)) * (rng.random((700, 4)) < [1, 0.2, 0.1, 0.1])
+    A = np.c_[np.ones(700), X]
+    if kind == "sparse":
+        values = sl.scale.sparse(scipy.sparse.csr_array(X)).values
+        return SparseDesign(values, jnp.zeros(4), intercept=True), A
+    # So much scratch for each row makes blocks of 256, and the last is ragged.
+    scratch = 2**18 if kind == "blocks" else 1
+    design = Design(jnp.asarray(X + 5), jnp.full(4, 5.0), intercept=True, row_scratch=scratch)
+    assert design.is_one_block == (kind == "whole")
+    return design, A
+
+
+@pytest.mark.parametrize("kind", ["whole", "blocks", "sparse"])
+def test_products(dtype, rng, kind):
+    design, A = designs(rng, kind)
+    weight = rng.random(700) * (rng.random(700) < 0.9)
+    x = rng.normal(size=(5, 2))
+    curvature = rng.random((700, 2, 2))
+
+    @jax.jit
+    def products(design, weight, x, curvature):
+        return (
+            design.per_row(lambda block: block.matvec(x)),
+            design.total(lambda block, w, _: block.rmatvec(w[:, None]), weight)[:, 0],
+            design.total(lambda block, w, _: block.gram(w), weight),
+            design.largest_entries(weight),
+            curvature_gram(design, curvature),
+            second_largest(design, jnp.ones(5).at[0].set(jnp.inf)),
+        )
+
+    desired = (
+        A @ x,
+        weight @ A,
+        A.T @ (weight[:, None] * A),
+        np.abs(A[weight > 0]).max(axis=0),
+        np.einsum("ni,nj,nkl->ikjl", A, A, curvature).reshape(10, 10),
+        np.sort(np.abs(A[:, 1:]))[:, -2],
+    )
+    jax.tree.map(assert_close, products(design, weight, x, curvature), desired)
+
+
+def test_a_shear_takes_a_code_out_of_all_its_columns_but_one(rng):
+    X = rng.normal(size=(300, 4))
+    X[:3, 1:] = 99999999
+    design = Design(jnp.asarray(X), jnp.zeros(4), intercept=True)
+    weight = jnp.ones(300)
+    assert (usual_sizes(design, weight) < 2).all()
+    shear = jax.jit(shear_for)(design, weight, jnp.zeros(5))
+    sheared = design.replace(shear=shear)
+    assert np.count_nonzero(np.abs(sheared.dense()) > 100) == 3
+    x = jnp.asarray(rng.normal(size=(5, 1)))
+    assert_close(sheared.matvec(shear.of_coefficients(x))[3:], design.matvec(x)[3:])
+    assert not jax.jit(shear_for)(design, weight, jnp.ones(5)).ratios.any()

@@ -1,0 +1,58 @@
+"""Inverses, bases and whiteners against NumPy in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.cholesky import bare_inverse_root, solve_definite, solve_symmetric
+from jaxsl.linalg.conjugate import conjugate_gradients
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.whitening import find_whitener
+from tests.support import assert_close
+
+
+@pytest.mark.parametrize("size", [5, 20], ids=["by elimination", "by LAPACK"])
+def test_an_inverse_and_its_inflation_do_not_depend_on_units(dtype, rng, size):
+    correlation = np.corrcoef(rng.normal(size=(size, 100)))
+    units = 10.0 ** rng.integers(-8, 8, size)
+    found = jax.jit(bare_inverse_root)(correlation * np.outer(units, units))
+    inverse = np.linalg.inv(correlation)
+    assert_close(found.root.T @ found.root * np.outer(units, units), inverse)
+    assert_close(found.inflation, inverse.diagonal().max())
+    assert jax.jit(bare_inverse_root)(-correlation).inflation == np.inf
+
+
+def test_singular_and_indefinite_systems(dtype):
+    with_zero = np.diag([4.0, 0, 1])
+    assert_close(jax.jit(solve_definite)(with_zero, np.ones(3)), [0.25, 0, 1])
+    assert_close(jax.jit(solve_symmetric)(np.diag([4.0, 0, -1]), np.ones(3)), [0.25, 0, -1])
+
+
+def test_conjugate_gradients_solve_a_definite_system(dtype, rng):
+    root = rng.normal(size=(30, 8))
+    matrix = jnp.asarray(root.T @ root)
+    vector = jnp.asarray(rng.normal(size=(8, 1)))
+    found = conjugate_gradients(lambda v: matrix @ v, vector, jnp.diagonal(matrix)[:, None])
+    assert_close(found, np.linalg.solve(root.T @ root, vector), 1e-4, 1e-7)
+
+
+@pytest.mark.parametrize(("gap", "rank"), [(1, 3), (1e-4, 3), (0, 2)])
+def test_a_basis_whitens_collinear_columns_and_finds_their_rank(dtype, rng, gap, rank):
+    X = rng.normal(size=(200, 3))
+    X[:, 2] = X[:, 1] + gap * X[:, 2]
+    X = (X * [2.0**40, 1, 2.0**-20]).astype(dtype)
+    weight = np.full(200, 1 / 200)
+    basis = jax.jit(find_basis)(Design(X), weight, np.zeros(3))
+    white = X.astype(float) @ np.asarray(basis.whitener, float)
+    assert basis.rank == rank
+    assert_close(white.T @ white / 200, np.diag(basis.kept), 1e-2)
+
+
+def test_a_whitener_has_the_log_determinant_and_skips_a_constant(dtype, rng):
+    covariance = np.cov(rng.normal(size=(3, 50)))
+    found = jax.jit(find_whitener)(np.pad(covariance, (0, 1)))
+    assert found.rank == 3
+    assert_close(found.log_determinant, np.linalg.slogdet(covariance)[1])
+    assert_close((found.matrix @ found.matrix.T)[:3, :3], np.linalg.inv(covariance))
