@@ -10,8 +10,11 @@ import jax
 import numpy as np
 import psutil
 
+from jaxsl.runtime.compiling import forget_programs
+
 _REPEATS = 25
 _SECONDS_FOR_REPEATS = 3
+_SECONDS_FOR_WARMING = 10
 
 
 @dataclass
@@ -29,6 +32,7 @@ class Timing:
 
 def ours(name, run, error, tolerance):
     """Time `run()`. `error(answer)` must be at most `tolerance` for the time to count."""
+    forget_programs()
     jax.clear_caches()
     return _measure(name, True, run, error, tolerance)
 
@@ -80,13 +84,21 @@ def report(rows):
 
 def _measure(name, is_ours, run, error, tolerance):
     # Ours compiles in its first call, which would count toward its memory.
-    first, answer = timed(run) if is_ours else (None, None)
+    first = _warm(run) if is_ours else None
     peak, (watched, answer) = peak_memory(lambda: timed(run))
     missed = error(answer)
     times = [watched]
     while missed <= tolerance and len(times) < _REPEATS and sum(times) < _SECONDS_FOR_REPEATS:
         times.append(timed(run)[0])
     return Timing(name, is_ours, min(times), first or watched, peak, missed, missed <= tolerance)
+
+
+def _warm(run):
+    """Call `run` until its shapes have their own optimised programs. Give the first call's time."""
+    times = [timed(run)[0], timed(run)[0]]
+    while len(times) <= CALLS_UNTIL_OPTIMISED and len(times) * min(times) < _SECONDS_FOR_WARMING:
+        times.append(timed(run)[0])
+    return times[0]
 
 
 def timed(run):

@@ -138,7 +138,7 @@ class Summary(Tabular):
             return []
         model = common_model(self._model, self.status.shape)
         notes = notes_on(model, class_names(self._labels), self.rank, len(self.names))
-        if np.any(getattr(innermost(self._model), "l2", 0)):
+        if np.asarray(getattr(innermost(self._model), "l2", 0)).any():
             notes.append("The errors are those of the penalised estimate, and leave out its bias.")
         return [describe(model), *notes]
 

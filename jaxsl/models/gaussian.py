@@ -148,7 +148,9 @@ class GaussianDiscriminant(Direct):
         if faults.no_prior:
             return "priors give no probability to any class that has rows."
         if faults.too_light.any():
-            whose = f" of class {labels[faults.too_light.argmax()]!r}" * faults.too_light.ndim
+            whose = (
+                f" of class {labels[faults.too_light.argmax()]!r}" if faults.too_light.ndim else ""
+            )
             return (
                 f"The unbiased covariance{whose} needs more than one row for each mean, and "
                 "sample_weight counts rows. Add rows, scale the weights up, or use unbiased=False "

@@ -31,7 +31,7 @@ def literal(name: Any) -> str:
     """Text that matplotlib draws as it stands, also in a legend that the user makes later."""
     text = shortened(printable(name), _MAX_LABEL).replace("$", r"\$")
     # A legend skips a label that starts with an underscore.
-    return "\N{ZERO WIDTH SPACE}" * text.startswith("_") + text
+    return "\N{ZERO WIDTH SPACE}" + text if text.startswith("_") else text
 
 
 def caption(*parts: Any) -> str | None:

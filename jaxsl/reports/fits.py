@@ -123,7 +123,7 @@ def notes_on(model: Model, classes: tuple[Any, ...] | None, rank: Any, n_columns
         notes.append(f"A higher score favours {classes[-1]!r} over {classes[0]!r}.")
     if any(isinstance(step, Standardize) for step in getattr(model, "transforms", ())):
         notes.append("The columns are standardised: 1 is a standard deviation, and 0 the mean.")
-    if rank is not None and (least := int(np.min(rank))) < n_columns:
+    if rank is not None and (least := int(np.asarray(rank).min())) < n_columns:
         notes.append(f"The rank is only {least} of {n_columns}: other coefficients fit as well.")
     return notes
 

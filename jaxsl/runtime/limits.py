@@ -36,9 +36,9 @@ def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
     Larger work is refused with a `ValueError`. `math.inf` refuses nothing.
 
     >>> import jaxsl as sl
-    >>> kernel_ridge = sl.Pipeline([sl.features.RBF()], sl.LinearRegression(l2=0.1))
+    >>> ridge_on_rbf = sl.Pipeline([sl.features.RBF()], sl.LinearRegression(l2=0.1))
     >>> with sl.scale.memory_limit(1e6):
-    ...     sl.fit(kernel_ridge, np.zeros((1000, 2)), np.zeros(1000))  # doctest: +ELLIPSIS
+    ...     sl.fit(ridge_on_rbf, np.zeros((1000, 2)), np.zeros(1000))  # doctest: +ELLIPSIS
     Traceback (most recent call last):
     jaxsl.runtime.limits.TooLargeError: RBF would make 1,000 x 1,000 features. That takes about ...
     """

@@ -70,7 +70,7 @@ class Search(Tabular):
         def row(index: int) -> list[str]:
             values = (columns[name][index] for name in names)
             cells = (value if isinstance(value, str) else describe(value) for value in values)
-            return [f"{index}{' *' * (index == self.best)}", *cells]
+            return [f"{index} *" if index == self.best else str(index), *cells]
 
         count, splits = self.scores.shape
         title = f"{self.metric} of {counted(count, 'candidate')} on {counted(splits, 'split')}"

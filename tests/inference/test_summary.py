@@ -42,6 +42,7 @@ def test_saheart_matches_r_and_prints(dtype):
     assert_close(table.p_value, reference["p"], 1e-3, 1e-6, floor=0)
     assert_close(table.aic, reference["aic"], 1e-5, 1e-10)
     lines = str(table).splitlines()
+    lines = lines[lines.index("") + 1 :]
     assert lines[0].split()[:4] == ["coef", "se", "z", "p"]
     assert lines[5].split()[:3] == ["famhistPresent", "0.93919", "0.2249"]
     assert "expected information" in lines[-1]

@@ -51,7 +51,7 @@ def test_metadata_routing_with_neighbours():
         scaler = StandardScaler().set_fit_request(sample_weight=True)
         neighbours = Regressor(sl.KNNRegressor(30))
         ignored = make_pipeline(scaler, neighbours).fit(X, Y * 1.0, sample_weight=weight)
-        assert ignored.predict(X).min() < 0.5
+        assert ignored.predict(X).max() < 0.9
         neighbours.set_fit_request(sample_weight=True)
         used = make_pipeline(scaler, neighbours).fit(X, Y * 1.0, sample_weight=weight)
         np.testing.assert_allclose(used.predict(X), 1, 1e-6)

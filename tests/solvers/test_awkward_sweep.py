@@ -1,0 +1,40 @@
+"""A seeded slice of the accuracy benchmark."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from benchmarks import accuracy
+from benchmarks._awkward import awkward_table
+
+SHAPE = (1000, 9)
+
+
+@pytest.mark.parametrize("family", ["logistic", "poisson", "huber", "lasso", "quantile", "hinge"])
+def test_statuses_of_small_fits_can_be_believed(family):
+    _assert_believable(accuracy.verdicts("eager", family, range(20), SHAPE))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "family"), [("jit", "probit"), ("vmap", "tweedie"), ("stream", "gamma")]
+)
+def test_statuses_of_large_fits_can_be_believed(mode, family):
+    _assert_believable(accuracy.verdicts(mode, family, range(6)))
+
+
+def _assert_believable(verdicts):
+    verdicts = list(verdicts)
+    assert [each for each in verdicts if each[0].isupper()] == []
+    assert np.mean([each[0] == "right" for each in verdicts]) >= 0.8
+
+
+@pytest.mark.parametrize("family", ["poisson", "lasso", "quantile"])
+def test_the_judge_sees_a_fit_to_other_rows(family):
+    table = awkward_table(1, family, *SHAPE)
+    table.weight[:] = 1
+    half = dataclasses.replace(table, weight=np.arange(SHAPE[0], dtype=np.float32) % 2)
+    [(result, _)] = accuracy.fits("eager", family, half)
+    assert accuracy.verdict(family, result, half) == "right"
+    assert accuracy.verdict(family, result, table) == "WRONG"
