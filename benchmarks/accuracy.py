@@ -27,7 +27,7 @@ LOSSES = {
     "probit": sl.losses.Probit(),
     "poisson": sl.losses.Poisson(),
     "gamma": sl.losses.Gamma(),
-    "tweedie": sl.losses.Tweedie(1.5),
+    "tweedie": sl.losses.Tweedie(power=1.5),
     "huber": sl.losses.Huber(),
     "softmax": sl.losses.Softmax(),
     "lasso": sl.losses.Squared(),
