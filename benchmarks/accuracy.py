@@ -102,8 +102,10 @@ def _is_lowest(family, rows, x):
     if best is None:
         return None
     found, least = (references.kinked_objective(family, rows, each) for each in (x, best))
-    # A hinge's minimum may be zero, where only the rounding of a margin is left.
-    return found <= least * (1 + MOST_EXCESS) + np.finfo(np.float32).eps * (family == "hinge")
+    # Even the minimiser loses this much when it is rounded to float32.
+    rounding = references.kinked_objective(family, rows, np.float32(best).astype(float)) - least
+    floor = np.finfo(np.float32).eps if family == "hinge" else 0  # Its minimum may be zero.
+    return found <= least * (1 + MOST_EXCESS) + 4 * abs(rounding) + floor
 
 
 def verdicts(mode, family, seeds, shape=None):

@@ -44,7 +44,7 @@ def apply(model: Model | Fit, params: Any, X: Any, *, offset: Any = None) -> Arr
     """The scores that `params` give to the rows of X: (n,) or (n, K)."""
     model, schema = _model_and_schema(model)
     require_aligned(X=X, offset=offset)
-    X = arranged(model, read_table(X, schema)[0])
+    X = arranged(model, read_table(X, schema, None, model)[0])
     dtype = working_dtype(X)
     params = read_params("params", params, dtype, allow_nan=True)
     offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)

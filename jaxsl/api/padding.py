@@ -27,6 +27,9 @@ def training_padding(model: Model, data: Dataset) -> Padding | None:
         n_scores = data.n_classes or 1
     n_rows = data.X.shape[0]
     n_columns = math.prod(data.X.shape[1:])
+    if not data.X.pads_columns:
+        shape = model.padded_shape(n_rows, _held_columns(data.X), n_scores**2)
+        return shape and Padding(shape[0] - n_rows)
     shape = model.padded_shape(n_rows, n_columns, n_scores**2)
     return shape and Padding(shape[0] - n_rows, shape[1] - n_columns, n_columns)
 
@@ -51,7 +54,7 @@ def pad_queries(result: Fit, X: Columns, offset: Array | None, *others: Any) -> 
 
 
 def query_padding(params: Any, X: Columns) -> Padding:
-    cost = max(_count_numbers(params), math.prod(X.shape[1:]))
+    cost = max(_count_numbers(params), _held_columns(X)) if X.pads_columns else _held_columns(X)
     return Padding(padded_size(X.shape[0], cost) - X.shape[0])
 
 
@@ -70,7 +73,14 @@ def _fit_padding(result: Fit, X: Columns) -> Padding:
     shape = result.model.padded_shape(n_kept or max(X.shape[0], n_columns), n_columns, cost)
     if shape is None:
         return Padding()
-    return Padding(shape[0] - n_kept if n_kept else 0, shape[1] - n_columns)
+    return Padding(
+        shape[0] - n_kept if n_kept else 0, shape[1] - n_columns if X.pads_columns else 0
+    )
+
+
+def _held_columns(X: Columns) -> int:
+    """The numbers that are held for each row."""
+    return _count_numbers(X.values) // X.shape[0]
 
 
 def _count_numbers(tree: Any) -> int:

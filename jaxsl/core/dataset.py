@@ -1,6 +1,6 @@
 """Prepared data: checked, encoded and traceable."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ class Columns(Pytree):
 
     values: Array
     origin: Array
+
+    pads_rows: ClassVar[bool] = True
+    pads_columns: ClassVar[bool] = True
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -75,8 +78,7 @@ class Dataset(Pytree):
         """The weights, scaled to sum to one."""
         if self.weight is None:
             return jnp.full(len(self.y), 1 / len(self.y), self.X.dtype)
-        relative = self.weight / lax.stop_gradient(self.weight.max())
-        return relative / relative.sum()
+        return normalised(self.weight)
 
     @property
     def row_weights(self) -> Array:
@@ -95,6 +97,11 @@ class Dataset(Pytree):
     def mask_deleted_rows(self) -> Columns:
         """X with nothing in its deleted rows that could put NaN in a derivative."""
         return self.X if self.weight is None else self.X.mask_deleted_rows(self.weight)
+
+
+def normalised(weights: Array) -> Array:
+    relative = weights / lax.stop_gradient(weights.max())
+    return relative / relative.sum()
 
 
 def overflow_limit(dtype: jnp.dtype) -> float:

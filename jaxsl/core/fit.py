@@ -50,8 +50,11 @@ class Fit(Tabular):
 
     @property
     def feature_names(self) -> tuple[str, ...] | None:
-        """The names of a data frame's columns once encoded, such as "sex[Male]"; else None."""
-        return None if self._schema is None else feature_names(self._schema)
+        """A data frame's columns once encoded, such as "sex[Male]", or a formula's; else None."""
+        if self._schema is None:
+            return None
+        formula = self.model.formula
+        return formula.feature_names(self._schema) if formula else feature_names(self._schema)
 
     def replace(self, **fields: Any) -> Self:
         if "params" in fields:
@@ -63,6 +66,8 @@ class Fit(Tabular):
                 raise ValueError(f"classes must give one label for each of {self.classes}.")
             fields["_labels"] = labels
         if "feature_names" in fields:
+            if self.model.formula:
+                raise TypeError("A formula names its own features, so they cannot be replaced.")
             names = fields.pop("feature_names")
             fields["_schema"] = None if names is None else tuple(Source(str(n)) for n in names)
         return super().replace(**fields)
@@ -104,7 +109,8 @@ class Fit(Tabular):
         from jaxsl.reports.fits import FitReport, class_names
 
         n_inputs = math.prod(self._origin.shape[self.info.status.ndim :])
-        inputs = self.feature_names or tuple(f"x{j}" for j in range(n_inputs))
+        inputs = self.feature_names
+        inputs = tuple(f"x{j}" for j in range(n_inputs)) if inputs is None else inputs
         given = {"weights": self._used_weights, "an offset": self._used_offset}
         extras = tuple(name for name, is_used in given.items() if is_used)
         classes = class_names(self._labels)

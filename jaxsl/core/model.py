@@ -47,6 +47,11 @@ class Model(Pytree):
         return False
 
     @property
+    def formula(self) -> Any:
+        """The `features.Formula` that chooses a data frame's columns, if there is one."""
+        return None
+
+    @property
     def shifts_with_y(self) -> bool:
         """Whether adding a number to y adds it to the scores, and changes nothing in the report."""
         return False
@@ -129,4 +134,9 @@ class Model(Pytree):
 
 
 def require_model(model: object, name: str = "model") -> None:
+    if isinstance(model, str) or type(model).__name__ == "Formula":
+        raise TypeError(
+            f"{name} must be a jaxsl model, such as LogisticRegression(). A formula goes before "
+            'one: Pipeline([features.Formula("a + b")], model).'
+        )
     require_instance(name, model, Model, "a jaxsl model, such as LogisticRegression()")

@@ -47,7 +47,7 @@ def padded_width(n_columns: int, cost: int) -> int:
 
 
 def can_pad(X: Columns) -> bool:
-    return type(X) is Columns and can_copy(X.values)
+    return X.pads_rows and can_copy(X.values)
 
 
 def can_copy(tree: Any) -> bool:
@@ -90,7 +90,7 @@ class Padding(NamedTuple):
 
     def of_matrix(self, X: Columns) -> Columns:
         values = self.of_rows(self.of_columns(X.values, axis=1))
-        return Columns(values, self.of_columns(X.origin))
+        return X.replace(values=values, origin=self.of_columns(X.origin))
 
     def of_dataset(self, data: Dataset) -> Dataset:
         """It always has weights, so that weighted and unweighted rows share a program."""

@@ -1,5 +1,6 @@
 """How a data frame's columns became a matrix's."""
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -11,6 +12,10 @@ class Source(NamedTuple):
     levels: tuple[str, ...] | None = None
 
     @property
+    def width(self) -> int:
+        return 1 if self.levels is None else max(0, len(self.levels) - 1)
+
+    @property
     def features(self) -> tuple[str, ...]:
         if self.levels is None:
             return (self.name,)
@@ -20,5 +25,30 @@ class Source(NamedTuple):
 Schema = tuple[Source, ...]
 
 
+class Request(NamedTuple):
+    """A column that a formula reads, as "numbers", as "levels", or as "either" as it comes."""
+
+    name: str
+    kind: str = "either"
+    reference: str | None = None
+
+
+class Term(NamedTuple):
+    """A run of `width` features that are tested and drawn together, made of the `sources`."""
+
+    name: str
+    width: int
+    sources: tuple[str, ...]
+
+
 def feature_names(schema: Iterable[Source]) -> tuple[str, ...]:
     return tuple(feature for source in schema for feature in source.features)
+
+
+def count_features(schema: Schema) -> int:
+    return sum(source.width for source in schema)
+
+
+def first_features(runs: Iterable[Source | Term]) -> list[int]:
+    """Where the features of each begin."""
+    return list(itertools.accumulate((run.width for run in runs), initial=0))[:-1]

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxsl.core.dataset import Columns
+from jaxsl.core.dataset import Columns, normalised
 from jaxsl.core.pytree import Pytree
+from jaxsl.core.schema import Term
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
 
@@ -15,7 +16,7 @@ class Transform(Pytree):
     """A map from rows to rows, which may learn something from the training data first."""
 
     def learn(self, X: Columns, weights: Array, key: Array | None) -> Any:
-        """What `apply` needs. X is finite, and `weights` are weights that sum to one."""
+        """What `apply` needs. X is finite, and the `weights` are the user's own, or ones."""
         return None
 
     def apply(self, learned: Any, X: Columns) -> Columns:
@@ -27,6 +28,10 @@ class Transform(Pytree):
 
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...] | None:
         """The names of the new columns, if they have natural ones."""
+        return None
+
+    def terms(self, inputs: tuple[Term, ...]) -> tuple[Term, ...] | None:
+        """What becomes of each run of columns, if they stay apart."""
         return None
 
     def check_memory(self, X: Columns, n_columns: int, remedy: str, learned: Any = None) -> None:
@@ -47,4 +52,10 @@ def plain(values: Array) -> Columns:
 def mean_row(X: Columns, weights: Array) -> Columns:
     """The weighted mean, summed about a live row so that a constant column stays exact."""
     anchor = row_at(X.values, jnp.argmax(weights))
-    return Columns(anchor + weights @ (X.values - anchor[None]), X.origin)
+    return Columns(anchor + normalised(weights) @ (X.values - anchor[None]), X.origin)
+
+
+def row_counts(weights: Array) -> Array:
+    """The weights as repeats. Fractions are scaled up until the lightest row counts once."""
+    lightest = lax.stop_gradient(weights).min(where=weights > 0, initial=1)
+    return weights / jnp.maximum(lightest, jnp.finfo(weights.dtype).eps ** 2)

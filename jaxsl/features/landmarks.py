@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.dataset import Columns
+from jaxsl.core.dataset import Columns, normalised
 from jaxsl.core.pytree import Pytree
 from jaxsl.runtime.precision import safe_divide
 
@@ -17,7 +17,7 @@ class Landmarks(Pytree):
 
 
 def every_row(X: Columns, weights: Array) -> Landmarks:
-    order, totals, _ = _distinct_rows(*lax.stop_gradient((X.values, weights)))
+    order, totals, _ = _distinct_rows(*lax.stop_gradient((X.values, normalised(weights))))
     return Landmarks(X, jnp.zeros(len(order), bool).at[order].set(totals > 0))
 
 
@@ -27,7 +27,7 @@ def sampled_rows(X: Columns, weights: Array, count: int, key: Array) -> Landmark
         raise ValueError(
             f"{count:,} centers cannot be drawn from {len(weights):,} rows; ask for fewer."
         )
-    order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, weights)))
+    order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, normalised(weights))))
     noise = jax.vmap(
         lambda index: jax.random.gumbel(jax.random.fold_in(key, index), dtype=X.dtype)
     )(rank)

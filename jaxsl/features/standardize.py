@@ -3,8 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.dataset import Columns
+from jaxsl.core.dataset import Columns, normalised
 from jaxsl.core.pytree import Pytree
+from jaxsl.core.schema import Term
 from jaxsl.features.base import Transform, mean_row, plain
 from jaxsl.runtime.precision import safe_divide
 
@@ -27,7 +28,7 @@ class Standardize(Transform):
         unit = lax.stop_gradient(
             jnp.where(weights[:, None] > 0, jnp.abs(deviations), 0).max(axis=0)
         )
-        variance = weights @ safe_divide(deviations, unit[None]).clip(-1e9, 1e9) ** 2
+        variance = normalised(weights) @ safe_divide(deviations, unit[None]).clip(-1e9, 1e9) ** 2
         return Moments(
             mean, jnp.where(unit > 0, unit, 1) * jnp.sqrt(jnp.where(unit > 0, variance, 1))
         )
@@ -40,4 +41,7 @@ class Standardize(Transform):
         return n_columns
 
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        return inputs
+
+    def terms(self, inputs: tuple[Term, ...]) -> tuple[Term, ...]:
         return inputs

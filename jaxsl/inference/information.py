@@ -72,6 +72,11 @@ def information_of(view: View, kind: str, kept: Array | None = None) -> Informat
 
     A row that is 0 in `kept` counts as fitted exactly.
     """
+    if view.factors:
+        raise TypeError(
+            "Absorbed effects have no errors of their own, so this cannot allow for them. Put "
+            "the factors before the bar."
+        )
     problem = view.problem
     _check_memory(view)
     scores = problem.scores(view.x)
@@ -81,7 +86,7 @@ def information_of(view: View, kind: str, kept: Array | None = None) -> Informat
     scores, y = (replace_rows(unusable, array, weights) for array in (scores, problem.y))
     losses, slopes, curvatures = problem.rows.derivatives(scores, y)
     if kind == "expected":
-        curvatures = _expected_curvatures(view, scores, curvatures)
+        curvatures = expected_curvatures(view, scores, curvatures)
     if kind == "pooled":
         curvatures = jnp.broadcast_to(jnp.tensordot(weights, curvatures, 1)[None], curvatures.shape)
 
@@ -109,7 +114,7 @@ def information_of(view: View, kind: str, kept: Array | None = None) -> Informat
 
 def _check_memory(view: View) -> None:
     problem = view.problem
-    remedy = "use fewer columns or classes, or a bootstrap"
+    remedy = "use fewer columns or classes, absorb a large factor with |, or use a bootstrap"
     work = "Inference would invert a {} matrix"
     side = problem.n_parameters
     check_matrix_memory(work, side, view.x.dtype, remedy, varies_with=view.x)
@@ -118,7 +123,7 @@ def _check_memory(view: View) -> None:
     check_row_memory(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
 
 
-def _expected_curvatures(view: View, scores: Array, observed: Array) -> Array:
+def expected_curvatures(view: View, scores: Array, observed: Array) -> Array:
     """The curvature averaged over the responses that the model expects of each row."""
     loss = view.loss
     rows = view.problem.rows

@@ -33,6 +33,8 @@ from jaxsl.losses.families import Binomial, NegativeBinomial, Poisson
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_traced
 
+# With up to this many numbers in X, it costs little to allow a cluster for each row.
+_FEW_NUMBERS = 2**18
 _CHOICES = {
     "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster", "survey"),
     "weights": ("frequency", "precision", "trials", "sampling"),
@@ -81,7 +83,7 @@ def prepare_training_rows(
         )
     require_dense("Inference", X)
     require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
-    X = read_table(X, result._schema, sample_weight)[0]
+    X = read_table(X, result._schema, sample_weight, result.model)[0]
     require_fitted_columns(result, arranged(result.model, X))
     require_fitted_offset(result, offset)
     classes = result.classes if classes is None else classes
@@ -97,8 +99,9 @@ def prepare_training_rows(
         dispersion = None
         choices["pearson"] = True
     groups = None if groups is None else _group_numbers(on_host(groups), len(X))
-    if isinstance(groups, np.ndarray) and count_shards(data.X) > 1:
-        # Devices exchange a total for each group. Powers of two keep the programs few.
+    is_large = count_shards(data.X) > 1 or data.X.shape[0] * data.X.shape[1] > _FEW_NUMBERS
+    if isinstance(groups, np.ndarray) and is_large:
+        # There is a total for each group. Powers of two keep the programs few.
         choices["most_groups"] = 1 << int(groups.max()).bit_length()
     method = checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
     return for_scoring(result), data, method

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxsl.inference.information import Information
 from jaxsl.inference.view import View
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.runtime.precision import epsilon, safe_divide
 
 # `1 - leverage` keeps under three digits once it is below this many roundings.
@@ -53,7 +54,7 @@ def deletions(
         penalty_left: the share of the penalty that it leaves, for each row or for all.
     """
     problem = view.problem
-    design = problem.design
+    design = in_dense_blocks(problem.design)
     n_rows = design.n_rows
     # Leverages sum to at most the number of columns.
     rows = lax.top_k(-lax.stop_gradient(complement), min(n_rows, design.n_columns))[1]

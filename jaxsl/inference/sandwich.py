@@ -12,7 +12,8 @@ from jaxsl.inference.leverage import deletions, is_near_one
 from jaxsl.inference.separation import informative_rows
 from jaxsl.inference.view import View
 from jaxsl.inputs.hyperparameters import in_domain
-from jaxsl.linalg.segments import segment_totals
+from jaxsl.linalg.coded_design import CodedDesign
+from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.runtime.fallback import fallback
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
@@ -70,7 +71,8 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     information = information_of(view, "pooled" if pooled else method.information, kept)
     n_rows = jnp.sum(weight > 0, dtype=weight.dtype)
     n_obs = weight.sum() if method.weights == "frequency" else n_rows
-    df_residual = n_obs - information.n_parameters
+    n_effects, n_nested, _ = view.absorption or (0, 0, None)
+    df_residual = n_obs - information.n_parameters - n_effects
     usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
     is_survey = method.weights == "sampling"
 
@@ -82,9 +84,13 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     apart = None
     if is_classical:
         meat = dispersion * information.data / weight.sum()
+        if view.absorption and not estimates and method.dispersion is None:
+            meat *= (n_obs - 1) / usable_df
     elif method.groups is not None:
         meat, n_groups = _cluster_meat(view, information, method.groups, method.most_groups)
-        meat *= n_groups / (n_groups - 1) * (1 if is_survey else (n_obs - 1) / usable_df)
+        meat *= (
+            n_groups / (n_groups - 1) * (1 if is_survey else (n_obs - 1) / (usable_df + n_nested))
+        )
         meat = nan_unless(n_groups > 1, meat)
         df = n_groups - 1 if estimates or is_survey else df
     else:
@@ -119,7 +125,7 @@ def _row_meat(view: View, information: Information, method: Method) -> tuple[Arr
     factor = weights * bundle / total
     apart = None
     if method.cov in ("HC2", "HC3"):
-        spread = information.design.per_row(
+        spread = in_dense_blocks(information.design).per_row(
             lambda block: jnp.sum(block.matvec(information.inverse) * block.dense(), axis=1)
         )
         leverage = bundle / total * information.curvatures[:, 0, 0] * spread
@@ -150,13 +156,12 @@ def _cluster_meat(
     view: View, information: Information, groups: Array, most_groups: int | None
 ) -> tuple[Array, Array]:
     weights = view.problem.weights
-    work = "Cluster errors would hold {} gradients"
-    shape = (len(weights), len(information.data))
-    check_row_memory(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
     count = most_groups or len(weights)
-    pulls = (
-        information.design.dense()[:, :, None] * (weights[:, None] * information.slopes)[:, None]
-    )
-    totals = segment_totals(pulls.reshape(len(weights), -1), groups, count)
+    design = information.design
+    work = "Cluster errors would hold {} gradients"
+    shape = (count if isinstance(design, CodedDesign) else len(weights), len(information.data))
+    check_row_memory(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
+    totals = design.group_totals(weights[:, None] * information.slopes, groups, count)
+    totals = totals.reshape(count, -1)
     n_groups = jnp.sum(jax.ops.segment_sum(weights, groups, count) > 0, dtype=weights.dtype)
     return totals.T @ totals, n_groups

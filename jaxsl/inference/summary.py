@@ -12,6 +12,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import on_device
 from jaxsl.core.status import Status
+from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.information import Information
 from jaxsl.inference.inputs import (
     Method,
@@ -132,7 +133,7 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array
         matrix = sandwich_of(view, method).covariance(view.to_user)
         return matrix if view.loss.task is Task.MULTICLASS else matrix[:, 0, :, 0]
 
-    view = view_of(result, data)
+    view = without_factors(view_of(result, data), method)
     matrix = view.per_output(for_output)
     return (matrix, view.status), needs_fallback(view, matrix)
 
@@ -153,15 +154,18 @@ def _pad_summary(result: Fit, data: Dataset, method: Method) -> Padded | None:
 
 @compiled_with(pad=_pad_summary)
 def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any], Array]:
-    view = view_of(result, data)
+    view = without_factors(view_of(result, data), method)
     figures = view.per_output(functools.partial(_figures, method=method))
     figures |= {"level": jnp.asarray(method.level), "status": view.status}
+    if view.absorption:
+        figures["set_aside"] = view.absorption.set_aside
     return figures, needs_fallback(view, figures["se"])
 
 
 def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
     model = served_model(result.model)
     has_intercept = not isinstance(model, Linear) or model.fit_intercept
+    has_intercept &= "set_aside" not in figures
     is_likelihood = not isinstance(model, Linear) or model.loss.is_likelihood
     kind = method.information if is_likelihood else "observed"
     slopes = feature_names(
@@ -205,6 +209,7 @@ def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     is_free = view.loss.has_dispersion and method.dispersion is None
     scale = from_deviance if is_free else sandwich.dispersion
     likelihood = log_likelihood(view, information, method, scale)
+    n_parameters = information.n_parameters + (view.absorption.n_effects if view.absorption else 0)
     if not view.loss.has_dispersion:
         # A quasi-likelihood is no likelihood.
         likelihood = nan_unless(sandwich.dispersion == 1, likelihood)
@@ -212,7 +217,7 @@ def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
         "dispersion": sandwich.dispersion,
         "deviance": deviance,
         "log_likelihood": likelihood,
-        "aic": 2 * (information.n_parameters + is_free - likelihood),
+        "aic": 2 * (n_parameters + is_free - likelihood),
         "r_squared": 1 - deviance / _total_squares(view) if is_gaussian else None,
         "noise_variance": from_deviance if is_gaussian else None,
     }

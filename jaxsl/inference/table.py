@@ -24,7 +24,7 @@ from jaxsl.models.pipeline import innermost
 from jaxsl.reports.fits import class_names, common_model, notes_on
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import scores_of
-from jaxsl.reports.text import describe
+from jaxsl.reports.text import counted, describe
 from jaxsl.runtime.tracing import is_traced
 
 _MAX_ROWS = 120
@@ -43,6 +43,8 @@ class Summary(Tabular):
         r_squared: for least squares, else None. Without an intercept it is uncentred.
         noise_variance: for least squares, the Gaussian maximum-likelihood estimate RSS / n_obs.
         method: how the errors were estimated, and from which information matrix.
+        set_aside: with absorbed factors, the counts of groups and of rows that say nothing about
+            the slopes, and are not in `n_obs`.
     """
 
     coef: Array
@@ -63,6 +65,7 @@ class Summary(Tabular):
     method: str = static()
     _labels: Labels | None = None
     _model: Model | None = None
+    set_aside: Array | None = None
 
     @property
     def statistic(self) -> Array:
@@ -140,6 +143,10 @@ class Summary(Tabular):
         notes = notes_on(model, class_names(self._labels), self.rank, len(self.names))
         if np.asarray(getattr(innermost(self._model), "l2", 0)).any():
             notes.append("The errors are those of the penalised estimate, and leave out its bias.")
+        if self.set_aside is not None and not self.status.shape:
+            n_groups, n_rows = np.asarray(self.set_aside).tolist()
+            aside = f"{counted(n_groups, 'group')} of {counted(n_rows, 'row')}"
+            notes += [f"Set aside, as they say nothing of the slopes: {aside}."] if n_rows else []
         return [describe(model), *notes]
 
     def _why_no_test(self, fit: int) -> str:

@@ -1,7 +1,7 @@
 """A fit as inference sees it: the minimiser of a loss on some well-scaled columns."""
 
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import Status, first_status
+from jaxsl.linalg.coded import CodedColumns, Factor
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.losses.base import Loss
@@ -28,6 +29,20 @@ from jaxsl.solvers.glm.rows import RowLoss
 T = TypeVar("T")
 
 
+class Absorption(NamedTuple):
+    """What absorbed factors have used up.
+
+    Attributes:
+        n_effects: their degrees of freedom, the intercept's among them.
+        n_nested: those of the factors that are nested in the clusters.
+        set_aside: the counts of groups and of rows that say nothing about the slopes.
+    """
+
+    n_effects: Array
+    n_nested: Array
+    set_aside: Array
+
+
 class View(Pytree):
     """A linear problem at its minimum `x`. Arrays that end in K have an entry for each score.
 
@@ -37,6 +52,7 @@ class View(Pytree):
         response: for a regression, y less any offset, up to a constant if there is an intercept.
         centre: the row that a linear model's columns are measured from.
         status: the fit's, or INVALID_INPUT if these are not the rows that it was fitted to.
+        factors: absorbed ones, with their effects in the offset. They give way to `absorption`.
     """
 
     problem: LinearProblem
@@ -48,6 +64,8 @@ class View(Pytree):
     centre: Columns | None
     status: Array
     has_intercept: bool = static()
+    factors: tuple[Factor, ...] = ()
+    absorption: Absorption | None = None
 
     @property
     def loss(self) -> Loss:
@@ -87,13 +105,21 @@ def served_model(model: Model) -> Linear | PolynomialRegression:
 def view_of(result: Fit, data: Dataset) -> View:
     model = result.model
     params = result.params
+    factors: list[Factor] = []
+    given = data
     while isinstance(model, Pipeline):
-        data = model.features(params.transforms, data)
+        factors += [factor.finite() for factor in model.absorbed(data.X).values()]
+        data = model.features_and_effects(params, data)
         model = model.model
         params = params.model
     model = served_model(model)
     if isinstance(model, Linear):
+        model = model.replace(fit_intercept=True) if factors else model
         view = _linear_view(model, params, result._state, data)
+        if factors and view.response is not None:
+            explained = data.offset - (0 if given.offset is None else given.offset)  # type: ignore[operator]
+            view = view.replace(response=view.response + explained[:, None])
+        view = view.replace(factors=tuple(factors))
     else:
         view = _polynomial_view(params, result._state, data)
     matches = data.valid & (isinstance(model, FirthRegression) | _has_objective(view, result))
@@ -113,6 +139,7 @@ def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:
         params = params.model
     if isinstance(model, PolynomialRegression):
         return result._state.columns(X).high
+    X = X.written_out() if isinstance(X, CodedColumns) else X
     return X.dense() if centre is None else Design(X.relative_to(centre), intercept=True).dense()
 
 

@@ -40,6 +40,14 @@ def require_dense(subject: str, X: Any) -> None:
         )
 
 
+def refuse_formula(name: str, value: Any) -> None:
+    if isinstance(value, str) or type(value).__name__ == "Formula":
+        raise TypeError(
+            f"{name} must be data, not {str(value)[:60]!r}. A formula is a Pipeline's first step: "
+            'fit(Pipeline([features.Formula("a + b")], model), frame, frame["y"]).'
+        )
+
+
 def as_array(name: str, value: Any) -> AnyArray:
     """X alone may be sparse, and then has only an array's `len`, `shape`, `ndim` and `dtype`."""
     if isinstance(value, Array):

@@ -9,20 +9,25 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.padding import MAX_HOST_NUMBERS
-from jaxsl.inputs.arrays import AnyArray, describe, is_sparse, working_dtype
+from jaxsl.core.schema import first_features
+from jaxsl.core.table import Table
+from jaxsl.inputs.arrays import describe, is_sparse, working_dtype
 from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.inputs.sharded import on_host
-from jaxsl.linalg.sparse import SparseColumns, SparseMatrix
+from jaxsl.linalg.coded import CodedColumns, CodedMatrix, Factor
+from jaxsl.linalg.sparse import PartlyFilled, SparseColumns, SparseMatrix
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 
 def as_columns(
-    X: AnyArray, dtype: np.dtype, live: np.ndarray | None = None, origin: np.ndarray | None = None
+    X: Any, dtype: np.dtype, live: np.ndarray | None = None, origin: np.ndarray | None = None
 ) -> Columns:
     """Subtract `origin`, or one found from the `live` rows, before any rounding to `dtype`."""
     if isinstance(X, SparseColumns):
         return X if X.dtype == dtype else _cast(X, dtype)
+    if isinstance(X, Table):
+        return _coded_columns(X, dtype, live, origin)
     if is_sparse(X):
         return _sparse_columns(X, dtype, live, origin)
     zero = np.zeros(X.shape[1:], dtype)
@@ -47,14 +52,18 @@ def as_columns(
 
 
 @compiled
-def finite_rows(values: Array | SparseMatrix) -> Array:
+def finite_rows(values: Array | PartlyFilled) -> Array:
     # A product reads the matrix about three times as fast as a reduction of booleans.
-    matrix = values if isinstance(values, SparseMatrix) else values.reshape(len(values), -1)
+    matrix = values if isinstance(values, PartlyFilled) else values.reshape(len(values), -1)
     return jnp.isfinite(matrix @ jnp.full(matrix.shape[1], _share(matrix), matrix.dtype))
 
 
 def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
     """`finite_rows` of a concrete X. What is in the host's memory needs no compiled program."""
+    if isinstance(columns, CodedColumns):
+        matrix = columns.values
+        finite = find_finite_rows(X, Columns(matrix.filled, columns.origin))
+        return np.all([finite, *(~np.asarray(factor.is_gap) for factor in matrix.factors)], axis=0)
     if _is_on_host(columns.values):
         values = np.asarray(columns.values).reshape(len(X), -1)
         with np.errstate(all="ignore"):
@@ -63,7 +72,10 @@ def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
         return np.asarray(on_host(finite_rows(columns.values)))
 
 
-def refuse_row(X: AnyArray, columns: Columns, row: int, names: tuple[str, ...] | None) -> None:
+def refuse_row(X: Any, columns: Any, row: int, names: tuple[str, ...] | None) -> None:
+    if isinstance(X, Table):  # Its gaps have been refused already.
+        names = tuple(source.name for source in X.schema if source.levels is None)
+        refuse_row(X.numbers, Columns(columns.values.filled, columns.origin), row, names)
     with jax.ensure_compile_time_eval():
         held = np.ravel(columns.take(jnp.array([row])).values)
         given = held if isinstance(X, SparseColumns) else np.ravel(_given_row(X, row))
@@ -104,6 +116,22 @@ def _sparse_columns(
     matrix = SparseMatrix(filled.values, numbers, *layouts, X.shape[1])  # type: ignore[arg-type]
     with jax.ensure_compile_time_eval():
         return SparseColumns(*jax.device_put((matrix, whole_origin)))
+
+
+def _coded_columns(
+    X: Table, dtype: np.dtype, live: np.ndarray | None, origin: np.ndarray | None
+) -> CodedColumns:
+    placed = list(zip(X.schema, first_features(X.schema), strict=True))
+    numeric = [start for source, start in placed if source.levels is None]
+    starts = tuple(start for source, start in placed if source.levels is not None)
+    widths = [source.width for source in X.schema if source.levels is not None]
+    factors = tuple(Factor(c, None, width) for c, width in zip(X.codes, widths, strict=True))
+    filled = as_columns(X.numbers, dtype, live, None if origin is None else origin[numeric])
+    whole_origin: Any = np.zeros(X.shape[1], dtype)
+    whole_origin[numeric] = filled.origin
+    counts = ((name, None if levels is None else len(levels)) for name, levels in X.schema)
+    matrix = CodedMatrix(filled.values, factors, starts)
+    return CodedColumns(matrix, whole_origin, tuple(counts) if X.is_named else ())
 
 
 def _cast(X: SparseColumns, dtype: np.dtype) -> SparseColumns:

@@ -1,16 +1,28 @@
 """Data frames: numbers pass, text and categories become indicators, and columns go by name."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxsl.core.schema import Schema, Source, feature_names
-from jaxsl.inputs.arrays import AnyArray
-from jaxsl.inputs.headers import as_frame, columns_of, first_repeat, require_named, select
-from jaxsl.inputs.levels import find_levels, level_positions, listed
-from jaxsl.inputs.series import Coded, Column, as_coded, brief
-from jaxsl.inputs.vectors import numbers_in, read_numbers
-from jaxsl.runtime.limits import check_memory
+from jaxsl.core.model import Model
+from jaxsl.core.schema import Request, Schema, Source, feature_names
+from jaxsl.core.table import Table
+from jaxsl.inputs.arrays import AnyArray, refuse_formula
+from jaxsl.inputs.headers import (
+    as_frame,
+    columns_of,
+    first_repeat,
+    require_named,
+    require_separated,
+    select,
+)
+from jaxsl.inputs.levels import declared, find_levels, level_positions, listed, with_reference
+from jaxsl.inputs.series import Coded, Column, as_coded, brief, of_objects
+from jaxsl.inputs.vectors import numbers_in, read_labels, read_numbers
+from jaxsl.linalg.coded import is_worth_coding
 from jaxsl.runtime.tracing import is_traced
 
 # Float64 holds every whole number up to here.
@@ -18,36 +30,79 @@ _EXACT_INTEGERS = 2**53
 
 
 def read_table(
-    X: Any, schema: Schema | None = None, sample_weight: Any = None
-) -> tuple[AnyArray, Schema | None]:
+    X: Any, schema: Schema | None = None, sample_weight: Any = None, model: Model | None = None
+) -> tuple[Any, Schema | None]:
     """X as an array and, for a data frame, its encoding: `schema`, or one found from its rows.
 
-    A row of weight zero adds no level and may have gaps, which become NaN.
+    A row of weight zero adds no level and may have gaps, which become NaN. For a `model` that has
+    a formula, or can use large factors as they are, X comes back as a `Table`.
     """
+    formula = model and model.formula
+    table = X if isinstance(X, Table) else _read(X, schema, sample_weight, formula)
+    if not isinstance(table, Table):
+        return table, None
+    if formula:
+        return table.replace(is_named=True), table.schema
+    n_indicators = table.shape[1] - table.numbers.shape[1]
+    stays_coded = model and model.takes_sparse and is_worth_coding(len(table), n_indicators)
+    return table if stays_coded else table.written_out(), table.schema
+
+
+def read_new_rows(X: Any, schema: Schema | None, model: Model) -> Any:
+    """X encoded as a fit's rows were. A fit to an array takes a frame's numbers by position."""
+    if schema is None and (frame := as_frame("X", X)) is not None:
+        schema = tuple(Source(str(name)) for name in frame.columns)
+    return read_table(X, schema, None, model)[0]
+
+
+def _read(X: Any, schema: Schema | None, sample_weight: Any, formula: Any) -> Table | AnyArray:
+    refuse_formula("X", X)
+    if isinstance(X, Mapping) and schema:
+        return _from_dict(X, schema)
     if (frame := as_frame("X", X)) is None:
-        return read_numbers("X", X), None
+        if formula and schema is None:
+            raise TypeError(
+                "A Formula names the columns of a data frame, and X is not one. Pass a pandas, "
+                "polars or pyarrow table; for an array there is features.Spline."
+            )
+        array = read_numbers("X", X)
+        return Table.of_encoded(array, schema) if formula and schema else array
     live = _live_rows(sample_weight, len(frame))
     columns = columns_of("X", frame)
     if schema is None:
+        require_separated("X", columns.values())
+        requests = formula.requests(list(columns)) if formula else list(map(Request, columns))
+        columns = {request.name: columns[request.name] for request in requests}
         require_named(columns)
     else:
         columns = select(columns, [source.name for source in schema])
     cells = {name: column.read() for name, column in columns.items()}
     if schema is None:
-        schema = tuple(_source(name, columns[name], cells[name], live) for name in columns)
+        schema = _sources(requests, columns, cells, live)
         _require_distinct_features(schema)
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(frame), sample_weight is None) if live is None else live
     vectors = [_vector(s, columns[s.name], cells[s.name], required) for s in schema]
     _require_complete(columns, schema, vectors, required)
-    return _matrix(schema, vectors, len(frame)), schema
+    return _table(schema, vectors, len(frame))
 
 
-def read_new_rows(X: Any, schema: Schema | None) -> AnyArray:
-    """X encoded as a fit's rows were. A fit to an array takes a frame's numbers by position."""
-    if schema is None and (frame := as_frame("X", X)) is not None:
-        schema = tuple(Source(str(name)) for name in frame.columns)
-    return read_table(X, schema)[0]
+def _from_dict(X: Mapping[str, Any], schema: Schema) -> Table:
+    """New rows as a vector for each column, whose numbers may be traced."""
+    given = select(dict(X), [source.name for source in schema])
+    vectors = []
+    for name, levels in schema:
+        title = f"X's column {brief(name)}"
+        vector: Any = (read_numbers if levels is None else read_labels)(title, given[name])
+        if vector.ndim != 1 or len(vector) != len(vectors[0] if vectors else vector):
+            raise ValueError(f"{title} must have one entry for each row, not shape {vector.shape}.")
+        if levels is not None:
+            required = np.ones(len(vector), bool)
+            vector = level_positions(
+                Column(title, None), of_objects(vector.tolist()), levels, required
+            )  # type: ignore[arg-type]
+        vectors.append(vector)
+    return _table(schema, vectors, len(vectors[0]))
 
 
 def with_declared_levels(X: Any, schema: Schema) -> Schema:
@@ -59,9 +114,8 @@ def with_declared_levels(X: Any, schema: Schema) -> Schema:
         cells = column.read()
         if not isinstance(cells, Coded) or not cells.is_declared:
             return source
-        return _source(
-            source.name, column, cells._replace(codes=np.arange(len(cells.values))), None
-        )
+        every_level = cells._replace(codes=np.arange(len(cells.values)))
+        return Source(source.name, find_levels(column, every_level, None))
 
     return tuple(map(widened, schema, columns_of("X", frame).values()))
 
@@ -74,12 +128,29 @@ def _live_rows(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     return weight != 0 if weight.shape == (n_rows,) else None
 
 
-def _source(name: str, column: Column, cells: Any, live: np.ndarray | None) -> Source:
-    if isinstance(cells, Coded):
-        return Source(name, find_levels(column, cells, live))
-    if cells.dtype.kind in "iu":
-        _require_resolved(column, cells if live is None else cells[live])
-    return Source(name)
+def _sources(
+    requests: list[Request], columns: dict[str, Column], cells: dict[str, Any], live: Any
+) -> Schema:
+    """A column gives two if a formula reads it both as numbers and as levels."""
+    as_levels = {request.name for request in requests if request.kind == "levels"}
+    sources: dict[tuple[str, bool], Source] = {}
+    for name, kind, _ in requests:
+        own = cells[name]
+        has_levels = kind == "levels" or (kind == "either" and isinstance(own, Coded))
+        if (name, has_levels) in sources:
+            continue
+        if has_levels:
+            references = {each.reference for each in requests if each.name == name} - {None}
+            coded = declared(own) if name in as_levels else own
+            levels = with_reference(
+                columns[name], find_levels(columns[name], coded, live), references
+            )  # type: ignore[arg-type]
+            sources[name, True] = Source(name, levels)
+        else:
+            if not isinstance(own, Coded) and own.dtype.kind in "iu":
+                _require_resolved(columns[name], own if live is None else own[live])
+            sources[name, False] = Source(name)
+    return tuple(sources.values())
 
 
 def _require_resolved(column: Column, integers: np.ndarray) -> None:
@@ -96,7 +167,8 @@ def _require_resolved(column: Column, integers: np.ndarray) -> None:
 
 
 def _require_distinct_features(schema: Schema) -> None:
-    if (repeat := first_repeat(feature_names(schema))) is not None:
+    could_clash = any("[" in source.name for source in schema)
+    if could_clash and (repeat := first_repeat(feature_names(schema))) is not None:
         first, second, *_ = (source.name for source in schema if repeat in source.features)
         raise ValueError(
             f"X's columns {brief(first)} and {brief(second)} both give a feature named "
@@ -143,25 +215,19 @@ def _refuse_gap(
     raise ValueError(f"X has a missing value in {place}. {advice}")
 
 
-def _matrix(schema: Schema, vectors: list[np.ndarray], n_rows: int) -> np.ndarray:
+def _table(schema: Schema, vectors: list[Any], n_rows: int) -> Table:
     pairs = list(zip(schema, vectors, strict=True))
-    dtype = _common_dtype([vector for source, vector in pairs if source.levels is None])
-    shape = n_rows, len(feature_names(schema))
-    if shape[1] > 2 * len(schema):
-        remedy = "merge rare levels, or pass the indicators as a SciPy sparse matrix"
-        check_memory("X and its indicators would be {} numbers", shape, dtype, remedy)
-    # A feature at a time, so that each is written in one run.
-    features: np.ndarray = np.zeros(shape[::-1], dtype)
-    start = 0
-    for source, vector in pairs:
-        block = features[start : (start := start + len(source.features))]
-        if source.levels is None:
-            block[0] = vector
-        else:
-            rows = np.flatnonzero(vector > 0)
-            block[vector[rows] - 1, rows] = 1
-            block[:, vector < 0] = np.nan
-    return features.T
+    numbers = [vector for source, vector in pairs if source.levels is None]
+    codes = tuple(
+        np.where(vector < 0, np.int32(max(1, len(source.levels))), vector)
+        for source, vector in pairs
+        if source.levels is not None
+    )
+    dtype = _common_dtype(numbers)
+    if is_traced(numbers):
+        matrix = jnp.stack(numbers).astype(jax.dtypes.canonicalize_dtype(dtype))
+        return Table(matrix.T, codes, schema)
+    return Table(np.array(numbers, dtype).reshape(len(numbers), n_rows).T, codes, schema)
 
 
 def _common_dtype(numbers: list[np.ndarray]) -> type:

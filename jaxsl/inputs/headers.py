@@ -39,7 +39,6 @@ def columns_of(name: str, frame: nw.DataFrame[Any]) -> dict[str, Column]:
 
 def require_named(columns: dict[str, Column]) -> None:
     """Refuse the columns that a file's reader made up, which would silently become features."""
-    require_separated("X", columns.values())
     for label in columns:
         _require_name("X", label)
 
@@ -62,7 +61,7 @@ def select(columns: dict[str, Column], names: list[str]) -> dict[str, Column]:
     """The named columns, in that order."""
     if not (absent := [name for name in names if name not in columns]):
         return {name: columns[name] for name in names}
-    require_separated("X", columns.values())
+    require_separated("X", [column for column in columns.values() if isinstance(column, Column)])
     spare = {_letters(name): name for name in columns.keys() - set(names)}
     if near := [name for name in absent if _letters(name) in spare]:
         advice = (

@@ -7,10 +7,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxsl.inputs.series import DATE_ADVICE, Coded, Column, brief
+from jaxsl.inputs.series import DATE_ADVICE, Coded, Column, as_coded, brief
 
+MAX_CATEGORIES = 1_000_000
+# Text with more levels than this must repeat as a factor does: with this many rows for a level on
+# average, and at most this share of the rows alone in theirs.
 MAX_TEXT_LEVELS = 200
-MAX_CATEGORIES = 5_000
+_LEAST_REPEATS = 3
+_MOST_ALONE = 0.25
+# Digits of this one length or more are taken for codes, such as ZIP codes, and not for amounts.
+_CODE_DIGITS = 5
 # More rows than this, each with text of its own, are names.
 _MAX_UNREPEATED = 20
 # So many distinct values show what kind of text a column holds.
@@ -40,6 +46,8 @@ class UnseenLevelError(ValueError):
 
 def spelling(value: Any) -> str:
     """The level that a value stands for. It is empty for a blank, which is a missing value."""
+    if type(value) is int:
+        return str(value)
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)  # A gap turns pandas' whole numbers into floats.
     return unicodedata.normalize("NFC", str(value)).strip()
@@ -55,17 +63,40 @@ def find_levels(column: Column, coded: Coded, live: np.ndarray | None) -> tuple[
     """The levels that occur in the `live` rows, with the reference first."""
     codes = coded.codes if live is None else coded.codes[live]
     counts = np.bincount(codes[codes >= 0], minlength=len(coded.values))
+    occurring = np.flatnonzero(counts).tolist()
+    _require_few(column, coded, len(occurring), MAX_CATEGORIES, "Merge the rare ones")
     found: dict[str, int] = {}
-    for code in np.flatnonzero(counts).tolist():
-        if len(found) > MAX_CATEGORIES:
-            break
+    for code in occurring:
         if level := spelling(coded.values[code]):
             found.setdefault(level, code)
     if coded.is_declared:
-        _require_few(column, coded, len(found), MAX_CATEGORIES, "Merge the rare ones")
         return tuple(found)
     _require_words(column, coded, found, counts)
     return tuple(sorted(found))
+
+
+def declared(cells: np.ndarray | Coded) -> Coded:
+    """Any column as a categorical, in its own order if it has one and otherwise sorted."""
+    coded = as_coded(cells)
+    if isinstance(cells, Coded) and not cells.is_declared:
+        values = sorted(coded.values, key=spelling)
+        places = {value: place for place, value in enumerate(values)}
+        coded = Coded(coded.spread([places[value] for value in coded.values], -1), values)
+    return coded._replace(is_declared=True)
+
+
+def with_reference(column: Column, levels: tuple[str, ...], named: set[str]) -> tuple[str, ...]:
+    """The levels, with first the one that is `named`, if any is."""
+    if len(named) > 1:
+        raise ValueError(f"{column.title} can have one reference level, not {sorted(named)}.")
+    for reference in map(spelling, named):
+        if reference not in levels:
+            raise ValueError(
+                f"{column.title} has no level {brief(reference)} to be its reference. It has "
+                f"{listed(levels)}."
+            )
+        return (reference, *(level for level in levels if level != reference))
+    return levels
 
 
 def level_positions(
@@ -74,8 +105,8 @@ def level_positions(
     """Each row's position in `levels`; -1 if it is missing, or unseen in a row not `required`."""
     known = {level: at for at, level in enumerate(levels)} | {"": -1}
     unseen = -2
-    table = np.array([known.get(spelling(value), unseen) for value in coded.values], int)
-    positions = coded.spread(table, -1)
+    table = np.array([known.get(spelling(value), unseen) for value in coded.values], np.int32)
+    positions = coded.spread(table, np.int32(-1))
     if (bad := (positions == unseen) & required).any():
         row = int(bad.argmax())
         _refuse_unseen(column, coded.values[coded.codes[row]], row, levels)
@@ -108,9 +139,15 @@ def refuse_twins(column: Column, coded: Coded, codes: Iterable[int], remedy: str
 
 def _require_words(column: Column, coded: Coded, found: dict[str, int], counts: np.ndarray) -> None:
     """Undeclared text becomes levels only where nothing suggests that it is something else."""
-    _refuse_disguised(column, coded, found, counts)
-    merge = f"Merge the rare ones, {_AS_CATEGORICAL} (up to {MAX_CATEGORIES:,})"
-    _require_few(column, coded, len(found), MAX_TEXT_LEVELS, merge)
+    n_rows = counts.sum()
+    repeats = n_rows >= _LEAST_REPEATS * len(found) and np.sum(counts == 1) <= _MOST_ALONE * n_rows
+    if not (repeats and _are_codes(list(found))):
+        _refuse_disguised(column, coded, found, counts)
+    if not repeats:
+        remedy = (
+            f"Its values seldom repeat, as an identifier's do: {_AS_CATEGORICAL} if they are levels"
+        )
+        _require_few(column, coded, len(found), MAX_TEXT_LEVELS, remedy)
     if len(found) == counts.sum() > _MAX_UNREPEATED:
         raise ValueError(
             f"{column.title} has different text in every row, as an identifier has. Drop the "
@@ -145,6 +182,15 @@ def _refuse_disguised(
         raise TypeError(f"{column.title} holds dates as text, such as {cell}. {DATE_ADVICE}")
     if prevails(_NUMBER) or _are_measures(levels):
         refuse_text(column, coded, f"; or, if these are levels, {_AS_CATEGORICAL}")
+
+
+def _are_codes(levels: list[str]) -> bool:
+    """Whether these are digits of one length that no number would be written as, or not round."""
+    if len(set(map(len, levels))) != 1 or not all(map(str.isdecimal, levels)):
+        return False
+    has_leading_zero = len(levels[0]) > 1 and any(level[0] == "0" for level in levels)
+    is_round = all(level[-1] == "0" for level in levels)
+    return has_leading_zero or (len(levels[0]) >= _CODE_DIGITS and not is_round)
 
 
 def _are_measures(levels: list[str]) -> bool:

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import AnyArray, is_sharded
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_traced
@@ -25,6 +26,8 @@ _MAX_TRACED_NUMBERS = 2**21
 
 def without_noise(X: Any, live: np.ndarray | None) -> Any:
     """X, with one value in place of each column that is noise on the `live` rows."""
+    if isinstance(X, Table):
+        return X.replace(numbers=without_noise(X.numbers, live))
     is_matrix = isinstance(X, AnyArray) and X.ndim == 2 and X.dtype.kind == "f"
     if not is_matrix or X.dtype.itemsize < 4 or is_sharded(X):
         return X

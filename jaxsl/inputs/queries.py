@@ -31,7 +31,7 @@ def prepare_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, Any
     require_fit(result)
     result._require_precision()
     require_aligned(X=X, offset=offset)
-    X = arranged(result.model, read_new_rows(X, result._schema))
+    X = arranged(result.model, read_new_rows(X, result._schema, result.model))
     require_fitted_columns(result, X)
     if not is_traced(X):
         result.model.check_rows(X, np.ones(len(X), bool))

@@ -60,7 +60,7 @@ class Column(NamedTuple):
 
     def index_note(self, position: int) -> str:
         """pandas' label for a row, where that is not its position."""
-        index = nw.maybe_get_index(self.series)
+        index = None if self.series is None else nw.maybe_get_index(self.series)
         label = str(position if index is None else index[position])
         return "" if label == str(position) else f" (index {label})"
 
@@ -147,7 +147,7 @@ def _factorize(series: nw.Series[Any]) -> Coded:
         return _from_dictionary(native, is_declared)
     if is_declared or series.dtype == nw.String:
         return _from_text(series, is_declared)
-    return _from_objects(series.to_list())
+    return of_objects(series.to_list())
 
 
 def _from_dictionary(chunks: Any, is_declared: bool) -> Coded:
@@ -155,7 +155,7 @@ def _from_dictionary(chunks: Any, is_declared: bool) -> Coded:
         return Coded(np.full(len(chunks), -1), [], is_declared)
     encoded = chunks.dictionary_encode().combine_chunks()
     # A dictionary may itself hold nulls, or one value twice.
-    entries = _from_objects(encoded.dictionary.to_pylist())
+    entries = of_objects(encoded.dictionary.to_pylist())
     codes = np.append(entries.codes, -1)[encoded.indices.cast("int64").fill_null(-1).to_numpy()]
     codes[chunks.is_null().to_numpy()] = -1
     return Coded(codes, entries.values, is_declared)
@@ -172,7 +172,7 @@ def _from_text(series: nw.Series[Any], is_declared: bool) -> Coded:
     return Coded(codes, values, is_declared)
 
 
-def _from_objects(cells: list[Any]) -> Coded:
+def of_objects(cells: list[Any]) -> Coded:
     positions: dict[Any, int] = {}
     codes = [-1 if cell is None else positions.setdefault(cell, len(positions)) for cell in cells]
     return Coded(np.array(codes, int), list(positions))

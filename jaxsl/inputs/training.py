@@ -10,7 +10,15 @@ from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.inputs.arrays import AnyArray, arranged, describe, remainder, rounded, working_dtype
+from jaxsl.inputs.arrays import (
+    AnyArray,
+    arranged,
+    describe,
+    refuse_formula,
+    remainder,
+    rounded,
+    working_dtype,
+)
 from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
@@ -47,9 +55,10 @@ def prepare_inputs(
     """
     require_model(model)
     require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
+    refuse_formula("y", y)
     if schema is None:
-        require_apart(X, y)
-    X, schema = read_table(X, schema, sample_weight)
+        require_apart(X, y, model.formula)
+    X, schema = read_table(X, schema, sample_weight, model)
     X = arranged(model, X)
     if not len(X):
         raise ValueError("X has no rows.")

@@ -66,14 +66,18 @@ def require_aligned(**arguments: Any) -> None:
             )
 
 
-def require_apart(X: Any, y: Any) -> None:
+def require_apart(X: Any, y: Any, formula: Any = None) -> None:
     """Refuse a response that was left among the features."""
     if not (responses := columns_in("y", y)) or (frame := as_frame("X", X)) is None:
         return
+    used = frame.columns
+    if formula:
+        used = [request.name for request in formula.requests(list(map(str, used)))]
     for name, series in ((response.series.name, response.series) for response in responses):
-        if name in frame.columns and _are_equal(frame.get_column(name), series):
+        if name in used and name in frame.columns and _are_equal(frame.get_column(name), series):
             raise ValueError(
-                f"X's column {name!r} is y itself, so the fit would only copy it. Drop it from X."
+                f"X's column {name!r} is y itself, so the fit would only copy it. Drop it from "
+                f"{'the formula' if formula else 'X'}."
             )
 
 

@@ -12,6 +12,7 @@ from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
+from jaxsl.linalg.segments import segment_totals
 from jaxsl.runtime.shards import count_shards, scan_shards
 from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
 
@@ -150,6 +151,10 @@ class Design(Pytree):
             return self.gram(weight[:, 0, 0])
         by_output = lax.map(jax.vmap(self.gram), jnp.moveaxis(weight, 0, -1))
         return by_output.transpose(2, 0, 3, 1).reshape(2 * (self.n_columns * n_outputs,))
+
+    def group_totals(self, rows: Array, groups: Array, count: int) -> Array:
+        """`rmatvec(rows)` for each group of rows: (count, columns, K)."""
+        return segment_totals(self.dense()[:, :, None] * rows[:, None], groups, count)
 
     def scaled(self, scale: Array) -> Design:
         """Written out, with each column multiplied by its `scale`."""

@@ -89,6 +89,7 @@ def far_rows_rule(
     *,
     curvatures: Callable[[], Array] | None = None,
     largest: Array | None = None,
+    negligible: Any = 0,
     suspected: Any = True,
 ) -> Array:
     """Whether far rows inflate the variance of some coefficient by more than about `limit`.
@@ -96,10 +97,11 @@ def far_rows_rule(
     Args:
         curvatures: gives each row's weight in the Hessian, if that is not `weight`.
         largest: the columns' `largest_entries`, which spare most designs the pass over the rows.
+        negligible: for each column, a size at which its entries cannot move its coefficient.
     """
     sizes = usual_sizes(design, weight)
     if largest is not None:
-        suspected &= jnp.sum(largest > FAR * sizes) > 1
+        suspected &= jnp.sum((largest > FAR * sizes) & (FAR * sizes > negligible)) > 1
 
     def inflation() -> Array:
         share = weight if curvatures is None else curvatures()

@@ -13,6 +13,9 @@ from jaxsl.runtime.shards import sum_shards
 
 # A sum of this many equal terms is right to about two roundings in a million.
 _RUN = 128
+# A table of partial sums has a cell for about this many rows, and at most this many for a level.
+_ROWS_PER_CELL = 16
+_MAX_LANES = 1024
 # 2**32 over the golden ratio. Its multiples spread evenly, and echo no period in the rows.
 _GOLDEN_STEP = np.uint32(0x9E3779B9)
 
@@ -29,6 +32,19 @@ def segment_totals(values: Array, segments: Array, count: int) -> Array:
         return jax.ops.segment_sum(values, segments, count)
 
     return sum_shards(on_shard, (values, segments))
+
+
+def level_totals(values: Array, codes: Array, count: int) -> Array:
+    """`segment_sum` in one round, for the inside of a solver. A code of `count` is left out.
+
+    The rows are dealt in turn into lanes, so that each partial sum is short unless one of very many
+    levels holds most of the rows.
+    """
+    wanted = int(np.clip(len(codes) // (_ROWS_PER_CELL * count), 1, _MAX_LANES))
+    n_lanes = 1 << (wanted.bit_length() - 1)
+    cells = codes * n_lanes + (jnp.arange(len(codes), dtype=codes.dtype) & (n_lanes - 1))
+    partial = jax.ops.segment_sum(values, cells, count * n_lanes)
+    return partial.reshape(count, n_lanes, *values.shape[1:]).sum(axis=1)
 
 
 def _summed_in_runs(values: Array, segments: Array, count: int) -> tuple[Array, Array]:

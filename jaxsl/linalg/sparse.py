@@ -1,6 +1,6 @@
 """A sparse X, once it has been checked and laid out."""
 
-from typing import Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,13 +12,72 @@ from jaxsl.linalg.padded_rows import Entrywise, PaddedRows
 NEEDS_DENSE = "This needs dense input, and X is sparse; pass X.toarray()."
 
 
-class SparseMatrix(Pytree):
-    """The columns that are mostly filled, written out, and the entries of the others.
+class PartlyFilled(Pytree):
+    """The columns that are mostly filled, written out, and the others in some shorter form.
 
     Only a filled column can be far from zero, so only those ever need centring.
+    """
+
+    if TYPE_CHECKING:  # Subclasses declare them.
+
+        @property
+        def filled(self) -> Array:
+            """(n, m) values of the columns numbered `filled_columns`."""
+
+        @property
+        def filled_columns(self) -> Any: ...
+
+        @property
+        def n_columns(self) -> int: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.filled.shape[:-1], self.n_columns
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> jnp.dtype:
+        return self.filled.dtype
+
+    def __matmul__(self, x: Array) -> Array:
+        return self.times(x[:, None])[:, 0] if x.ndim == 1 else self.times(x)
+
+    def spread(self, by_filled_column: Array) -> Array:
+        """One number for each column, zero on those that are not filled."""
+        return jnp.zeros(self.n_columns, self.dtype).at[self.filled_columns].set(by_filled_column)
+
+    def times(self, x: Array, entrywise: Entrywise = jnp.positive) -> Array:
+        """(d, K) to (n, K)."""
+        raise NotImplementedError
+
+    def contract(self, rows: Array, entrywise: Entrywise = jnp.positive) -> Array:
+        """The transpose's product, for a matrix that is `finite`: (n, K) to (d, K)."""
+        raise NotImplementedError
+
+    def largest(self, is_live: Array) -> Array:
+        """Each column's largest magnitude, on the rows that are 1 and not 0 in `is_live`."""
+        raise NotImplementedError
+
+    def large_entries(self, scale: Array) -> Array:
+        """For each row, some of `|entry| * scale`, with its largest two among them."""
+        raise NotImplementedError
+
+    def finite(self) -> Self:
+        """With zero for each entry that is not finite."""
+        raise NotImplementedError
+
+    def take(self, rows: Array) -> Array:
+        """A few rows, as a dense matrix."""
+        raise NotImplementedError
+
+
+class SparseMatrix(PartlyFilled):
+    """The entries of the columns that are not filled are listed, by row and by column.
 
     Attributes:
-        filled: (n, m) values of the columns numbered `filled_columns`.
         by_column: None for rows that are only to be scored.
         faults: by row, any entries that are not finite, which the other two layouts hold as zero.
     """
@@ -30,24 +89,11 @@ class SparseMatrix(Pytree):
     faults: PaddedRows | None
     n_columns: int = static()
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.filled.shape[:-1], self.n_columns
-
-    @property
-    def dtype(self) -> jnp.dtype:
-        return self.filled.dtype
-
-    def __matmul__(self, x: Array) -> Array:
-        return self.times(x[:, None])[:, 0] if x.ndim == 1 else self.times(x)
-
     def times(self, x: Array, entrywise: Entrywise = jnp.positive) -> Array:
-        """(d, K) to (n, K)."""
         product = self.by_row.times(x, entrywise) + entrywise(self.filled) @ x[self.filled_columns]
         return product if self.faults is None else product + self.faults.times(x, entrywise)
 
     def contract(self, rows: Array, entrywise: Entrywise = jnp.positive) -> Array:
-        """The transpose's product, for a matrix that is `finite`: (n, K) to (d, K)."""
         product = self.columns.times(rows, entrywise)
         filled = rows.T @ entrywise(self.filled)
         return product.at[self.filled_columns].set(filled.T)
@@ -58,25 +104,30 @@ class SparseMatrix(Pytree):
         return self.by_column
 
     def finite(self) -> Self:
-        """With zero for each entry that is not finite."""
         return self.replace(filled=zero_unless_finite(self.filled), faults=None)
 
     def take(self, rows: Array) -> Array:
-        """A few rows, as a dense matrix."""
         entries = self.by_row.written_out(rows, self.n_columns)
         if self.faults is not None:
             entries += self.faults.written_out(rows, self.n_columns)
         return entries.at[:, self.filled_columns].set(self.filled[rows])
 
-    def spread(self, by_filled_column: Array) -> Array:
-        """One number for each column, zero on those that are not filled."""
-        return jnp.zeros(self.n_columns, self.dtype).at[self.filled_columns].set(by_filled_column)
+    def largest(self, is_live: Array) -> Array:
+        filled = self.spread((jnp.abs(self.filled) * is_live[:, None]).max(axis=0))
+        return jnp.maximum(self.columns.largest(is_live), filled)
+
+    def large_entries(self, scale: Array) -> Array:
+        filled = jnp.abs(self.filled) * scale[None, self.filled_columns]
+        return jnp.hstack([filled, self.by_row.two_largest(scale)])
 
 
 class SparseColumns(Columns):
     """The matrix `values + origin`, where only filled columns have an origin."""
 
     values: SparseMatrix  # type: ignore[assignment]
+
+    pads_rows: ClassVar[bool] = False
+    pads_columns: ClassVar[bool] = False
 
     @property
     def ndim(self) -> int:

@@ -9,7 +9,7 @@ from jax import Array
 from jaxsl.core.pytree import static
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.padded_rows import Entrywise
-from jaxsl.linalg.sparse import NEEDS_DENSE, SparseMatrix
+from jaxsl.linalg.sparse import NEEDS_DENSE, PartlyFilled
 
 _BLOCK_ELEMENTS = 2**18
 _LEAST_BLOCK_ROWS = 256
@@ -21,12 +21,16 @@ class SparseDesign(Design):
     `scan` visits the whole matrix at once. With a basis, or `for_gram`, it visits dense blocks.
     """
 
-    values: SparseMatrix  # type: ignore[assignment]
+    values: PartlyFilled  # type: ignore[assignment]
     in_blocks: bool = static(default=False)
 
     @property
     def is_one_block(self) -> bool:
         return False
+
+    @property
+    def is_read_whole(self) -> bool:
+        return self.basis is None and not self.in_blocks
 
     def dense(self) -> Array:
         raise TypeError(NEEDS_DENSE)
@@ -48,10 +52,7 @@ class SparseDesign(Design):
         return self._against(weight, lambda entry: jnp.minimum(jnp.abs(entry) ** power, largest))
 
     def largest_entries(self, weight: Array) -> Array:
-        entries = self._entries()
-        live = (weight > 0).astype(self.dtype)
-        filled = entries.spread((jnp.abs(entries.filled) * live[:, None]).max(axis=0))
-        largest = jnp.maximum(entries.columns.largest(live), filled)
+        largest = self._entries().largest((weight > 0).astype(self.dtype))
         return jnp.pad(largest, (int(self.intercept), 0), constant_values=1)
 
     def geometric_means(self, is_live: Array) -> Array:
@@ -64,10 +65,7 @@ class SparseDesign(Design):
 
     def large_entries(self, scale: Array) -> Array:
         """For each row, some of `|entry| * scale`, with its largest two features among them."""
-        entries = self._entries()
-        scale = scale[int(self.intercept) :]
-        filled = jnp.abs(entries.filled) * scale[None, entries.filled_columns]
-        return jnp.hstack([filled, entries.by_row.two_largest(scale)])
+        return self._entries().large_entries(scale[int(self.intercept) :])
 
     def gram(self, weight: Array) -> Array:
         return self.for_gram().total(lambda block, weight, _: block.gram(weight), weight)
@@ -86,7 +84,7 @@ class SparseDesign(Design):
         *more: Any,
         **named: Any,
     ) -> Any:
-        if self.basis is None and not self.in_blocks:
+        if self.is_read_whole:
             return visit(self, weight, rows)
         size = max(_LEAST_BLOCK_ROWS, _BLOCK_ELEMENTS // max(1, self.n_columns))
         numbers = _RowNumbers(jnp.arange(self.n_rows, dtype=jnp.int32)[:, None], size=size)
@@ -96,7 +94,7 @@ class SparseDesign(Design):
 
         return numbers.scan(visit_rows, weight, rows, *more, **named)
 
-    def _entries(self) -> SparseMatrix:
+    def _entries(self) -> PartlyFilled:
         matrix = self.values
         if self.centre is None:
             return matrix
@@ -110,7 +108,7 @@ class SparseDesign(Design):
 
 def in_dense_blocks(design: Design) -> Design:
     """The same matrix, for a `scan` whose visitor needs each block's entries written out."""
-    return design.for_gram() if isinstance(design, SparseDesign) else design
+    return design.replace(in_blocks=True) if isinstance(design, SparseDesign) else design
 
 
 def curvature_gram(design: Design, curvature: Array, scale: Array | None = None) -> Array:
@@ -120,7 +118,8 @@ def curvature_gram(design: Design, curvature: Array, scale: Array | None = None)
         block = block if scale is None else block.scaled(scale)
         return block.block_gram(is_new[:, None, None] * curvature)
 
-    return in_dense_blocks(design).total(visit, jnp.ones(design.n_rows, design.dtype), curvature)
+    design = design.for_gram() if isinstance(design, SparseDesign) else design
+    return design.total(visit, jnp.ones(design.n_rows, design.dtype), curvature)
 
 
 def absolute_matvec(design: Design, x: Array) -> Array:

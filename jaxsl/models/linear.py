@@ -15,6 +15,8 @@ from jaxsl.core.padding import Padding, padded_size, padded_width
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Info, translated
 from jaxsl.linalg.affine import scores_from
+from jaxsl.linalg.coded import CodedColumns
+from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.linalg.sparse import SparseColumns
@@ -41,6 +43,12 @@ from jaxsl.solvers.glm.rows import RowLoss
 from jaxsl.solvers.gradient_descent import GradientDescent
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.optax import Optax
+
+_DESIGNS: dict[type, Any] = {
+    Columns: Design,
+    SparseColumns: SparseDesign,
+    CodedColumns: CodedDesign,
+}
 
 
 class LinearParams(Pytree):
@@ -169,11 +177,14 @@ class Linear(LossBased):
         if self.l1 is None:
             guarded = guard_kinks(self.loss, problem)
             return solve_differentiably(in_chunks(solve_linear, most), solver, guarded, start)
-        first = int(self.fit_intercept)
-        l1 = _for_each_feature("l1", self.l1, problem.shape[0] - first, problem.design.dtype)
-        lasso = LassoProblem(problem, jnp.pad(l1, (first, 0)))
+        lasso = self.lasso(problem)
         x, info = solve_differentiably(in_chunks(solve_lasso, most), solver, lasso, start)
         return lasso.levelled(x), info
+
+    def lasso(self, problem: LinearProblem) -> LassoProblem:
+        first = int(self.fit_intercept)
+        l1 = _for_each_feature("l1", self.l1, problem.shape[0] - first, problem.design.dtype)  # type: ignore[arg-type]
+        return LassoProblem(problem, jnp.pad(l1, (first, 0)))
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
         _require_params(params, X.shape[1])
@@ -206,12 +217,12 @@ class Linear(LossBased):
         weights = data.normalised_weights
         if isinstance(loss, FunctionLoss):
             loss = FunctionLoss(hoisted(loss.function, y[0], y[0]))
-        kind: Any = SparseDesign if isinstance(X, SparseColumns) else Design
+        kind = _DESIGNS[type(X)]
         design = kind(X.values, -X.origin)
         centring = None
         if self.fit_intercept:
             # One centre for a whole batch of weights, so that the design stays shared.
-            common = None if data.weight is None else pooled(weights, unless_batched=_witness(X))
+            common = None if data.weight is None else pooled(weights, unless_batched=X.values)
             centre = _centre(X, common)
             design = kind(X.values, centre, intercept=True)
             level = jnp.zeros(shape, X.dtype)
@@ -273,11 +284,6 @@ class SoftmaxRegression(Linear):
     """
 
     loss: Loss = field(default=Softmax(), init=False, repr=False)
-
-
-def _witness(X: Columns) -> Array:
-    """An array that a `vmap` over X is sure to map."""
-    return X.values.by_row.values if isinstance(X, SparseColumns) else X.values
 
 
 def _centre(X: Columns, weights: Array | None) -> Array:

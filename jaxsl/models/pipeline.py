@@ -5,22 +5,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, Task, require_model
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import Domain, Pytree
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.features.base import Transform
+from jaxsl.features.formula import Formula
+from jaxsl.linalg.coded import CodedColumns, Factor, is_worth_coding
+from jaxsl.models.absorbed import fit_absorbed, require_absorbing
 from jaxsl.runtime.precision import nan_unless
 
 
 class PipelineParams(Pytree):
-    """What each transform learned, and the parameters of the model on the last one's columns."""
+    """What each transform learned, and the parameters of the model on the last one's columns.
+
+    Attributes:
+        effects: for each factor that a formula absorbs, one for each level, of weighted mean zero.
+        n_set_aside: how many of those levels have no finite effect, as with no events.
+    """
 
     transforms: tuple[Any, ...]
     model: Any
+    effects: dict[str, Array] | None = None
+    n_set_aside: Array | None = None
 
     @property
     def coef(self) -> Array:
@@ -47,6 +58,23 @@ class Pipeline(Model):
             )
         require_model(self.model)
         vars(self)["transforms"] = transforms
+        if self.model.formula or any(isinstance(step, Formula) for step in transforms[1:]):
+            raise TypeError("A Formula reads the data frame itself, so it must be the first step.")
+        if self.absorbs:
+            require_absorbing(self.model)
+        elif self.formula and not self.formula.has_intercept:
+            if not hasattr(self.model, "fit_intercept"):
+                name = type(self.model).__name__
+                raise TypeError(f"{name} has no intercept for the formula to remove.")
+            vars(self)["model"] = self.model.replace(fit_intercept=False)
+
+    @property
+    def formula(self) -> Formula | None:
+        return next((step for step in self.transforms[:1] if isinstance(step, Formula)), None)
+
+    @property
+    def absorbs(self) -> bool:
+        return self.formula is not None and self.formula.absorbs
 
     @property
     def task(self) -> Task:
@@ -59,6 +87,10 @@ class Pipeline(Model):
     @property
     def shifts_with_y(self) -> bool:
         return self.model.shifts_with_y
+
+    def check_rows(self, X: Any, required: np.ndarray) -> None:
+        if self.formula:
+            self.formula.check_rows(X, required)
 
     def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
         width: int | None = n_columns
@@ -79,25 +111,39 @@ class Pipeline(Model):
 
     def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
         learned, key = self._learn(data, key)
-        return PipelineParams(learned, self.model.init_params(self.features(learned, data), key))
+        params = PipelineParams(learned, self.model.init_params(self.features(learned, data), key))
+        if not self.absorbs:
+            return params
+        factors = self.absorbed(data.X).items()
+        effects = {name: jnp.zeros(factor.width, data.X.dtype) for name, factor in factors}
+        return params.replace(effects=effects, n_set_aside=jnp.int32(0))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         learned, key = self._learn(data, key)
         features = self.features(learned, data)
-        start = init.model if isinstance(init, PipelineParams) else init
-        params, info, state = self.model.fit(features, start, key)
+        absorption: Any = ()
+        if factors := self.absorbed(data.X):
+            solution, effects, n_set_aside = fit_absorbed(self.model, features, [*factors.values()])  # type: ignore[arg-type]
+            absorption = dict(zip(factors, effects, strict=True)), n_set_aside
+        else:
+            start = init.model if isinstance(init, PipelineParams) else init
+            solution = self.model.fit(features, start, key)
+        params, info, state = solution
         params, state = nan_unless(features.valid, (params, state))
         status = first_status((~features.valid, Status.NONFINITE), otherwise=info.status)
-        return Solution(PipelineParams(learned, params), info.replace(status=status), state)
+        params = PipelineParams(learned, params, *absorption)
+        return Solution(params, info.replace(status=status), state)
 
     def apply(self, params: PipelineParams, X: Columns) -> Array:
-        return self.model.apply(params.model, self.transform(params.transforms, X))
+        scores = self.model.apply(params.model, self.transform(params.transforms, X))
+        return add_offset(scores, self.effects_on(params, X))
 
     def apply_fitted(self, params: PipelineParams, state: Any, X: Columns) -> Array:
-        return self.model.apply_fitted(params.model, state, self.transform(params.transforms, X))
+        scores = self.model.apply_fitted(params.model, state, self.transform(params.transforms, X))
+        return add_offset(scores, self.effects_on(params, X))
 
     def objective(self, params: PipelineParams, data: Dataset) -> Array:
-        features = self.features(params.transforms, data)
+        features = self.features_and_effects(params, data)
         return nan_unless(features.valid, self.model.objective(params.model, features))
 
     def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
@@ -118,27 +164,62 @@ class Pipeline(Model):
     def log_probabilities(self, scores: Array) -> Array:
         return self.model.log_probabilities(scores)
 
+    def absorbed(self, X: Columns) -> dict[str, Factor]:
+        return self.formula.absorbed(X) if self.formula else {}
+
+    def effects_on(self, params: PipelineParams, X: Columns) -> Array | None:
+        """What the absorbed factors add to each row's score."""
+        if params.effects is None:
+            return None
+        factors = self.absorbed(X).items()
+        return sum(factor.times(params.effects[name][:, None])[:, 0] for name, factor in factors)  # type: ignore[return-value]
+
     def transform(self, learned: tuple[Any, ...], X: Columns) -> Columns:
         for step, memory in zip(self.transforms, learned, strict=True):
-            X = step.apply(memory, X)
+            X = self._applied(step, memory, X)
         self.model.arrange(X.values)
         return X
 
     def features(self, learned: tuple[Any, ...], data: Dataset) -> Dataset:
         """The training rows as the model sees them; not valid if a live row overflows."""
-        X = self.transform(learned, data.mask_deleted_rows())
-        finite = jnp.isfinite(X.dense()).all(axis=1) | (data.normalised_weights == 0)
-        return data.replace(X=X, valid=data.valid & finite.all())
+        X = self.transform(learned, self._usable(data, is_first=True))
+        if isinstance(X, CodedColumns):
+            finite = jnp.isfinite(X.values @ jnp.full(X.shape[1], 0.25 / X.shape[1], X.dtype))
+        else:
+            finite = jnp.isfinite(X.dense()).all(axis=1)
+        return data.replace(X=X, valid=data.valid & jnp.all(finite | (data.row_weights == 0)))
+
+    def features_and_effects(self, params: PipelineParams, data: Dataset) -> Dataset:
+        """`features`, with the effects of any absorbed factors in the offset."""
+        features = self.features(params.transforms, data)
+        if (effects := self.effects_on(params, data.X.finite())) is None:
+            return features
+        return features.replace(offset=add_offset(effects, data.offset))
 
     def _learn(self, data: Dataset, key: Array | None) -> tuple[tuple[Any, ...], Array | None]:
         count = len(self.transforms) + 1
         *keys, model_key = [None] * count if key is None else jax.random.split(key, count)
-        learned = []
+        learned: list[Any] = []
         for step, step_key in zip(self.transforms, keys, strict=True):
-            X = data.mask_deleted_rows()
-            learned.append(step.learn(X, data.normalised_weights, step_key))
-            data = data.replace(X=step.apply(learned[-1], X))
+            X = self._usable(data, is_first=not learned)
+            learned.append(step.learn(X, data.row_weights, step_key))
+            data = data.replace(X=self._applied(step, learned[-1], X))
         return tuple(learned), model_key
+
+    def _usable(self, data: Dataset, is_first: bool) -> Columns:
+        X = data.mask_deleted_rows()
+        if is_first and self.formula and data.weight is not None:
+            return self.formula.without_undefined(X, data.weight)  # type: ignore[arg-type]
+        return X
+
+    def _applied(self, step: Transform, learned: Any, X: Columns) -> Columns:
+        """A formula's factors stay codes if they are large and go straight to a linear model."""
+        X = step.apply(learned, X)
+        if not isinstance(X, CodedColumns):
+            return X
+        can_stay = len(self.transforms) == 1 and self.model.takes_sparse and not self.absorbs
+        n_indicators = X.shape[1] - X.values.filled.shape[1]
+        return X if can_stay and is_worth_coding(X.shape[0], n_indicators) else X.written_out()
 
 
 def innermost(model: Model) -> Model:

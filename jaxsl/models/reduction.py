@@ -87,6 +87,13 @@ class Reduction(Model):
     def takes_sparse(self) -> bool:
         return all(base.takes_sparse for base in self.bases)
 
+    @property
+    def formula(self) -> Any:
+        formulas = {base.formula and base.formula.formula for base in self.bases}
+        if len(formulas) > 1:
+            raise TypeError("A wrapper's members read X together, so they must share one formula.")
+        return self.bases[0].formula
+
     def arrange(self, X: Any) -> Any:
         for base in self.bases:
             X = base.arrange(X)

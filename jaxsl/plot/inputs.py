@@ -54,7 +54,7 @@ def read_rows(
     """Pair `verb(result, X, **options)` with y."""
     require_aligned(X=X, y=y, sample_weight=sample_weight, offset=options.get("offset"))
     if result._schema is not None:  # Encoded here, where deleted rows may have gaps.
-        X = read_table(X, result._schema, sample_weight)[0]
+        X = read_table(X, result._schema, sample_weight, result.model)[0]
     values = np.asarray(verb(result, X, **options))
     weight = read_weight(sample_weight, len(values), _FLOAT)
     weight = np.ones(len(values)) if weight is None else np.asarray(weight)

@@ -120,7 +120,14 @@ def _ranges(model: KNN | LocalRegression, params: Any, layout: Layout) -> Terms:
 @terms_of.register
 def _after_transforms(model: Pipeline, params: PipelineParams, layout: Layout) -> Terms:
     inputs = _transformed(model, layout.inputs)
-    return terms_of(model.model, params.model, layout._replace(inputs=inputs))
+    terms = terms_of(model.model, params.model, layout._replace(inputs=inputs))
+    if params.effects is None:
+        return terms
+    sizes = (f"{name} ({counted(np.shape(e)[-1], 'level')})" for name, e in params.effects.items())
+    note = f"Absorbed, in params.effects: {', '.join(sizes)}."
+    if n_set_aside := int(np.asarray(params.n_set_aside).max()):
+        note += f" Set aside, with no finite effect: {counted(n_set_aside, 'group')}."
+    return terms._replace(note=note)
 
 
 @terms_of.register

@@ -13,6 +13,8 @@ from jaxsl.core.status import any_wants_fallback
 from jaxsl.inference.information import information_of
 from jaxsl.inference.leverage import deletions, is_near_one
 from jaxsl.inference.view import View, view_of
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.losses.regression import Squared
 from jaxsl.metrics.base import Metric
 from jaxsl.models.firth import FirthRegression
@@ -146,8 +148,11 @@ def _score_changes(view: View) -> Array:
         step = share * jnp.linalg.solve(complement, spread @ slope + solved @ pull)
         return free @ step, volume
 
-    rows = information.design.dense(), problem.weights, information.slopes, information.curvatures
-    changes, volumes = map_rows(change, rows, _ROWS_AT_ONCE)
+    def visit(block: Design, weights: Array, rows: Any) -> tuple[Any, Any]:
+        return (), map_rows(change, (block.dense(), weights, *rows), _ROWS_AT_ONCE)
+
+    by_row = information.slopes, information.curvatures
+    changes, volumes = in_dense_blocks(information.design).scan(visit, problem.weights, by_row)[1]
     if view.loss.task is Task.MULTICLASS:
         # A row that alone determines some coefficient cannot be predicted from the others.
         return jax.vmap(nan_unless)(volumes > 64 * epsilon(volumes) ** len(identity), changes)

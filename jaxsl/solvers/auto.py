@@ -12,6 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.status import RUNNING, Info, Status, first_status
+from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.batching import only_if
@@ -63,6 +64,8 @@ class Plan(NamedTuple):
 
 def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bool = False) -> Plan:
     """How `Auto` solves a linear problem. It depends on shapes and structure alone."""
+    if isinstance(problem.design, CodedDesign) and (plan := _plan_for_factors(problem, history)):
+        return plan
     is_sparse = isinstance(problem.design, SparseDesign)
     hessian_fits = problem.n_parameters <= MAX_DENSE_HESSIAN
 
@@ -94,6 +97,18 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
     if history:
         return Plan(safeguarded_newton)
     return Plan(undamped_newton, safeguarded_newton_afresh)
+
+
+def _plan_for_factors(problem: LinearProblem, history: bool) -> Plan | None:
+    """Their Hessian is made of cross-tables, and so is cheap if it can be factorised."""
+    loss = problem.rows.loss
+    if problem.design.values.is_redundant:  # type: ignore[attr-defined]
+        return Plan(matrix_free_newton)
+    if not loss.smooth:
+        return Plan(interior_point) if problem.n_parameters <= _MAX_FACTORISED else None
+    if problem.n_parameters > (_MAX_FACTORISED if type(loss) is Squared else MAX_DENSE_HESSIAN):
+        return None
+    return Plan(safeguarded_newton) if history else Plan(undamped_newton, safeguarded_newton_afresh)
 
 
 class Auto(Iterative):

@@ -16,6 +16,8 @@ from jaxsl.distances.base import FunctionDistance
 from jaxsl.distances.vector import _Whitened
 from jaxsl.features.kernels import NystroemBasis, Waves
 from jaxsl.features.landmarks import Landmarks
+from jaxsl.features.orthogonal import Recurrence
+from jaxsl.features.spline import Knots
 from jaxsl.features.standardize import Moments
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.newton_form import NewtonBasis
@@ -87,6 +89,8 @@ TYPES: dict[str, type] = {
     "solvers.Newton": solvers.Newton,
     "solvers.Optax": solvers.Optax,
     "solvers.Wolfe": solvers.Wolfe,
+    "features.Formula": features.Formula,
+    "features.Spline": features.Spline,
     "features.Nystroem": features.Nystroem,
     "features.Polynomial": features.Polynomial,
     "features.RBF": features.RBF,
@@ -112,6 +116,8 @@ TYPES: dict[str, type] = {
     "state.Faults": gaussian.Faults,
     "state.Gaussian": gaussian.GaussianState,
     "state.Gaussians": gaussian.Gaussians,
+    "state.Knots": Knots,
+    "state.Recurrence": Recurrence,
     "state.Landmarks": Landmarks,
     "state.Memory": Memory,
     "state.Moments": Moments,

@@ -180,6 +180,7 @@ def proximal_newton(
         if type(smooth.rows.loss) is Squared
         else lambda: smooth.row_curvatures(run.x),
         largest=largest,
+        negligible=safe_divide(problem.l1, run.state.sizes.typical_slope),
         suspected=run.status == Status.CONVERGED.value,
     )
     return run.replace(status=first_status((is_hidden, Status.STALLED), otherwise=run.status))

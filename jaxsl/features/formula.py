@@ -1,0 +1,361 @@
+"""The features that a formula makes of a data frame."""
+
+import difflib
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.dataset import Columns
+from jaxsl.core.pytree import static
+from jaxsl.core.schema import Request, Schema, Term
+from jaxsl.core.table import Table
+from jaxsl.features.arithmetic import Number, evaluate
+from jaxsl.features.base import Transform
+from jaxsl.features.grammar import Node, Product, Terms, Variable, expand, named_columns
+from jaxsl.features.orthogonal import OrthogonalPolynomial
+from jaxsl.features.spline import Spline
+from jaxsl.linalg.coded import CodedColumns, Factor
+from jaxsl.runtime.limits import check_memory
+
+# A solver holds about this many vectors as long as the features.
+_VECTORS = 64
+# Each column that multiplies a factor is one more array to compile.
+_MAX_FACTORS = 2000
+_FEATURES_PER_COLUMN = 4
+_BASES: dict[str, Any] = {"spline": Spline, "poly": OrthogonalPolynomial}
+
+
+class Formula(Transform):
+    """Features by name, as a `Pipeline`'s first step: `"spline(age, 4) + sex * area | firm"`.
+
+    `a:b` is a product, `a * b` is `a + b + a:b`, `-` removes a term, and `.` is the other columns.
+    Factors are coded as R codes them, and those after `|` are absorbed. The functions are `log`,
+    `sqrt`, `exp`, `I(arithmetic)`, `C(x, ref=level)`, `poly(x, degree)` and `spline(x, df)`.
+
+    Args:
+        formula: the right-hand side alone, since y is an argument of `fit`. It is never run.
+
+    >>> import jaxsl as sl, pandas as pd
+    >>> frame = pd.DataFrame({"dose": [1, 2, 4, 1, 2, 4], "drug": list("aaabbb")})
+    >>> model = sl.Pipeline([Formula("log(dose) * drug")], sl.LinearRegression())
+    >>> sl.fit(model, frame, [1, 2, 3, 2, 4, 6]).feature_names
+    ('log(dose)', 'drug[b]', 'log(dose):drug[b]')
+    """
+
+    formula: str = static()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.formula, str):
+            raise TypeError(f'formula must be text, such as "a + b", not {self.formula!r}.')
+        expand(self.formula, ())
+
+    @property
+    def has_intercept(self) -> bool:
+        return expand(self.formula, ()).has_intercept
+
+    @property
+    def absorbs(self) -> bool:
+        return bool(expand(self.formula, ()).absorbed)
+
+    def requests(self, columns: Sequence[str]) -> list[Request]:
+        """What it reads of a frame that has these columns, in their order."""
+        for name in named_columns(self.formula):
+            if name not in columns:
+                _refuse_name(name, columns)
+        terms = expand(self.formula, tuple(columns))
+        found = [request for v in _variables(terms.products) for request in _requests(v)]
+        found += [_requests(v)[0]._replace(kind="levels") for v in _variables(terms.absorbed)]
+        if not found:
+            raise ValueError(f"The formula {self.formula!r} uses no column of X.")
+        return sorted(dict.fromkeys(found), key=lambda request: columns.index(request.name))
+
+    def check_rows(self, table: Table, required: np.ndarray) -> None:
+        """On the host: refuse a row on which some expression has no value."""
+        columns = {
+            source.name: Number(np.asarray(column, float), 0.0)
+            for source, column in zip(table.schema, table.columns(), strict=True)
+            if source.levels is None
+        }
+        for variable in self._computed(_Coding.of(self, table.schema)):
+            with np.errstate(all="ignore"):
+                values = evaluate(variable.expression, columns, np).whole
+            largest = np.finfo(jax.dtypes.canonicalize_dtype(np.result_type(table.dtype, "f"))).max
+            if (bad := required & ~(np.abs(values) <= largest)).any():
+                row = int(bad.argmax())
+                names = dict.fromkeys(variable.expression.names())
+                given = " and ".join(f"{name} is {columns[name].values[row]:g}" for name in names)
+                raise ValueError(
+                    f"{variable.expression} is not finite in row {row}, where {given}. Change the "
+                    "formula or the value, or drop the row."
+                )
+
+    def without_undefined(self, X: CodedColumns, weight: Array) -> CodedColumns:
+        """With a live row in place of each deleted one on which an expression has no value."""
+        computed = self._computed(self._coding(X))
+        if not computed:
+            return X
+        numbers = _numbers(X)
+        finite = [jnp.isfinite(_column(v.expression, numbers, X).values[:, 0]) for v in computed]
+        return X.replacing((weight == 0) & ~jnp.stack(finite).all(axis=0), weight)
+
+    def learn(self, X: Any, weights: Array, key: Array | None) -> dict[str, Any]:
+        coding = self._coding(X)
+        self._check_size(coding, X)
+        numbers = _numbers(X)
+        return {
+            v.label: _BASES[v.kind](v.option).learn(
+                _column(v.expression, numbers, X), weights, None
+            )
+            for v in _variables(coding.terms.products)
+            if v.kind in _BASES
+        }
+
+    def apply(self, learned: dict[str, Any], X: Any) -> CodedColumns:
+        coding = self._coding(X)
+        self._check_size(coding, X)
+        numbers = _numbers(X)
+        dense = {}
+        for variable in _variables(coding.terms.products):
+            if coding.n_levels(variable) is None:
+                columns = _column(variable.expression, numbers, X)
+                if variable.kind in _BASES:
+                    basis = _BASES[variable.kind](variable.option)
+                    columns = basis.apply(learned[variable.label], columns)
+                dense[variable] = columns
+        blocks = [block for sides in coding.sides() for block in _blocks(sides, dense, X)]
+        return CodedColumns.beside(blocks, X.shape[0], X.dtype)
+
+    def absorbed(self, X: Any) -> dict[str, Factor]:
+        """Each factor after the bar, with a column for every level."""
+        coding = self._coding(X)
+        factors = {}
+        for product in coding.terms.absorbed:
+            sides = [_Side(v, coding.levels[v.expression.value], 0) for v in product]
+            width = math.prod(side.width for side in sides)
+            work = f"{_label(product)} would have {{}} levels"
+            check_memory(work, (width,), X.dtype, "absorb its sides apart", copies=_VECTORS)
+            factors[_label(product)] = _joined(sides, X)
+        return factors
+
+    def feature_names(self, schema: Schema) -> tuple[str, ...]:
+        levels = {source.name: source.levels for source in schema if source.levels is not None}
+
+        def names(side: _Side) -> list[str]:
+            variable = side.variable
+            if side.first_level is not None:
+                parts = levels[variable.expression.value][side.first_level :]
+            elif variable.kind in _BASES:
+                parts = tuple(str(k + 1) for k in range(side.width))
+            else:
+                return [variable.label]
+            return [f"{variable.label}[{part}]" for part in parts]
+
+        return tuple(
+            ":".join(parts[place] for place in range(len(sides)))
+            for sides in _Coding.of(self, schema).sides()
+            for parts in _combinations(sides, list(map(names, sides)))
+        )
+
+    def feature_terms(self, schema: Schema) -> tuple[Term, ...]:
+        def term(sides: list[_Side]) -> Term:
+            product = tuple(side.variable for side in sides)
+            sources = dict.fromkeys(name for v in product for name in v.expression.names())
+            return Term(_label(product), math.prod(side.width for side in sides), tuple(sources))
+
+        return tuple(map(term, _Coding.of(self, schema).sides()))
+
+    def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
+        """A fit has named its inputs by `feature_names` already."""
+        return inputs
+
+    def terms(self, inputs: tuple[Term, ...]) -> tuple[Term, ...]:
+        return inputs
+
+    def padded_width(self, n_rows: int, n_columns: int) -> int:
+        """Only a guess at the work on each row, since its columns are never padded."""
+        return _FEATURES_PER_COLUMN * n_columns
+
+    def width(self, X: Any) -> int:
+        return sum(math.prod(side.width for side in sides) for sides in self._coding(X).sides())
+
+    def _coding(self, X: Any) -> "_Coding":
+        sources = getattr(X, "sources", ())
+        if not sources:
+            raise TypeError("A Formula names the columns of a data frame, and must come first.")
+        read = {name for name, _ in sources}
+        coding = _Coding.of_counts(self, sources)
+        for variable in _variables(coding.terms.products + coding.terms.absorbed):
+            if absent := [name for name in variable.expression.names() if name not in read]:
+                raise ValueError(
+                    f"{self.formula!r} needs the column {absent[0]!r}. Formulas that are compared "
+                    "share one reading of X, so put first one that uses every column."
+                )
+        return coding
+
+    def _computed(self, coding: "_Coding") -> list[Variable]:
+        return [v for v in _variables(coding.terms.products) if v.expression.kind != "name"]
+
+    def _check_size(self, coding: "_Coding", X: CodedColumns) -> None:
+        n_arrays = 0
+        n_factors = 0
+        for sides in coding.sides():
+            count = math.prod(side.width for side in sides if side.first_level is None)
+            n_arrays += count
+            n_factors += count if any(side.first_level is not None for side in sides) else 0
+        remedy = "use fewer interactions, levels or degrees of freedom"
+        self.check_memory(X, n_arrays, remedy)
+        work = "The formula would make {} features"
+        check_memory(work, (self.width(X),), X.dtype, remedy, copies=_VECTORS)
+        if n_factors > _MAX_FACTORS:
+            raise ValueError(
+                f"The formula has {n_factors:,} factors or columns that multiply one, and the "
+                f"limit is {_MAX_FACTORS:,}; {remedy}."
+            )
+
+
+class _Side(NamedTuple):
+    """A variable in a term. A factor has a feature for each level from `first_level` on."""
+
+    variable: Variable
+    size: int
+    first_level: int | None
+
+    @property
+    def width(self) -> int:
+        return max(0, self.size - (self.first_level or 0))
+
+
+class _Coding(NamedTuple):
+    """A formula's terms, on a frame that has these numeric columns and counts of levels."""
+
+    terms: Terms
+    numeric: frozenset[str]
+    levels: dict[str, int]
+
+    @classmethod
+    def of(cls, formula: Formula, schema: Schema) -> "_Coding":
+        counts = [(name, None if levels is None else len(levels)) for name, levels in schema]
+        return cls.of_counts(formula, counts)
+
+    @classmethod
+    def of_counts(cls, formula: Formula, sources: Sequence[tuple[str, int | None]]) -> "_Coding":
+        terms = expand(formula.formula, tuple(dict(sources)))
+        numeric = frozenset(name for name, count in sources if count is None)
+        return cls(terms, numeric, {name: count for name, count in sources if count is not None})
+
+    def n_levels(self, variable: Variable) -> int | None:
+        name = variable.expression.value
+        is_text = variable.kind == "column" and name not in self.numeric
+        return self.levels[name] if is_text or variable.kind == "C" else None
+
+    def sides(self) -> Iterator[list[_Side]]:
+        """R's rule: a factor drops its first level if an earlier term holds the rest of this one.
+
+        Without an intercept, the first factor keeps all its levels.
+        """
+        earlier: list[set[Variable]] = [set()]
+        has_constant = self.terms.has_intercept
+        for product in self.terms.products:
+            sides = []
+            for variable in product:
+                if (count := self.n_levels(variable)) is None:
+                    size = variable.option if isinstance(variable.option, int) else 1
+                    sides.append(_Side(variable, size, None))
+                    continue
+                rest = set(product) - {variable}
+                is_covered = has_constant and any(rest <= term for term in earlier)
+                sides.append(_Side(variable, count, int(is_covered)))
+                has_constant = True
+            earlier.append(set(product))
+            yield sides
+
+
+def _combinations(sides: list[_Side], choices: list[list[Any]]) -> Iterator[dict[int, Any]]:
+    """One choice for each side. The first factor varies fastest, and the numbers after them all."""
+    order = sorted(range(len(sides)), key=lambda place: sides[place].first_level is None)[::-1]
+    for chosen in itertools.product(*(choices[place] for place in order)):
+        yield dict(zip(order, chosen, strict=True))
+
+
+def _blocks(
+    sides: list[_Side], dense: dict[Variable, Columns], X: CodedColumns
+) -> list[Columns | Factor]:
+    numbers = None
+    for side in sides:
+        if side.first_level is None:
+            numbers = _crossed(numbers, dense[side.variable])
+    factors = [side for side in sides if side.first_level is not None]
+    if not factors:
+        assert numbers is not None
+        return [numbers]
+    factor = _joined(factors, X)
+    if numbers is None:
+        return [factor]
+    return [factor.replace(values=column) for column in numbers.dense().T]
+
+
+def _crossed(a: Columns | None, b: Columns) -> Columns:
+    """Each column of `a` times each of `b`, with no subtraction to lose digits in."""
+    if a is None:
+        return b
+    values = b.dense()[:, :, None] * a.values[:, None] + b.values[:, :, None] * a.origin[None, None]
+    origin = jnp.outer(b.origin, a.origin).ravel()
+    return Columns(values.reshape(len(values), len(origin)), origin)
+
+
+def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
+    """One factor, with a level for each combination of the sides' own."""
+    names = [name for name, count in X.sources if count is not None]
+    factors = dict(zip(names, X.values.factors, strict=True))
+    codes = jnp.ones(X.shape[0], jnp.int32)
+    is_on = True
+    is_gap = False
+    width = 1
+    for side in sides:
+        factor = factors[side.variable.expression.value]
+        position = factor.codes - side.first_level
+        codes += width * position
+        is_on &= position >= 0
+        is_gap |= factor.is_gap
+        width *= side.width
+    return Factor(jnp.where(is_gap, width + 1, jnp.where(is_on, codes, 0)), None, width)
+
+
+def _numbers(X: CodedColumns) -> dict[str, Number]:
+    names = [name for name, count in X.sources if count is None]
+    origin = X.origin[X.values.filled_columns]
+    return {name: Number(X.values.filled[:, j], origin[j]) for j, name in enumerate(names)}
+
+
+def _column(expression: Node, numbers: dict[str, Number], X: CodedColumns) -> Columns:
+    values, origin = evaluate(expression, numbers, jnp)
+    values = jnp.zeros(X.shape[0], X.dtype) if values is None else values.astype(X.dtype)
+    return Columns(values[:, None], jnp.full(1, origin, X.dtype))
+
+
+def _variables(products: Sequence[Product]) -> list[Variable]:
+    return list(dict.fromkeys(variable for product in products for variable in product))
+
+
+def _label(product: Product) -> str:
+    return ":".join(variable.label for variable in product)
+
+
+def _requests(variable: Variable) -> list[Request]:
+    if variable.kind == "C":
+        return [Request(variable.expression.value, "levels", variable.option)]  # type: ignore[arg-type]
+    kind = "either" if variable.kind == "column" else "numbers"
+    return [Request(name, kind) for name in variable.expression.names()]
+
+
+def _refuse_name(name: str, columns: Sequence[str]) -> None:
+    spellings = {column.casefold(): column for column in columns}
+    nearest = difflib.get_close_matches(name.casefold(), spellings, n=1, cutoff=0)
+    advice = f" The nearest is {spellings[nearest[0]]!r}." if nearest else ""
+    raise ValueError(f"The formula names {name!r}, and X has no such column.{advice}")

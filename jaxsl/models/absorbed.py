@@ -1,0 +1,164 @@
+"""A linear model with an unpenalised effect for each level of some factors.
+
+Least squares on what the factors leave of X and y has the same slopes (Frisch, Waugh and Lovell).
+A GLM fits the slopes and the effects together, on columns from which the factors have been taken.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.status import Info
+from jaxsl.linalg.coded import CodedMatrix, Factor
+from jaxsl.linalg.coded_design import CodedDesign
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.within import within
+from jaxsl.losses.regression import Squared
+from jaxsl.models.linear import Linear
+from jaxsl.runtime.batching import repeat_while
+from jaxsl.runtime.precision import inner
+from jaxsl.solvers.auto import Auto
+from jaxsl.solvers.glm.certificates import can_separate, stalled_if
+from jaxsl.solvers.glm.lasso import LassoProblem
+from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.implicit import solve_differentiably
+
+# An effect that has no finite estimate is this large: exp(-40) is lost beside 1 even in float64.
+_ENDLESS = 40.0
+
+
+class Absorbed(NamedTuple):
+    """Each factor's effects, of weighted mean zero, and how many groups have no finite one."""
+
+    solution: Solution
+    effects: tuple[Array, ...]
+    n_set_aside: Array
+
+
+class Limits(NamedTuple):
+    """The rows that are kept, and for each level 0, or the effect that fits all its rows."""
+
+    is_kept: Array
+    effects: tuple[Array, ...]
+    has_changed: Array
+
+
+def require_absorbing(model: Model) -> None:
+    is_linear = isinstance(model, Linear) and type(model).fit is Linear.fit
+    if not is_linear or not model.loss.is_likelihood or model.task is Task.MULTICLASS:  # type: ignore[attr-defined]
+        raise TypeError(
+            "Factors after | are absorbed by least squares and the GLMs with one score a row. For "
+            "any other model, put them before the bar."
+        )
+    solver = model.solver  # type: ignore[attr-defined]
+    if solver is not None and (type(solver) is not Auto or solver.history):
+        raise TypeError("Absorbed factors need the default solver, without a history.")
+
+
+def fit_absorbed(model: Linear, data: Dataset, factors: Sequence[Factor]) -> Absorbed:
+    model = model.replace(fit_intercept=True)
+    problem = model.problem(data)
+    if problem.rows.score_shape:
+        raise ValueError("Absorbed factors take one response; vmap over the columns of y.")
+    factors = tuple(factor.finite() for factor in factors)
+    limits = endless_groups(problem, factors)
+    kept = jnp.where(limits.is_kept, problem.weights, 0)
+    share = kept.sum()
+
+    # The rows that are set aside have no loss, but they count in the mean.
+    n_own = problem.design.n_columns
+    n_effects = sum(factor.width for factor in factors)
+    joint = problem.replace(
+        design=_beside(problem.design.replace(intercept=False).dense(), factors),
+        weights=kept / share,
+        ridge=jnp.pad(problem.ridge / share, (0, n_effects)),
+    )
+    whole: Any = joint
+    if model.l1 is not None:
+        model = model.replace(l1=model.lasso(problem).l1[1:] / share)
+        whole = LassoProblem(joint, jnp.pad(model.l1, (1, n_effects)))  # type: ignore[arg-type]
+    x, info = solve_differentiably(_solve, model, whole, None)
+
+    own = x[:n_own]
+    effects = []
+    for factor, span, limit in zip(factors, joint.design.values.spans, limits.effects, strict=True):
+        weight = factor.totals(joint.weights[:, None])[1:, 0]
+        effect = x[1:][span, 0]
+        mean = inner(weight, effect)
+        own = own.at[0].add(mean)
+        effects.append(jnp.where(weight > 0, effect - mean, limit))
+    info = info.replace(objective=share * info.objective)
+    n_set_aside = sum(jnp.sum(limit != 0, dtype=jnp.int32) for limit in limits.effects)
+    return Absorbed(model.solution(problem, data, own, info), tuple(effects), n_set_aside)  # type: ignore[arg-type]
+
+
+def endless_groups(problem: LinearProblem, factors: Sequence[Factor]) -> Limits:
+    """Set aside each group whose rows all gain from one endless move, as zero counts do.
+
+    That can leave another factor's group with only such rows, so it goes on until none is left.
+    """
+    dtype = problem.design.dtype
+    is_live = problem.weights > 0
+    start = Limits(is_live, tuple(jnp.zeros(f.width, dtype) for f in factors), jnp.array(True))
+    if not can_separate(problem):
+        return start
+    signs = np.array([-1, 1], dtype)
+
+    def resists(sign: Array) -> Array:
+        margins = problem.rows.margins(jnp.full((len(is_live), 1), sign), problem.y)
+        return jnp.any(margins < 0, axis=1)  # type: ignore[operator]
+
+    resistance = lax.stop_gradient(jax.vmap(resists, out_axes=1)(signs))
+
+    def sweep(last: Limits) -> Limits:
+        is_kept = last.is_kept
+        effects = list(last.effects)
+        for place, factor in enumerate(factors):
+            is_held = factor.totals((resistance & is_kept[:, None]).astype(dtype))[1:] > 0
+            moves = jnp.where(is_held.any(axis=1), (~is_held).astype(dtype) @ signs, 0)
+            is_kept &= factor.times(moves[:, None])[:, 0] == 0
+            # A group that went earlier may share rows with these, and must outweigh them.
+            effects = [e + _ENDLESS * moves.any() * jnp.sign(e) for e in effects]
+            effects[place] += _ENDLESS * moves
+        return Limits(is_kept, tuple(effects), jnp.any(is_kept != last.is_kept))
+
+    return repeat_while(lambda last: last.has_changed, sweep, start)
+
+
+def _beside(columns: Array, factors: tuple[Factor, ...]) -> CodedDesign:
+    starts = np.cumsum([columns.shape[1], *(factor.width for factor in factors[:-1])])
+    matrix = CodedMatrix(columns, factors, tuple(starts.tolist()), is_redundant=True)
+    return CodedDesign(matrix, intercept=True)
+
+
+def _solve(model: Linear, whole: LinearProblem | LassoProblem, _: None) -> tuple[Array, Info]:
+    joint = whole.smooth if isinstance(whole, LassoProblem) else whole
+    matrix: Any = joint.design.values
+    n_slopes = matrix.filled.shape[1]
+    if type(joint.rows.loss) is Squared:
+        y = joint.y[:, None] - (0 if joint.offset is None else joint.offset)
+        both = jnp.hstack([matrix.filled, jnp.where(joint.weights[:, None] > 0, y, 0)])
+        parts = within(both, joint.weights, matrix.factors, n_slopes)
+        reduced = joint.replace(
+            design=Design(parts.residuals[:, :-1], intercept=True),
+            y=parts.residuals[:, -1],
+            offset=None,
+            ridge=joint.ridge[: 1 + n_slopes],
+        )
+        x, info = model.solve(reduced, None)
+        explained = jnp.vstack(parts.effects)
+        x = jnp.vstack([x, explained[:, -1:]])
+    else:
+        parts = within(matrix.filled, joint.weights, matrix.factors)
+        if isinstance(whole, LassoProblem):
+            model = model.replace(l1=whole.l1[1:])
+        x, info = model.solve(joint.replace(design=_beside(parts.residuals, matrix.factors)), None)
+        explained = jnp.vstack(parts.effects)
+    x = x.at[1 + n_slopes :].add(-explained[:, :n_slopes] @ x[1 : 1 + n_slopes])
+    return x, stalled_if(~parts.has_converged, info)
