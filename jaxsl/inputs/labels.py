@@ -57,6 +57,13 @@ def group_numbers(name: str, groups: Any) -> np.ndarray:
     labels, missing = plain_labels(name, array)
     if missing.any():
         raise ValueError(f"{name} is missing in row {missing.argmax()}.")
+    if (
+        labels.dtype.kind in "iu"
+        and len(labels)
+        and 0 <= labels.min() <= labels.max() < 4 * len(labels)
+    ):
+        # Counting takes a tenth of the time that sorting does.
+        return (np.cumsum(np.bincount(labels.astype(int)) > 0, dtype=np.int32) - 1)[labels]
     return np.unique(labels, return_inverse=True)[1].astype(np.int32)
 
 

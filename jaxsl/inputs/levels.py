@@ -46,11 +46,13 @@ class UnseenLevelError(ValueError):
 
 def spelling(value: Any) -> str:
     """The level that a value stands for. It is empty for a blank, which is a missing value."""
-    if type(value) is int:
-        return str(value)
     if isinstance(value, float | np.floating) and float(value).is_integer():
         value = int(value)  # A gap turns pandas' whole numbers into floats.
     return unicodedata.normalize("NFC", str(value)).strip()
+
+
+def _spellings(values: list[Any]) -> list[str]:
+    return list(map(str if set(map(type, values)) == {int} else spelling, values))
 
 
 def folded(text: str) -> str:
@@ -66,8 +68,10 @@ def find_levels(column: Column, coded: Coded, live: np.ndarray | None) -> tuple[
     occurring = np.flatnonzero(counts).tolist()
     _require_few(column, coded, len(occurring), MAX_CATEGORIES, "Merge the rare ones")
     found: dict[str, int] = {}
-    for code in occurring:
-        if level := spelling(coded.values[code]):
+    for code, level in zip(
+        occurring, _spellings([coded.values[c] for c in occurring]), strict=True
+    ):
+        if level:
             found.setdefault(level, code)
     if coded.is_declared:
         return tuple(found)
@@ -103,9 +107,13 @@ def level_positions(
     column: Column, coded: Coded, levels: tuple[str, ...], required: np.ndarray
 ) -> np.ndarray:
     """Each row's position in `levels`; -1 if it is missing, or unseen in a row not `required`."""
-    known = {level: at for at, level in enumerate(levels)} | {"": -1}
     unseen = -2
-    table = np.array([known.get(spelling(value), unseen) for value in coded.values], np.int32)
+    spellings = _spellings(coded.values)
+    if tuple(spellings) == levels:
+        table = np.arange(len(levels), dtype=np.int32)
+    else:
+        known = {level: at for at, level in enumerate(levels)} | {"": -1}
+        table = np.array([known.get(level, unseen) for level in spellings], np.int32)
     positions = coded.spread(table, np.int32(-1))
     if (bad := (positions == unseen) & required).any():
         row = int(bad.argmax())

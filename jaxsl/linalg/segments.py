@@ -14,7 +14,7 @@ from jaxsl.runtime.shards import sum_shards
 # A sum of this many equal terms is right to about two roundings in a million.
 _RUN = 128
 # A table of partial sums has a cell for about this many rows, and at most this many for a level.
-_ROWS_PER_CELL = 16
+_ROWS_PER_CELL = 128
 _MAX_LANES = 1024
 # 2**32 over the golden ratio. Its multiples spread evenly, and echo no period in the rows.
 _GOLDEN_STEP = np.uint32(0x9E3779B9)

@@ -346,6 +346,8 @@ class NewtonPass(Stage):
         n_bases, is_rough: how often the basis has been renewed, and whether the step predates that.
         idle: how many steps in a row have gained nothing but rounding.
         has_far_rows: whether the sample has rows so far out that they could hide a direction.
+        has_receded: whether the step before this one seemed endless too. One that is found
+            roughly can seem so on collinear columns.
     """
 
     reference: Reference
@@ -361,6 +363,7 @@ class NewtonPass(Stage):
     n_bases: int = 0
     is_rough: bool = False
     has_far_rows: bool = False
+    has_receded: bool = False
 
     @classmethod
     def towards(
@@ -452,7 +455,8 @@ class NewtonPass(Stage):
         change = min(last_change, float(report.bound) if can_look_ahead else np.inf)
         rounding = -1 if is_outgrown or self.is_rough else report.rounding
         figures = report.values[0], report.decrement, rounding, min(change, step.change), change
-        status, progress = self._verdict(step, figures, length=1)
+        peaks = step.peaks._replace(rises=step.peaks.rises & self.has_receded)
+        status, progress = self._verdict(step._replace(peaks=peaks), figures, length=1)
         status = self._unless_hidden(status, report)
 
         n_iter = self.n_iter + 1
@@ -475,6 +479,7 @@ class NewtonPass(Stage):
             n_iter=n_iter,
             idle=int(progress.idle),
             is_rough=False,
+            has_receded=bool(step.peaks.rises & ~step.peaks.falls),
         )
         return moved._rebased(np.asarray(report.hessian)) if is_outgrown else moved
 

@@ -18,12 +18,14 @@ from jaxsl.runtime.fallback import fallbacks_are_left_out
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Run
 from jaxsl.solvers.glm.problem import LinearProblem, with_offset
-from jaxsl.solvers.glm.rows import SCORE_ROUNDINGS, weighted
+from jaxsl.solvers.glm.rows import SCORE_ROUNDINGS, Terms, weighted
 
 # A row's slope may miss the quadratic model's by this share of a typical slope, and by this share
 # of the change that the model expects.
 _SLOPE_MISS = 0.01
 _CHANGE_MISS = 0.1
+# Well above what the last step of a run that has converged can leave.
+_IMBALANCE = 0.05
 # About how near an edge of the curvature Newton's method leaves a row that belongs on it.
 _EDGE_ROUNDINGS = 16
 
@@ -145,6 +147,20 @@ def is_lost_in_rounding(problem: LinearProblem, x: Array) -> Array:
     doubts = safe_divide(epsilon(x) * slopes, curvatures + problem.ridge[:, None])
     reach = problem.design.largest_entries(problem.weights)[:, None]
     return jnp.any(doubts * reach > problem.evaluate(x).sizes.score_unit + reach * jnp.abs(x))
+
+
+def is_unbalanced(problem: LinearProblem, x: Array) -> Array:
+    """Whether some column's gradient is large beside the terms that it sums.
+
+    The curvature of a far row can make Newton's step short, however hard the other rows pull.
+    """
+
+    def magnitudes(block: Design, terms: Terms) -> list[Array]:
+        return [block.absolute_moment(jnp.abs(part), 1) for part in (terms.slope, terms.diagonal)]
+
+    point, sizes, (slopes, curvatures), _ = problem.evaluate(x, magnitudes)
+    terms = slopes + curvatures * sizes.score_unit + jnp.abs(problem.ridge[:, None] * x)
+    return jnp.any(jnp.abs(point.gradient) > _IMBALANCE * terms)
 
 
 def hides_a_direction(problem: LinearProblem, rank: Array) -> Array:

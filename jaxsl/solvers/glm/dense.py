@@ -20,7 +20,7 @@ from jaxsl.runtime.batching import repeat_while, select
 from jaxsl.runtime.fallback import with_fallbacks
 from jaxsl.runtime.precision import epsilon, inner, safe_divide, tiny
 from jaxsl.solvers.base import Run
-from jaxsl.solvers.glm.certificates import is_lost_in_rounding, with_separation
+from jaxsl.solvers.glm.certificates import is_lost_in_rounding, is_unbalanced, with_separation
 from jaxsl.solvers.glm.newton import SHRINK, Evidence, Method, Progress, Ray, Step, drive
 from jaxsl.solvers.glm.problem import LinearProblem
 from jaxsl.solvers.glm.rows import RowLoss
@@ -168,9 +168,9 @@ def _in_bases(
         curvatures=lambda: end.weight,
         suspected=is_suspect,
     )
-    if not problem.rows.loss.is_likelihood:
-        has_converged = end.run.status == Status.CONVERGED.value
-        is_hidden |= has_converged & is_lost_in_rounding(problem, end.run.x)
+    is_short_of_minimum = is_unbalanced if problem.rows.loss.is_likelihood else is_lost_in_rounding
+    has_converged = end.run.status == Status.CONVERGED.value
+    is_hidden |= has_converged & is_short_of_minimum(problem, end.run.x)
     status = first_status((is_hidden, Status.STALLED), otherwise=end.run.status)
     return with_separation(problem, end.run.replace(status=status)), end.basis.rank
 
