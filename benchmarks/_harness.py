@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import psutil
 
-from jaxsl.runtime.compiling import forget_programs
+from jaxsl.runtime.compiling import CALLS_UNTIL_OPTIMISED, forget_programs
 
 _REPEATS = 25
 _SECONDS_FOR_REPEATS = 3

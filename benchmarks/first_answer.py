@@ -23,7 +23,10 @@ def table(n_rows, n_columns):
     return noise, score + rng.normal(size=n_rows), score > rng.logistic(size=n_rows)
 """
 _OURS = "import jax, jaxsl as sl\n"
-_LINEAR = "from sklearn.linear_model import *\nfrom sklearn.model_selection import *\n"
+_LINEAR = (
+    "from sklearn.linear_model import LassoCV, LogisticRegression, LogisticRegressionCV\n"
+    "from sklearn.model_selection import KFold, cross_val_score\n"
+)
 _STATSMODELS = "from statsmodels.api import OLS, Logit, add_constant\n"
 
 

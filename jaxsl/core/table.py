@@ -31,7 +31,7 @@ class Table(Pytree):
         """From the matrix that `written_out` gives, which may be traced."""
         if X.ndim != 2 or X.shape[1] != count_features(schema):
             raise ValueError(
-                f"This model has a formula, so X must be a data frame or a dict with the columns "
+                f"X must be a data frame or a dict with the columns "
                 f"{[source.name for source in schema]}, not an array of shape {X.shape}."
             )
         numeric = []

@@ -257,9 +257,9 @@ class _Coding(NamedTuple):
     def sides(self) -> Iterator[list[_Side]]:
         """R's rule: a factor drops its first level if an earlier term holds the rest of this one.
 
-        Without an intercept, the first factor keeps all its levels.
+        Without an intercept, the first factor that stands alone keeps all its levels.
         """
-        earlier: list[set[Variable]] = [set()]
+        earlier: list[set[Variable]] = []
         has_constant = self.terms.has_intercept
         for product in self.terms.products:
             sides = []
@@ -269,9 +269,9 @@ class _Coding(NamedTuple):
                     sides.append(_Side(variable, size, None))
                     continue
                 rest = set(product) - {variable}
-                is_covered = has_constant and any(rest <= term for term in earlier)
+                is_covered = any(rest <= term for term in earlier) if rest else has_constant
                 sides.append(_Side(variable, count, int(is_covered)))
-                has_constant = True
+                has_constant |= not rest
             earlier.append(set(product))
             yield sides
 
@@ -314,12 +314,12 @@ def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
     names = [name for name, count in X.sources if count is not None]
     factors = dict(zip(names, X.values.factors, strict=True))
     codes = jnp.ones(X.shape[0], jnp.int32)
-    is_on = True
-    is_gap = False
+    is_on = jnp.array(True)
+    is_gap = jnp.array(False)
     width = 1
     for side in sides:
         factor = factors[side.variable.expression.value]
-        position = factor.codes - side.first_level
+        position = factor.codes - (side.size - side.width)
         codes += width * position
         is_on &= position >= 0
         is_gap |= factor.is_gap

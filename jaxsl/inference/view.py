@@ -117,7 +117,8 @@ def view_of(result: Fit, data: Dataset) -> View:
         model = model.replace(fit_intercept=True) if factors else model
         view = _linear_view(model, params, result._state, data)
         if factors and view.response is not None:
-            explained = data.offset - (0 if given.offset is None else given.offset)  # type: ignore[operator]
+            explained: Any = data.offset
+            explained = explained if given.offset is None else explained - given.offset
             view = view.replace(response=view.response + explained[:, None])
         view = view.replace(factors=tuple(factors))
     else:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.model import Task
+from jaxsl.core.model import Model, Task
 from jaxsl.core.schema import Schema
+from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import as_array
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.headers import as_frame
@@ -19,7 +20,7 @@ _BY_ROW = ("X", "y", "sample_weight", "offset")
 
 
 def read_batch(
-    arguments: dict[str, Any], axes: Mapping[str, Any], task: Task
+    arguments: dict[str, Any], axes: Mapping[str, Any], model: Model
 ) -> tuple[dict[str, Any], Schema | None]:
     """The arguments that `axes` names, batch axis first, and the encoding of a list of frames."""
     _require_aligned_entries(arguments, axes)
@@ -28,9 +29,10 @@ def read_batch(
     tables = given.get("X")
     if isinstance(tables, list | tuple) and tables and as_frame("X", tables[0]) is not None:
         weight = None if "sample_weight" in axes else arguments["sample_weight"]
-        schema = read_table(tables[0], None, weight)[1]
-        given["X"] = [read_table(table, schema, weight)[0] for table in tables]
-    batch = {name: _batch_first(name, value, axes[name], task) for name, value in given.items()}
+        reader = model if model.formula else None
+        schema = read_table(tables[0], None, weight, reader)[1]
+        given["X"] = [read_table(table, schema, weight, reader)[0] for table in tables]
+    batch = {name: _batch_first(name, given[name], axes[name], model.task) for name in given}
     return batch, schema
 
 
@@ -53,6 +55,10 @@ def _batch_first(name: str, value: Any, axis: int, task: Task) -> Any:
 
     if name == "init":
         return jax.tree.map(move, value)
+    if isinstance(value, list) and value and isinstance(value[0], Table):
+        if len(lengths := set(map(len, value))) > 1:
+            raise ValueError(f"The frames must have one number of rows, not {sorted(lengths)}.")
+        return jax.tree.map(lambda *columns: np.stack(columns), *value)
     if not columns_in(name, value):
         return move(as_array(name, value))
     read = read_labels if name == "y" and task is not Task.REGRESSION else read_numbers

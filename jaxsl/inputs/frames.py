@@ -10,7 +10,7 @@ import numpy as np
 from jaxsl.core.model import Model
 from jaxsl.core.schema import Request, Schema, Source, feature_names
 from jaxsl.core.table import Table
-from jaxsl.inputs.arrays import AnyArray, refuse_formula
+from jaxsl.inputs.arrays import AnyArray, refuse_formula, require_dense
 from jaxsl.inputs.headers import (
     as_frame,
     columns_of,
@@ -48,11 +48,22 @@ def read_table(
     return table if stays_coded else table.written_out(), table.schema
 
 
-def read_new_rows(X: Any, schema: Schema | None, model: Model) -> Any:
+def read_new_rows(X: Any, schema: Schema | None, model: Model | None = None) -> Any:
     """X encoded as a fit's rows were. A fit to an array takes a frame's numbers by position."""
     if schema is None and (frame := as_frame("X", X)) is not None:
         schema = tuple(Source(str(name)) for name in frame.columns)
     return read_table(X, schema, None, model)[0]
+
+
+def as_table(X: Any, schema: Schema | None, sample_weight: Any = None) -> Table:
+    """A fit's rows by column. Those of a fit to an array are named x0, x1 and so on."""
+    if schema is not None:
+        rows = _read(X, schema, sample_weight, None)
+        return rows if isinstance(rows, Table) else Table.of_encoded(rows, schema)
+    require_dense("This", X)
+    numbers = read_new_rows(X, None)
+    numbers = numbers.astype(np.result_type(numbers.dtype, np.float32))
+    return Table(numbers, (), tuple(Source(f"x{j}") for j in range(numbers.shape[1])))
 
 
 def _read(X: Any, schema: Schema | None, sample_weight: Any, formula: Any) -> Table | AnyArray:
@@ -90,7 +101,7 @@ def _read(X: Any, schema: Schema | None, sample_weight: Any, formula: Any) -> Ta
 def _from_dict(X: Mapping[str, Any], schema: Schema) -> Table:
     """New rows as a vector for each column, whose numbers may be traced."""
     given = select(dict(X), [source.name for source in schema])
-    vectors = []
+    vectors: list[Any] = []
     for name, levels in schema:
         title = f"X's column {brief(name)}"
         vector: Any = (read_numbers if levels is None else read_labels)(title, given[name])
@@ -98,9 +109,8 @@ def _from_dict(X: Mapping[str, Any], schema: Schema) -> Table:
             raise ValueError(f"{title} must have one entry for each row, not shape {vector.shape}.")
         if levels is not None:
             required = np.ones(len(vector), bool)
-            vector = level_positions(
-                Column(title, None), of_objects(vector.tolist()), levels, required
-            )  # type: ignore[arg-type]
+            column = Column(title, None)  # type: ignore[arg-type]
+            vector = level_positions(column, of_objects(vector.tolist()), levels, required)
         vectors.append(vector)
     return _table(schema, vectors, len(vectors[0]))
 
@@ -140,11 +150,13 @@ def _sources(
         if (name, has_levels) in sources:
             continue
         if has_levels:
-            references = {each.reference for each in requests if each.name == name} - {None}
+            references = {
+                each.reference for each in requests if each.name == name and each.reference
+            }
             coded = declared(own) if name in as_levels else own
             levels = with_reference(
                 columns[name], find_levels(columns[name], coded, live), references
-            )  # type: ignore[arg-type]
+            )
             sources[name, True] = Source(name, levels)
         else:
             if not isinstance(own, Coded) and own.dtype.kind in "iu":

@@ -99,7 +99,7 @@ class CodedMatrix(PartlyFilled):
     is_redundant: bool = static(default=False)
 
     @property
-    def n_columns(self) -> int:  # type: ignore[override]
+    def n_columns(self) -> int:
         return self.filled.shape[-1] + sum(factor.width for factor in self.factors)
 
     @property
@@ -113,7 +113,7 @@ class CodedMatrix(PartlyFilled):
         return [slice(start, start + factor.width) for start, factor in pairs]
 
     @property
-    def filled_columns(self) -> np.ndarray:  # type: ignore[override]
+    def filled_columns(self) -> np.ndarray:
         is_filled = np.ones(self.n_columns, bool)
         for span in self.spans:
             is_filled[span] = False

@@ -18,7 +18,7 @@ _LOST_DIGITS = 0.4
 class CodedDesign(SparseDesign):
     """`scan` visits the whole matrix at once, with a basis too, unless it is `in_blocks`."""
 
-    values: CodedMatrix  # type: ignore[assignment]
+    values: CodedMatrix
 
     @property
     def is_read_whole(self) -> bool:

@@ -74,8 +74,9 @@ def fit_absorbed(model: Linear, data: Dataset, factors: Sequence[Factor]) -> Abs
     # The rows that are set aside have no loss, but they count in the mean.
     n_own = problem.design.n_columns
     n_effects = sum(factor.width for factor in factors)
+    design = _beside(problem.design.replace(intercept=False).dense(), factors)
     joint = problem.replace(
-        design=_beside(problem.design.replace(intercept=False).dense(), factors),
+        design=design,
         weights=kept / share,
         ridge=jnp.pad(problem.ridge / share, (0, n_effects)),
     )
@@ -87,7 +88,7 @@ def fit_absorbed(model: Linear, data: Dataset, factors: Sequence[Factor]) -> Abs
 
     own = x[:n_own]
     effects = []
-    for factor, span, limit in zip(factors, joint.design.values.spans, limits.effects, strict=True):
+    for factor, span, limit in zip(factors, design.values.spans, limits.effects, strict=True):
         weight = factor.totals(joint.weights[:, None])[1:, 0]
         effect = x[1:][span, 0]
         mean = inner(weight, effect)
@@ -108,7 +109,7 @@ def endless_groups(problem: LinearProblem, factors: Sequence[Factor]) -> Limits:
     start = Limits(is_live, tuple(jnp.zeros(f.width, dtype) for f in factors), jnp.array(True))
     if not can_separate(problem):
         return start
-    signs = np.array([-1, 1], dtype)
+    signs = jnp.array([-1, 1], dtype)
 
     def resists(sign: Array) -> Array:
         margins = problem.rows.margins(jnp.full((len(is_live), 1), sign), problem.y)

@@ -8,6 +8,7 @@ with needing("jaxsl.plot", "matplotlib", '"jaxsl[plot]"'):
 from jaxsl.plot.classifiers import calibration, confusion_matrix, roc
 from jaxsl.plot.curves import fitted_curve, residuals
 from jaxsl.plot.descent import convergence, solver_steps
+from jaxsl.plot.effects import terms
 from jaxsl.plot.estimates import coefficients, penalty_path
 from jaxsl.plot.regions import decision_regions
 from jaxsl.plot.searches import cv_curve
@@ -24,4 +25,5 @@ __all__ = [
     "residuals",
     "roc",
     "solver_steps",
+    "terms",
 ]

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxsl.core.model import Model
+from jaxsl.core.schema import Schema, Source, Term
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.local import LocalRegression
@@ -79,6 +80,25 @@ def feature_names(model: Model, inputs: Names | None, count: int) -> Names:
     if inputs and isinstance(model, PolynomialRegression):
         return (inputs[0], *(f"{inputs[0]}^{power}" for power in range(2, count + 1)))[:count]
     return inputs or tuple(f"feature{j}" for j in range(count))
+
+
+def column_terms(
+    model: Model, schema: Schema | None, inputs: Names, count: int
+) -> tuple[Term, ...]:
+    """The `count` columns that the model works on, with those of a factor or a spline together."""
+    schema = schema or tuple(map(Source, inputs))
+    terms: Any = tuple(Term(source.name, source.width, (source.name,)) for source in schema)
+    terms = model.formula.feature_terms(schema) if model.formula else terms
+    inner = model
+    while isinstance(inner, Pipeline):
+        for step in inner.transforms:
+            terms = terms and step.terms(terms)
+        inner = inner.model
+    if terms and isinstance(inner, PolynomialRegression):
+        return (terms[0]._replace(width=count),)
+    if terms is None:
+        return tuple(Term(name, 1, ()) for name in feature_names(model, inputs, count))
+    return tuple(term for term in terms if term.width)
 
 
 @terms_of.register

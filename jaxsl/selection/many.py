@@ -57,7 +57,7 @@ def fit_many(
         raise ValueError(f"in_axes names {absent[0]!r}, which is not one of the arguments passed.")
 
     stack = _stack_models(model, axes.pop("model")) if "model" in axes else Stack(model, {})
-    batch, schema = read_batch(arguments, axes, stack.first.task)
+    batch, schema = read_batch(arguments, axes, stack.first)
     sizes = {len(leaf) for leaf in jax.tree.leaves((batch, stack.varying))}
     sizes |= {len(model)} if isinstance(model, list | tuple) else set()
     if len(sizes) != 1 or 0 in sizes:

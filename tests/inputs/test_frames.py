@@ -156,7 +156,7 @@ def test_the_limit_on_levels_is_the_stated_one():
     assert len(encoded(pd.DataFrame({"s": 2 * names[:MAX_TEXT_LEVELS]}))) == 199
     with pytest.raises(ValueError, match="'s' has 201 different values, and the limit is 200"):
         read_table(pd.DataFrame({"s": 2 * names[: MAX_TEXT_LEVELS + 1]}))
-    with pytest.raises(ValueError, match="5,001 different values, and the limit is 5,000"):
+    with pytest.raises(ValueError, match=r"1,000,001 different values, .* is 1,000,000"):
         read_table(pd.DataFrame({"s": pd.Categorical(names)}))
 
 

@@ -149,6 +149,15 @@ SPECIMENS = {
         THREE,
     ),
     "pipeline": piped(features.Standardize(), features.Polynomial(2), features.RBF(centers=4)),
+    "spline": piped(features.Spline(df=3)),
+    "formula": of(
+        sl.Pipeline(
+            [features.Formula("spline(log(dose), 2) + poly(dose, 2) | site")],
+            sl.Linear(losses.Poisson(), l2=0.1),
+        ),
+        COUNTS,
+        FRAME,
+    ),
     "kernels": piped(features.Nystroem(4), features.RandomFourier(6)),
 }
 
