@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from jaxsl.runtime.compiling import forget_programs
+
 # Nearly all of a run is compilation, so XLA spends no effort on fast code, unless XLA_FLAGS is set.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
 if jax.__version_info__ <= (0, 10, 2):
@@ -55,3 +57,11 @@ def float64():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Each one holds memory maps, and a whole run would pass the kernel's limit."""
+    yield
+    forget_programs()
+    jax.clear_caches()

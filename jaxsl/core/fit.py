@@ -104,17 +104,20 @@ class Fit(Tabular):
         vars(twin).update(vars(self))
         return twin
 
+    def _inputs(self) -> tuple[str, ...]:
+        """`feature_names`, or x0, x1 and so on."""
+        n_inputs = math.prod(self._origin.shape[self.info.status.ndim :])
+        names = self.feature_names
+        return tuple(f"x{j}" for j in range(n_inputs)) if names is None else names
+
     def _report(self) -> Any:
         # It knows every model, and a first fit should not wait for them all to be imported.
         from jaxsl.reports.fits import FitReport, class_names
 
-        n_inputs = math.prod(self._origin.shape[self.info.status.ndim :])
-        inputs = self.feature_names
-        inputs = tuple(f"x{j}" for j in range(n_inputs)) if inputs is None else inputs
         given = {"weights": self._used_weights, "an offset": self._used_offset}
         extras = tuple(name for name, is_used in given.items() if is_used)
         classes = class_names(self._labels)
-        return FitReport(self.model, self.params, self.info, inputs, classes, extras)
+        return FitReport(self.model, self.params, self.info, self._inputs(), classes, extras)
 
     def _table(self) -> Printable:
         return self._report().table()

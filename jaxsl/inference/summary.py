@@ -168,9 +168,7 @@ def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
     has_intercept &= "set_aside" not in figures
     is_likelihood = not isinstance(model, Linear) or model.loss.is_likelihood
     kind = method.information if is_likelihood else "observed"
-    slopes = feature_names(
-        result.model, result._report().inputs, len(figures["coef"]) - has_intercept
-    )
+    slopes = feature_names(result.model, result._inputs(), len(figures["coef"]) - has_intercept)
     return Summary(
         **figures,
         names=("intercept", *slopes) if has_intercept else slopes,

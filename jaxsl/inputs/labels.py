@@ -44,7 +44,7 @@ def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | No
     present = index if live is None else index[live]
     present = present[present >= 0] if present.min(initial=0) < 0 else present
     if len(present) and present.min() == present.max():
-        where = "" if live is None else " on the rows of positive weight"
+        where = "" if live is None else " on the rows of positive sample_weight"
         only = np.asarray(labels.values).tolist()[present[0]]
         raise ValueError(f"y has only one class{where}, {only!r}; a classifier needs two or more.")
 

@@ -18,6 +18,8 @@ def spread_rows(weights: Array, count: int) -> Array:
 
     Slices cover sorted rows evenly, and the place in each moves so as not to echo periodic rows.
     """
+    # Even weights are a constant, whose running sum XLA would take seconds to fold.
+    weights = lax.optimization_barrier(lax.stop_gradient(weights))
     slices = np.arange(count)
     places = ((slices + (0.5 + slices * _GOLDEN_RATIO) % 1) / count).astype(weights.dtype)
     method = "compare_all" if count * len(weights) < 2**14 else "scan"

@@ -61,7 +61,7 @@ def fitted_curve(
     if interval is not None:
         ends = [_by_curve(result, end) for end in (interval.lower, interval.upper)]
         _fill(ax, lines, ends, caption(label, f"{100 * level:g}% {band} band"))
-    ax.set(xlabel=literal(result._report().inputs[0]), ylabel=literal(_response_name(y, classes)))
+    ax.set(xlabel=literal(result._inputs()[0]), ylabel=literal(_response_name(y, classes)))
     return with_legend(ax)
 
 

@@ -74,9 +74,7 @@ def terms(
     require_one("terms", result)
     if not isinstance(innermost(result.model), Linear) or np.ndim(result.params.coef) != 1:
         raise TypeError("terms needs a Linear model with one score a row; try fitted_curve.")
-    every = column_terms(
-        result.model, result._schema, result._report().inputs, len(result.params.coef)
-    )
+    every = column_terms(result.model, result._schema, result._inputs(), len(result.params.coef))
     chosen = _chosen(every, terms)
     table = as_table(X, result._schema, sample_weight)
     weight = read_weight(sample_weight, len(table), np.dtype(float))

@@ -160,3 +160,10 @@ def test_tables_say_what_changes_their_meaning(rng):
     assert len(str(interval).splitlines()) < 10
     frame = interval.to_frame().set_index("term")
     assert frame.loc["dose", "upper"] == interval.upper.coef[1]
+
+
+def test_a_summary_is_traced_with_its_labels(rng):
+    X, y = rng.normal(size=(50, 2)), rng.integers(2, size=50)
+    result = sl.fit(sl.LogisticRegression(), X, y)
+    errors = jax.jit(lambda result: sl.inference.summary(result, X, y).se)(result)
+    assert_close(errors, sl.inference.summary(result, X, y).se)

@@ -5,9 +5,11 @@ import pandas as pd
 import pytest
 
 import jaxsl as sl
+from jaxsl.core.table import Table
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.training import prepare_inputs
 from jaxsl.linalg import coded
+from jaxsl.scale.stream.batches import BatchReader
 from jaxsl.solvers import auto
 from tests.support import assert_close
 
@@ -109,3 +111,15 @@ def test_text_that_repeats_is_a_factor(pattern):
 def test_round_amounts_as_text_are_still_refused():
     with pytest.raises(TypeError, match="text where numbers belong"):
         read_table(pd.DataFrame({"pay": ["25000", "31000"] * 9}))
+
+
+def test_a_stream_writes_out_a_block_at_a_time_with_the_same_checksum(monkeypatch):
+    model = sl.LinearRegression()
+    written_out = BatchReader(model, None).read((FRAME, SCORE))
+    monkeypatch.setattr(coded, "_FEW_ENTRIES", 0)
+    batch = BatchReader(model, None).read((FRAME, SCORE))
+    assert isinstance(batch.X, Table)
+    assert batch.checksum == written_out.checksum
+    batches = [(FRAME[rows], SCORE[rows]) for rows in (slice(300), slice(300, N))]
+    streamed = sl.scale.fit_stream(model, lambda: iter(batches), progress=False)
+    assert_close(sl.predict(streamed, FRAME), sl.predict(sl.fit(model, DENSE, SCORE), DENSE))

@@ -33,8 +33,8 @@ def test_a_narrow_fit_is_the_dense_one_and_either_scores_both_kinds():
 
     with pytest.raises(TypeError, match="Inference needs dense input"):
         sl.inference.summary(results[1], X, Y)
-    with pytest.raises(TypeError, match="needs dense input"):
-        sl.selection.leave_one_out(results[1].model, X, Y, metric=sl.metrics.mean_squared_error)
+    ridge, error = sl.LinearRegression(l2=0.1), sl.metrics.mean_squared_error
+    assert_close(*(sl.selection.leave_one_out(ridge, a, Y, metric=error).score for a in (X, DENSE)))
 
 
 def test_a_stack_of_matrices_passes_through_jit_and_vmap():

@@ -260,7 +260,7 @@ def test_mistakes_are_named():
         selection.tune(sl.LinearRegression(), X, Y, splits, over="l2")
 
 
-def test_folds_that_need_the_remedies_get_them(rng):
+def test_folds_that_need_the_fallbacks_get_them(rng):
     X, y = rng.normal(size=(40, 2)), np.arange(40) % 2
     splits, model = selection.kfold(40, 2), sl.LogisticRegression()
     plain, collinear = (

@@ -14,6 +14,7 @@ from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE
 from jaxsl.core.schema import Schema, feature_names
+from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import as_numbers, is_sparse, working_dtype
 from jaxsl.inputs.columns import as_columns, refuse_row
 from jaxsl.inputs.frames import read_table, with_declared_levels
@@ -33,11 +34,12 @@ class Batch(NamedTuple):
     """The rows of positive weight, of which there may be none.
 
     Attributes:
+        X: an array, or a `Table` whose indicators are written out a block at a time.
         y: the responses, or positions in this batch's own `classes`.
         header: the column names, and whatever else the numbers do not show.
     """
 
-    X: np.ndarray
+    X: Any
     y: np.ndarray
     offset: np.ndarray | None = None
     weight: np.ndarray | None = None
@@ -50,7 +52,10 @@ class Batch(NamedTuple):
         for array in self[:-1]:
             checksum = zlib.crc32(repr(None if array is None else array.shape).encode(), checksum)
             if array is not None:
-                checksum = zlib.crc32(np.ravel(array).view(np.uint8).data, checksum)
+                size = rows_that_fit(array.shape[1]) if isinstance(array, Table) else len(array) + 1
+                for start in range(0, len(array), size):
+                    block = _written_out(array, slice(start, start + size))
+                    checksum = zlib.crc32(np.ravel(block).view(np.uint8).data, checksum)
         return checksum
 
 
@@ -87,13 +92,14 @@ class BatchReader:
             within(FINITE, "offset", offset, dtype, live)
         rows = slice(None) if live.all() else live
         offset, weight = (None if part is None else part[rows] for part in (offset, weight))
-        return Batch(X[rows], y[rows], offset, weight, classes, repr((names, X.dtype.name)))
+        X = X.take(rows) if isinstance(X, Table) else X[rows]
+        return Batch(X, y[rows], offset, weight, classes, repr((names, X.dtype.name)))
 
-    def _read_table(self, given: Any, weight: Any) -> np.ndarray:
-        if self.schema is None and (found := read_table(given, None, weight)[1]) is not None:
+    def _read_table(self, given: Any, weight: Any) -> Any:
+        if self.schema is None and (found := read_table(given, None, weight, self.model)[1]):
             self.schema = with_declared_levels(given, found)
         try:
-            X, schema = read_table(given, self.schema, weight)
+            X, schema = read_table(given, self.schema, weight, self.model)
         except UnseenLevelError as error:
             raise ValueError(
                 f"{error} The first batch fixes a stream's levels, unless the column's categorical "
@@ -103,7 +109,7 @@ class BatchReader:
             raise ValueError(
                 f"X has {len(given.columns)} columns, but earlier batches have {len(schema)}."
             )
-        return np.asarray(self.model.arrange(X))
+        return X if isinstance(X, Table) else np.asarray(self.model.arrange(X))
 
     def _read_y(
         self, y: Any, classes: Any, live: np.ndarray, dtype: np.dtype
@@ -136,7 +142,14 @@ def _arguments(item: Any) -> tuple[Any, ...]:
     return tuple(item.get(name) for name in _ARGUMENTS)
 
 
-def _require_finite(X: np.ndarray, live: np.ndarray, names: Any) -> None:
+def _written_out(part: Any, rows: slice) -> np.ndarray:
+    return part.take(rows).written_out() if isinstance(part, Table) else part[rows]
+
+
+def _require_finite(X: Any, live: np.ndarray, names: Any) -> None:
+    if isinstance(X, Table):
+        names = tuple(source.name for source in X.schema if source.levels is None)
+        X = X.numbers
     dtype = working_dtype(X)
     largest = float(np.finfo(dtype).max)
     if not X.size or -largest <= float(X.min()) <= float(X.max()) <= largest:
@@ -241,7 +254,7 @@ class Layout:
         parts.weight[:] = 1
         for part, given in zip(parts, batch, strict=False):
             if part is not None and given is not None:
-                part[:] = given[rows]
+                part[:] = _written_out(given, rows)
 
     def _require_same_shapes(self, batch: Batch) -> None:
         n_columns, y_shape, offset_shape = _shapes(batch)

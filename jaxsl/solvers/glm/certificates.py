@@ -159,8 +159,10 @@ def is_unbalanced(problem: LinearProblem, x: Array) -> Array:
         return [block.absolute_moment(jnp.abs(part), 1) for part in (terms.slope, terms.diagonal)]
 
     point, sizes, (slopes, curvatures), _ = problem.evaluate(x, magnitudes)
-    terms = slopes + curvatures * sizes.score_unit + jnp.abs(problem.ridge[:, None] * x)
-    return jnp.any(jnp.abs(point.gradient) > _IMBALANCE * terms)
+    terms = slopes + curvatures * sizes.score_unit
+    allowed = _IMBALANCE * (terms + jnp.abs(problem.ridge[:, None] * x))
+    # A column of zeros has only the rounding of its coefficient to show.
+    return jnp.any((terms > 0) & (jnp.abs(point.gradient) > allowed))
 
 
 def hides_a_direction(problem: LinearProblem, rank: Array) -> Array:
