@@ -123,9 +123,12 @@ class Design(Pytree):
         """Each column's largest magnitude on the rows of positive weight."""
 
         def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
-            return jnp.where(weight[:, None] > 0, jnp.abs(block.dense()), 0).max(axis=0), ()
+            entries = block._centred() if self.basis is None else block.dense()
+            return jnp.where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
 
-        return self.scan(visit, weight, combine=jnp.maximum)[0]
+        # Longer blocks, and no column of ones written out, halve the time.
+        largest = self.for_gram().scan(visit, weight, combine=jnp.maximum)[0]
+        return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
 
     def gram(self, weight: Float[Array, "rows"]) -> Float[Array, "columns columns"]:
         """`X' diag(weight) X`."""

@@ -85,8 +85,9 @@ class Preconditioner(NamedTuple):
     Attributes:
         prior: what was added to each column's ridge.
         factors: one for all the parameters, one for each output, or None for the diagonal alone.
+        unit: a change in score that matters.
         reach: for each parameter, the size of its column on the rows that inform it, relative to
-            a change in score that matters.
+            `unit`.
         evidence: how many rows, in effect, inform the parameter that has the fewest.
     """
 
@@ -94,6 +95,7 @@ class Preconditioner(NamedTuple):
     prior: Array
     diagonal: Array
     factors: InverseRoot | None
+    unit: Array
     reach: Array
     evidence: Array
 
@@ -158,7 +160,7 @@ def sampled_lbfgs(
 
     def method(run: Run, damping: Array, active: Array) -> Step:
         last: _State = run.state
-        point, sizes, _, _ = problem.evaluate(last.ray.x)
+        point = problem.evaluate(last.ray.x).point
         is_accepted = last.ray.accepts(point)
         is_first = last.ray.decrement == 0
         old = last.estimate
@@ -178,7 +180,7 @@ def sampled_lbfgs(
 
         # A row far out in some column can move much further than those that inform it.
         reach = largest[:, None]
-        by_term = relative_change(reach * direction, reach * point.x, _unit(sizes)).max()
+        by_term = relative_change(reach * direction, reach * point.x, preconditioner.unit).max()
         size = jnp.maximum(preconditioner.size_of(direction), by_term / _USUAL_TAIL)
         size = jnp.maximum(size, preconditioner.size_of(preconditioner.solve(point.gradient)))
         # The last step leaves an error that depends on how fast the steps have been shrinking.
@@ -205,7 +207,7 @@ def sampled_lbfgs(
             gives_up=has_fallback & is_accepted & is_in_doubt,
         )
         here = state.ray.origin.x
-        return Step(here, state.ray.direction, here, sizes.score_unit, evidence, state)
+        return Step(here, state.ray.direction, here, preconditioner.unit, evidence, state)
 
     if is_cold and problem.design.n_rows >= 4 * _sample_size(problem):
         guess, preconditioner, is_usable = _pilot_fit(problem, x)
@@ -326,6 +328,7 @@ def _estimate_hessian(
         prior=extra,
         diagonal=second_moment + ridge,
         factors=_factors(problem, x, weight, second_moment, ridge),
+        unit=_unit(sizes),
         reach=safe_divide(size, _unit(sizes)),
         evidence=safe_divide(first_moment, size * typical_weight[None]).min(),
     )
