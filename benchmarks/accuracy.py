@@ -13,7 +13,8 @@ import jaxsl as sl
 from benchmarks import _references as references
 from benchmarks._awkward import CLASSIFIERS, N_CLASSES, awkward_table
 
-N_SEEDS = int(os.environ.get("JAXSL_SEEDS", 25))
+# For each smooth loss. The others are small, and get ten times as many.
+N_SEEDS = int(os.environ.get("JAXSL_SEEDS", 10))
 # Rows and columns at which each mode takes its curvature from a sample.
 SHAPES = {"eager": (120_000, 24), "jit": (40_000, 12), "vmap": (40_000, 12), "stream": (70_000, 12)}
 KINKED = ("lasso", "quantile", "hinge")
@@ -121,7 +122,8 @@ def verdicts(mode, family, seeds, shape=None):
 def _counts(mode, families):
     total = collections.Counter()
     for family in families:
-        for outcome, seed, flaws in verdicts(mode, family, range(N_SEEDS)):
+        seeds = range(10 * N_SEEDS if family in KINKED else N_SEEDS)
+        for outcome, seed, flaws in verdicts(mode, family, seeds):
             total[outcome] += 1
             if outcome not in ("right", "no reference"):
                 yield f"{family}, seed {seed}: {outcome}, with {', '.join(flaws)}"
