@@ -15,6 +15,7 @@ from jaxsl.core.schema import Schema, feature_names
 from jaxsl.core.status import Status
 from jaxsl.inputs.arrays import is_sharded
 from jaxsl.inputs.levels import listed
+from jaxsl.linalg.coded import CodedColumns
 from jaxsl.linalg.far_rows import FAR
 from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear
@@ -96,18 +97,36 @@ def far_rows(data: Dataset, schema: Schema | None, coef: Any = None) -> str:
 
 def separating_levels(model: Model, data: Dataset, schema: Schema | None) -> str:
     """Names the levels and indicators whose rows lack a class, or have no events."""
-    if (values := _live_values(data)) is None:
+    values = _live_values(data)
+    if values is None and not (isinstance(data.X, CodedColumns) and schema):
         return ""
     y = np.asarray(data.y)[_is_live(data)]
     if model.task is Task.REGRESSION:
         outcomes = [y > 0, y < 1] if isinstance(getattr(model, "loss", None), Binomial) else [y > 0]
     else:
         outcomes = [y == label for label in np.unique(y)]
-    groups = _groups(values + np.asarray(data.X.origin), schema)
-    names = [name for name, rows in groups if not all(seen[rows].any() for seen in outcomes)]
+    if values is None:
+        names = list(_lacking_levels(data, schema or (), outcomes))
+    else:
+        groups = _groups(values + np.asarray(data.X.origin), schema)
+        names = [name for name, rows in groups if not all(seen[rows].any() for seen in outcomes)]
     fault = "have no events, or nothing else" if len(outcomes) > 1 else "have no events"
     fault = "lack some class" if model.task is Task.MULTICLASS else fault
     return f"The rows of {listed(names)} {fault}." if names else ""
+
+
+def _lacking_levels(data: Dataset, schema: Schema, outcomes: list[np.ndarray]) -> Iterator[str]:
+    """Of a table that is held as codes, those that have rows but lack one of the `outcomes`."""
+    matrix: Any = data.X.values
+    sources = [source for source in schema if source.levels is not None]
+    for (name, levels), factor in zip(sources, matrix.factors, strict=True):
+        codes = np.asarray(factor.codes)[_is_live(data)]
+        lacking = [
+            np.setdiff1d(codes, codes[seen.reshape(len(codes), -1).any(1)]) for seen in outcomes
+        ]
+        yield from (
+            f"{name}[{(levels or ())[code]}]" for code in np.unique(np.concatenate(lacking))
+        )
 
 
 def _groups(values: np.ndarray, schema: Schema | None) -> Iterator[tuple[Any, np.ndarray]]:

@@ -15,7 +15,14 @@ from jaxsl.inference.view import served_model
 from jaxsl.inputs.queries import require_fit
 from jaxsl.models.pipeline import innermost
 from jaxsl.plot.canvas import GUIDE, axes_for, caption, dots, literal, with_legend
-from jaxsl.plot.inputs import fit_names, rate_offset, read_inputs, read_rows, require_one
+from jaxsl.plot.inputs import (
+    fit_names,
+    input_names,
+    rate_offset,
+    read_inputs,
+    read_rows,
+    require_one,
+)
 from jaxsl.reports.fits import class_names
 
 _BANDS = {"confidence": confidence_interval, "prediction": prediction_interval}
@@ -61,7 +68,7 @@ def fitted_curve(
     if interval is not None:
         ends = [_by_curve(result, end) for end in (interval.lower, interval.upper)]
         _fill(ax, lines, ends, caption(label, f"{100 * level:g}% {band} band"))
-    ax.set(xlabel=literal(result._inputs()[0]), ylabel=literal(_response_name(y, classes)))
+    ax.set(xlabel=literal(input_names(result)[0]), ylabel=literal(_response_name(y, classes)))
     return with_legend(ax)
 
 

@@ -8,11 +8,13 @@ import numpy as np
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE
+from jaxsl.core.schema import feature_names
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.labels import encode_labels
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.inputs.training import one_for_each_row, read_weight, within
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
+from jaxsl.linalg.coded import CodedColumns
 from jaxsl.plot.canvas import settings_text
 
 _FLOAT = np.dtype(np.float64)
@@ -45,7 +47,13 @@ def read_inputs(result: Fit, X: Any, *, plot: str, n_columns: int) -> np.ndarray
         )
     if hasattr(X, "toarray"):
         return X.toarray()
+    columns = columns.written_out() if isinstance(columns, CodedColumns) else columns
     return np.asarray(columns.values, _FLOAT) + np.asarray(columns.origin, _FLOAT)
+
+
+def input_names(result: Fit) -> tuple[str, ...]:
+    """Of the columns that `read_inputs` gives, before any formula."""
+    return feature_names(result._schema) if result._schema else result._inputs()
 
 
 def read_rows(

@@ -11,7 +11,7 @@ from jaxsl.api.prediction import decision_function, predict_index
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
 from jaxsl.plot.canvas import axes_for, colours, dots, literal, padded, plane, with_legend
-from jaxsl.plot.inputs import rate_offset, read_inputs, read_rows, require_one
+from jaxsl.plot.inputs import input_names, rate_offset, read_inputs, read_rows, require_one
 
 
 def decision_regions(
@@ -52,7 +52,7 @@ def decision_regions(
     for k, (label, colour) in enumerate(zip(classes, palette, strict=True)):
         own = rows.values[rows.y == k]
         ax.scatter(*own.T, color=colour, label=literal(label), zorder=2, **dots(len(rows.y)))
-    across, up = map(literal, result._inputs())
+    across, up = map(literal, input_names(result))
     ax.set(xlabel=across, ylabel=up, xlim=grid[0, [0, -1], 0], ylim=grid[[0, -1], 0, 1])
     return with_legend(ax, loc="upper right")
 

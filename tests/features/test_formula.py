@@ -209,3 +209,9 @@ def test_any_formula_has_patsys_terms(formula):
     desired = {frozenset(factor.code for factor in term.factors) for term in theirs} - {frozenset()}
     ours = expand(formula, ()).products
     assert {frozenset(variable.label for variable in term) for term in ours} == desired
+
+
+def test_a_level_without_events_is_named():
+    counts = (FRAME["a"] != "r") * (1 + np.arange(90) % 3)
+    with pytest.warns(sl.SeparationWarning, match=r"rows of \['a\[r\]'\] have no events"):
+        fitted("x + a", y=counts, model=sl.Linear(sl.losses.Poisson()))

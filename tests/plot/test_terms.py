@@ -31,3 +31,14 @@ def test_each_term_is_drawn_from_its_mean_with_its_band(rng):
     with pytest.raises(ValueError, match=r"terms must be among .*'log\(x\)'"):
         plot.terms(result, frame, y, terms="x")
     plt.close("all")
+
+
+def test_a_formula_of_one_column_has_a_fitted_curve():
+    frame = pd.DataFrame({"note": None, "x": np.linspace(1, 5, 80)})
+    y = 2 * np.log(frame["x"]) + np.cos(np.arange(80) * np.pi) / 1000
+    result = sl.fit(sl.Pipeline([sl.features.Formula("log(x)")], sl.LinearRegression()), frame, y)
+    ax = plot.fitted_curve(result, frame, y)
+    grid, curve = ax.lines[0].get_data()
+    assert_close(curve, 2 * np.log(grid), 1e-3)
+    assert ax.get_xlabel() == "x"
+    plt.close("all")
