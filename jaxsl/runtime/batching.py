@@ -27,6 +27,17 @@ def _any_entry_batched(size: int, batched: list[bool], flag: Array) -> tuple[Arr
 
 
 @custom_vmap
+def is_batched(witness: Array) -> Array:
+    """Whether some enclosing `vmap` maps `witness`."""
+    return jnp.array(False)
+
+
+@is_batched.def_vmap
+def _is_batched_batched(size: int, batched: list[bool], witness: Array) -> tuple[Array, bool]:
+    return jnp.array(True) if batched[0] else is_batched(witness), False
+
+
+@custom_vmap
 def _pool(weights: Array, witnesses: Any) -> Array:
     return weights
 

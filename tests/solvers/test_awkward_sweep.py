@@ -38,3 +38,13 @@ def test_the_judge_sees_a_fit_to_other_rows(family):
     [(result, _)] = accuracy.fits("eager", family, half)
     assert accuracy.verdict(family, result, half) == "right"
     assert accuracy.verdict(family, result, table) == "WRONG"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("mode", "family", "seed", "desired"),
+    [("vmap", "gamma", 4, "right"), ("stream", "probit", 9, "gave up")],
+    ids=["a shared sample that misleads", "a rank lost to far rows"],
+)
+def test_a_hidden_direction_is_found_or_reported(mode, family, seed, desired):
+    assert {each[0] for each in accuracy.verdicts(mode, family, [seed])} == {desired}

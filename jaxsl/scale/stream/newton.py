@@ -501,10 +501,11 @@ class NewtonPass(Stage):
         """Far rows must not leave the Hessian, on the columns, past what the precision holds."""
         if status != Status.CONVERGED or not self.has_far_rows:
             return status
-        kept = np.asarray(self.basis.kept)
-        gram = self._pooled(np.asarray(report.hessian))[np.ix_(kept, kept)]
-        matrix = np.asarray(self.basis.matrix, float)[:, kept]
-        inverse = np.asarray(self.basis.inverse, float)[kept]
+        if not np.all(np.asarray(self.basis.kept)):
+            return Status.STALLED
+        gram = self._pooled(np.asarray(report.hessian))
+        matrix = np.asarray(self.basis.matrix, float)
+        inverse = np.asarray(self.basis.inverse, float)
         variances = np.diagonal(matrix @ np.linalg.pinv(gram, 0) @ matrix.T)
         inflation = np.max(variances * np.diagonal(inverse.T @ gram @ inverse))
         floor = RANK_ROUNDINGS * np.finfo(self.probe.base.dtype).eps

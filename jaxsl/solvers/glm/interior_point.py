@@ -85,7 +85,8 @@ class InteriorPoint(Iterative):
             )
             # Rounding ends by spoiling the iterates, so the run holds the best one.
             latest = run.replace(x=basis.matrix @ new.u, value=value, optimality=gap)
-            best = select(gap <= run.optimality, latest, run)
+            is_better = (gap <= run.optimality) | ((gap <= tol) & (value < run.value))
+            best = select(is_better, latest, run)
             return best.replace(status=status, state=_State(new, pieces, barrier, idle))
 
         u = program.without_shifts(basis.inverse @ x)

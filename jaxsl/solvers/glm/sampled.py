@@ -19,7 +19,7 @@ from jaxsl.linalg.cholesky import InverseRoot, equilibrate, inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.far_rows import far_rows_rule, largest_entries
 from jaxsl.linalg.sampling import spread_rows
-from jaxsl.runtime.batching import only_if, pooled, repeat_while, select
+from jaxsl.runtime.batching import is_batched, only_if, pooled, repeat_while, select
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.base import Run
@@ -75,6 +75,8 @@ class _Limits(NamedTuple):
 
 # Newton's method is the cheaper way after five estimates, or a step that fails four times over.
 _WITH_FALLBACK = _Limits(drifted_age=3, age=20, n_estimates=5, shortest=SHRINK**4)
+# A batch shares its sample's correlations, which mislead once its entries' curvatures part ways.
+_MOST_SHARED_ESTIMATES = 2
 # Without a Newton fallback the preconditioner is costly, so it is rebuilt less often.
 _ALONE = _Limits(drifted_age=40, age=jnp.inf, n_estimates=jnp.inf, shortest=SHRINK**40)
 
@@ -152,6 +154,10 @@ def sampled_lbfgs(
     A run that `has_fallback` stalls as soon as its preconditioner is in doubt.
     """
     limits = _WITH_FALLBACK if has_fallback else _ALONE
+    most_estimates: ArrayLike = limits.n_estimates
+    if has_fallback:
+        is_shared = is_batched(problem.weights[0] + problem.ridge[-1])
+        most_estimates = jnp.where(is_shared, _MOST_SHARED_ESTIMATES, most_estimates)
     largest = largest_entries(problem.design, problem.weights)
 
     def fresh(preconditioner: Preconditioner, number: Array) -> _Estimate:
@@ -193,7 +199,7 @@ def sampled_lbfgs(
         stayed = last._replace(ray=last.ray.shortened(), is_usable=last.is_usable & ~is_first)
         state = select(is_accepted, moved, stayed)
 
-        is_in_doubt = ~preconditioner.is_trusted | (estimate.number > limits.n_estimates)
+        is_in_doubt = ~preconditioner.is_trusted | (estimate.number > most_estimates)
         has_failed = ~is_accepted & (last.ray.length <= limits.shortest)
         evidence = Evidence(
             state.ray.origin.value,
