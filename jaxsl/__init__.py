@@ -14,6 +14,7 @@ if _typing.TYPE_CHECKING:
     from jaxsl.api.outcome import check
     from jaxsl.api.prediction import decision_function, predict, predict_index, predict_proba
     from jaxsl.api.transforming import transform
+    from jaxsl.api.units import unstandardize
     from jaxsl.core.fit import Fit
     from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
     from jaxsl.models.differentiable import Differentiable
@@ -31,6 +32,7 @@ if _typing.TYPE_CHECKING:
     from jaxsl.models.neighbours import KNNClassifier, KNNRegressor
     from jaxsl.models.one_vs_one import OneVsOne
     from jaxsl.models.one_vs_rest import OneVsRest
+    from jaxsl.models.ordinal import OrdinalRegression
     from jaxsl.models.output_code import OutputCode
     from jaxsl.models.perceptron import Perceptron
     from jaxsl.models.pipeline import Pipeline
@@ -57,6 +59,7 @@ __all__ = [
     "LogisticRegression",
     "OneVsOne",
     "OneVsRest",
+    "OrdinalRegression",
     "OutputCode",
     "Perceptron",
     "Pipeline",
@@ -90,6 +93,7 @@ __all__ = [
     "selection",
     "solvers",
     "transform",
+    "unstandardize",
 ]
 
 # Each name is imported when it is first used, so that a job waits only for what it needs.
@@ -101,6 +105,7 @@ _HOMES = {
     "api.outcome": ("check",),
     "api.prediction": ("decision_function", "predict", "predict_index", "predict_proba"),
     "api.transforming": ("transform",),
+    "api.units": ("unstandardize",),
     "core.fit": ("Fit",),
     "core.status": ("ConvergenceWarning", "FitError", "Info", "SeparationWarning", "Status"),
     "models.differentiable": ("Differentiable",),
@@ -118,6 +123,7 @@ _HOMES = {
     "models.neighbours": ("KNNClassifier", "KNNRegressor"),
     "models.one_vs_one": ("OneVsOne",),
     "models.one_vs_rest": ("OneVsRest",),
+    "models.ordinal": ("OrdinalRegression",),
     "models.output_code": ("OutputCode",),
     "models.perceptron": ("Perceptron",),
     "models.pipeline": ("Pipeline",),

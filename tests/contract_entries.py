@@ -11,9 +11,9 @@ import jaxsl as sl
 class Entry(NamedTuple):
     """`model(h)` builds the model from a number in (0, 1), which must change its scores.
 
-    `response` is "real", "positive", "count", "binary", "multiclass" or "separable" (three
-    classes). A model with no traceable number has `tunable=False`. Where a weight is not a repeat
-    count, `repeats=False` tests zero weights alone.
+    `response` is "real", "positive", "count", "inflated", "binary", "multiclass" or "separable"
+    (three classes). A model with no traceable number has `tunable=False`. Where a weight is not a
+    repeat count, `repeats=False` tests zero weights alone.
     """
 
     model: Callable
@@ -21,6 +21,7 @@ class Entry(NamedTuple):
     n_features: int = 3
     tunable: bool = True
     repeats: bool = True
+    slow: bool = False
 
 
 def bent_line(params, X):
@@ -39,6 +40,18 @@ ENTRIES = {
     "probit": Entry(lambda h: sl.ProbitRegression(l2=h * jnp.arange(3.0)), "binary"),
     "softmax": Entry(lambda h: sl.SoftmaxRegression(l2=h), "multiclass"),
     "tweedie": Entry(lambda h: sl.Linear(sl.losses.Tweedie(power=1 + h)), "count"),
+    "negative binomial": Entry(
+        lambda h: sl.Linear(sl.losses.NegativeBinomial(alpha=None), l2=h), "count"
+    ),
+    "zero-inflated": Entry(
+        lambda h: sl.Linear(sl.losses.ZeroInflated(sl.losses.Poisson()), l2=h), "inflated"
+    ),
+    "zero-inflated negative binomial": Entry(
+        lambda h: sl.Linear(sl.losses.ZeroInflated(sl.losses.NegativeBinomial(alpha=None)), l2=h),
+        "inflated",
+        slow=True,
+    ),
+    "ordinal": Entry(lambda h: sl.OrdinalRegression(l2=h), "multiclass"),
     "firth": Entry(lambda h: sl.FirthRegression(l2=h), "binary"),
     "polynomial": Entry(lambda h: sl.PolynomialRegression(4), "real", n_features=1, tunable=False),
     "pipeline": Entry(

@@ -14,6 +14,8 @@ from jaxsl.distances.base import Distance
 from jaxsl.distances.shape_context import ShapeMatch
 from jaxsl.features.base import Transform
 from jaxsl.models.lda import LDAParams
+from jaxsl.models.linear import JointParams
+from jaxsl.models.ordinal import OrdinalParams
 from jaxsl.models.pipeline import PipelineParams
 from jaxsl.models.qda import QDAParams
 from jaxsl.models.reduction import ReductionParams
@@ -29,7 +31,17 @@ NAMESPACES = (
     "jaxsl.plot",
 )
 # Users read these, and have no need to name them.
-RETURNED = (History, LDAParams, QDAParams, PipelineParams, ReductionParams, Neighbors, ShapeMatch)
+RETURNED = (
+    History,
+    JointParams,
+    OrdinalParams,
+    LDAParams,
+    QDAParams,
+    PipelineParams,
+    ReductionParams,
+    Neighbors,
+    ShapeMatch,
+)
 # Users build these and pass them in. Their other methods are the library's own protocols.
 PASSED_IN = (Model, sl.losses.Loss, Solver, LineSearch, Transform, Distance)
 SHOWN_METHODS = {sl.OneVsRest: ["claims"], sl.distances.ShapeContext: ["match"]}

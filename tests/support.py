@@ -10,6 +10,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+import jaxsl as sl
+
 DATA = Path(os.environ.get("JAXSL_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
 
@@ -63,3 +65,7 @@ def count_compilations():
         yield events
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def with_formula(formula, model):
+    return sl.Pipeline([sl.features.Formula(formula)], model)

@@ -42,3 +42,25 @@ def car_claims(fit):
     frame, reference = read_csv("car_claims/car_claims.csv"), expected("car_claims")["R"][fit]
     frame = frame if fit == "frequency" else frame[frame["clm"] == 1]
     return frame, coded(frame, reference["terms"], factors=["veh_age", "agecat"]), reference
+
+
+def prestige():
+    table = read_csv("prestige/prestige.csv").dropna()
+    X = table[["education", "income", "women", "type"]]
+    return X, table["prestige"], expected("prestige")["R"]
+
+
+def biochemists():
+    table = read_csv("biochemists/biochemists.csv")
+    return table.drop(columns="art"), table["art"], expected("biochemists")["R"]
+
+
+def wvs():
+    table = read_csv("wvs/wvs.csv")
+    order = pd.CategoricalDtype(["Too Little", "About Right", "Too Much"])
+    return table.drop(columns="poverty"), table["poverty"].astype(order), expected("wvs")["R"]
+
+
+def hitters():
+    table = read_csv("hitters/hitters.csv")
+    return table.drop(columns="Salary"), table["Salary"], expected("hitters")["R"]

@@ -28,6 +28,7 @@ class Trial:
             "real": signal.astype(dtype),
             "positive": np.exp(signal / 2).astype(dtype),
             "count": rng.poisson(np.exp(signal / 2)).astype(dtype),
+            "inflated": (np.arange(N_ROWS) % 3 > 0) * np.ceil(4 * np.exp(signal / 2)).astype(dtype),
             "binary": (signal > 0).astype(np.int32),
             "multiclass": np.digitize(signal, [-0.6, 0.6]).astype(np.int32),
             "separable": np.arange(N_ROWS, dtype=np.int32) % 3,
@@ -53,7 +54,11 @@ class Trial:
         return scores
 
 
-@pytest.fixture(params=ENTRIES)
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.slow] * entry.slow) for name, entry in ENTRIES.items()
+    ]
+)
 def trial(request, dtype):
     return Trial(ENTRIES[request.param], dtype)
 

@@ -12,7 +12,7 @@ from sklearn.base import is_classifier
 import jaxsl as sl
 from jaxsl.core.model import Task
 from tests import real_data, tables
-from tests.support import coefficients, expected, read_csv
+from tests.support import coefficients, expected, read_csv, with_formula
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -21,12 +21,18 @@ TABLES = [
     [re.match(r"\| `(.+?)`.* \| `(.+?)`", line).groups() for line in table.splitlines()[2:]]
     for table in re.findall(r"(?:^\|.*\n)+", PAGE, re.MULTILINE)
 ]
-SCIKIT_LEARN, STATSMODELS, FIGURES, R = TABLES
+SCIKIT_LEARN, STATSMODELS, FIGURES, R, AFTER_THE_FIT = TABLES
 SYMBOLS = {"a": 0.3, "C": 0.05, "r": 0.4, "q": 0.75, "p": 1.5, "k": 4, "s": 0.5}
 
 
 def ours(text, X, **symbols):
-    return eval(text, vars(sl) | SYMBOLS | {"L": sl.losses, "n": len(X), "X": X} | symbols)
+    return eval(
+        text,
+        {name: getattr(sl, name) for name in sl.__all__}
+        | SYMBOLS
+        | {"L": sl.losses, "n": len(X), "X": X}
+        | symbols,
+    )
 
 
 # The peers see the shapes of R's data, so that a model compiles once for all three.
@@ -93,6 +99,16 @@ def lda_case(text):
     return chances, expected("vowel")["lda_posterior_first5_test"]
 
 
+def negative_binomial_case(text):
+    X, y, recorded = tables.biochemists()
+    return coefficients(sl.fit(ours(text, X), X, y)), recorded["glm.nb"]["coef"]
+
+
+def ordinal_case(text):
+    X, y, recorded = tables.wvs()
+    return sl.predict_proba(sl.fit(ours(text, X), X, y), X[:5]), recorded["proba_first5"]
+
+
 def loess_case(text):
     cars, recorded = read_csv("cars/cars.csv"), expected("cars")["R"]["loess"][2]
     assert (recorded["span"], recorded["degree"], recorded["family"]) == (0.5, 2, "gaussian")
@@ -123,6 +139,8 @@ def r_cases():
         "rq(y ~ X, tau=q)": coefficients_case(
             stackloss.iloc[:, :3], stackloss["stack.loss"], expected("stackloss")["R"]["q75"]
         ),
+        "glm.nb(y ~ X)": negative_binomial_case,
+        "polr(y ~ X)": ordinal_case,
         "lda(X, y)": lda_case,
         'loess(y ~ x, span=s, surface="direct")': loess_case,
     }
@@ -131,3 +149,33 @@ def r_cases():
 @pytest.mark.parametrize(("theirs", "text"), R)
 def test_r(theirs, text):
     np.testing.assert_allclose(*r_cases()[theirs](text), 1e-5, 1e-6)
+
+
+def after_the_fit(theirs):
+    """The rows, the fits, and R's answer."""
+    if theirs.startswith("cv.glmnet"):
+        X, y, recorded = tables.hitters()
+        return X, y, {}, recorded["alpha_1"]["lambda"]
+    X, y, recorded = tables.prestige()
+    model = sl.LinearRegression()
+    if theirs.startswith("anova"):
+        formulas = (f"spline(education, 3) + log(income) {sign} type" for sign in "+*")
+        smaller, result = (sl.fit(with_formula(formula, model), X, y) for formula in formulas)
+        return X, y, {"smaller": smaller, "result": result}, [recorded["formula"]["interaction_F"]]
+    if "rq_fit" in theirs:
+        X, model = X[["education", "income"]], sl.Linear(sl.losses.Quantile(0.75))
+    answers = {
+        "car::Anova(fit)$F": recorded["anova2"]["F"],
+        "car::vif(fit)": recorded["gvif"],
+        "cooks.distance(fit)": recorded["cook"],
+        'summary(rq_fit, se="nid")': recorded["quantile"]["se"],
+    }
+    return X, y, {"result": sl.fit(model, X, y)}, answers[theirs]
+
+
+@pytest.mark.parametrize(("theirs", "text"), AFTER_THE_FIT)
+def test_r_after_the_fit(theirs, text):
+    X, y, fits, desired = after_the_fit(theirs)
+    verbs = vars(sl.inference) | {"penalties": sl.selection.penalties}
+    found = ours(text, X, y=y, **fits, **{name: verbs[name] for name in verbs if name[0] != "_"})
+    np.testing.assert_allclose(np.ravel(found)[: len(desired)], desired, 1e-6)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxsl.api.outcome import warn_caller, warn_of_divergence, warn_unless_converged
+from jaxsl.api.outcome import warn_of_divergence, warn_unless_converged
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
@@ -21,6 +21,7 @@ from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_traced
+from jaxsl.runtime.warning import warn_caller
 from jaxsl.solvers.first_order import FirstOrder
 
 # Enough rows for a column's median and usual spread.

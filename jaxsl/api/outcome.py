@@ -1,9 +1,5 @@
 """Telling the user how a fit ended."""
 
-import os
-import sys
-import traceback
-import warnings
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,11 +17,11 @@ from jaxsl.core.status import (
 )
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
+from jaxsl.runtime.warning import warn_caller
 
 Checked = TypeVar("Checked", Fit, Info)
 
 _MAX_LISTED = 10
-_LIBRARIES = ("jaxsl", "jax")
 _EXPLANATIONS = {
     Status.MAX_ITER: (
         "the solver ran out of steps. Raise max_iter, or use the default solver. A fixed step may "
@@ -100,16 +96,6 @@ def warn_of_divergence() -> None:
         "smaller step or a line search.",
         ConvergenceWarning,
     )
-
-
-def warn_caller(message: str, category: type[Warning] = UserWarning) -> None:
-    """Warn at the user's own line, however deep the call that found the reason."""
-    libraries = tuple(
-        os.path.dirname(str(sys.modules[name].__file__)) + os.sep for name in _LIBRARIES
-    )
-    stack = enumerate(traceback.walk_stack(sys._getframe()), start=1)
-    own = (n for n, (frame, _) in stack if not frame.f_code.co_filename.startswith(libraries))
-    warnings.warn(message, category, stacklevel=next(own, 1))
 
 
 def mark_invalid(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:

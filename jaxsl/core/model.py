@@ -56,6 +56,15 @@ class Model(Pytree):
         """Whether adding a number to y adds it to the scores, and changes nothing in the report."""
         return False
 
+    @property
+    def orders_classes(self) -> bool:
+        """Whether the classes keep the order that they are given in, and are not sorted."""
+        return False
+
+    def arrange_offset(self, offset: Any) -> Any:
+        """The user's offset as what is added to the scores."""
+        return offset
+
     def arrange(self, X: Any) -> Any:
         """The user's array in the shape that the model takes."""
         if X.ndim != 2:

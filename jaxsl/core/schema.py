@@ -34,11 +34,15 @@ class Request(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A run of `width` features that are tested and drawn together, made of the `sources`."""
+    """A run of `width` features that are tested and drawn together, made of the `sources`.
+
+    `parts` are the variables that a formula multiplies to make it.
+    """
 
     name: str
     width: int
     sources: tuple[str, ...]
+    parts: tuple[str, ...] = ()
 
 
 def feature_names(schema: Iterable[Source]) -> tuple[str, ...]:

@@ -166,7 +166,8 @@ class Formula(Transform):
         def term(sides: list[_Side]) -> Term:
             product = tuple(side.variable for side in sides)
             sources = dict.fromkeys(name for v in product for name in v.expression.names())
-            return Term(_label(product), math.prod(side.width for side in sides), tuple(sources))
+            width = math.prod(side.width for side in sides)
+            return Term(_label(product), width, tuple(sources), tuple(v.label for v in product))
 
         return tuple(map(term, _Coding.of(self, schema).sides()))
 

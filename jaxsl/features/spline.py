@@ -73,8 +73,8 @@ class Spline(Transform):
 
     def terms(self, inputs: tuple[Term, ...]) -> tuple[Term, ...]:
         return tuple(
-            Term(f"spline({name}, {self.df})", width * self.df, sources)
-            for name, width, sources in inputs
+            term._replace(name=f"spline({term.name}, {self.df})", width=term.width * self.df)
+            for term in inputs
         )
 
 

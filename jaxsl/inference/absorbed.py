@@ -97,7 +97,8 @@ def _absorption(
         n_groups_aside += n_live - n_kept
         n_effects += n_kept - 1
         if groups is not None:
-            n_nested += jnp.where(_is_nested(factor, groups, is_kept), n_kept - 1, 0)
+            is_nested = jnp.array([_is_nested(factor, way, is_kept) for way in groups.T[:2]]).any()
+            n_nested += jnp.where(is_nested, n_kept - 1, 0)
     n_rows_aside = jnp.sum(is_live & ~is_kept, dtype=jnp.int32)
     return Absorption(n_effects, n_nested, jnp.stack([n_groups_aside, n_rows_aside]))
 

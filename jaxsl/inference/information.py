@@ -1,5 +1,7 @@
 """The curvature of a fit, in coordinates where it is close to the identity."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,68 +11,84 @@ from jax import Array, lax
 from jaxsl.core.dataset import replace_rows
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
+from jaxsl.inference.distribution import Coordinates
 from jaxsl.inference.view import View
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.segments import segment_totals
 from jaxsl.linalg.sparse_design import curvature_gram
 from jaxsl.losses.base import unusable_rows
 from jaxsl.losses.classification import Softmax
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
-from jaxsl.runtime.precision import epsilon, safe_divide
+from jaxsl.solvers.profile import JointProblem
 
 
 class Information(Pytree):
-    """Matrices are means over rows, on whitened columns and C free directions of the K scores.
+    """Matrices are means over rows. A row has S arguments: C free scores, then the loss's own.
 
     Attributes:
-        free: (K, C) orthonormal directions. Softmax's leave out the shift that changes nothing.
-        y, losses, slopes, curvatures: each row's, unweighted: (n,), (n,), (n, C) and (n, C, C).
+        design: on whitened columns.
+        jacobian: in its place where the K scores do not share columns: (n, C, columns).
+        y, losses, slopes, curvatures: each row's, unweighted: (n,), (n,), (n, S) and (n, S, S).
         data: the information in the data.
         inverse: the inverse of that plus the penalty's.
     """
 
     design: Design
-    basis: Basis
-    free: Array
+    jacobian: Array | None
+    coordinates: Coordinates
     y: Array
     losses: Array
     slopes: Array
     curvatures: Array
-    data: Array
-    inverse: Array
+    data: Any = None
+    inverse: Any = None
+
+    @property
+    def basis(self) -> Basis:
+        return self.coordinates.basis
 
     @property
     def n_parameters(self) -> Array:
-        """The rank, less what a penalty takes away."""
-        return jnp.sum(self.inverse * self.data)
+        """The rank, less what a penalty takes away. The loss's own are not counted."""
+        return jnp.sum(self.inverse * self.data) - self.coordinates.n_own
 
     def gram(self, rows: Array) -> Array:
-        """The sum of `kron(outer(z, z), rows)` for a (C, C) matrix on each row."""
-        return curvature_gram(self.design, rows)
+        """The sum of `J' rows J`, for each row's (S, S) matrix and Jacobian J."""
+        if self.jacobian is not None:
+            return jnp.einsum("ncp,ncd,ndq->pq", self.jacobian, rows, self.jacobian)
+        count = self.coordinates.free.shape[1]
+        gram = curvature_gram(self.design, rows[:, :count, :count])
+        if not self.coordinates.n_own:
+            return gram
+        cross = self.total(rows[:, :count, count:].reshape(len(rows), -1)).reshape(len(gram), -1)
+        return jnp.block([[gram, cross], [cross.T, rows[:, count:, count:].sum(axis=0)]])
 
-    def functionals(self, rows: Array) -> Array:
-        """Linear functions of the coefficients, (m, K, parameters); NaN if not identified."""
-        white = rows @ self.basis.whitener
-        return (
-            jnp.einsum("mq,kc->mkqc", white, self.free).reshape(len(rows), len(self.free), -1)
-            * jnp.where(self.identifies(rows), 1, jnp.nan).astype(rows.dtype)[:, None, None]
-        )
+    def total(self, rows: Array) -> Array:
+        """The whitened design's transpose, times `rows`."""
+        plain = self.design.replace(basis=None)
+        is_new = jnp.ones(len(rows), rows.dtype)
+        product = plain.total(lambda block, w, own: block.rmatvec(w[:, None] * own), is_new, rows)
+        return self.basis.whitener.T @ product
 
-    def identifies(self, rows: Array) -> Array:
-        """Whether each function is the same at every minimiser: it ignores the null space."""
-        basis, rows = lax.stop_gradient((self.basis, rows))
-        missed = jnp.abs(rows @ basis.matrix @ basis.inverse - rows)
-        sizes = jnp.abs(basis.inverse).max(axis=0)
-        units = safe_divide(1, sizes)[None]
-        scale = jnp.max(jnp.abs(rows) * units, axis=1, keepdims=True)
-        negligible = jnp.where(units > 0, missed * units <= epsilon(rows) ** 0.5 * scale, rows == 0)
-        return basis.kept.all() | negligible.all(axis=1)
+    def group_totals(self, rows: Array, groups: Array, count: int) -> Array:
+        """The sum of `J' rows` in each group: (count, parameters)."""
+        if self.jacobian is not None:
+            return segment_totals(jnp.einsum("ncp,nc->np", self.jacobian, rows), groups, count)
+        n_free = self.coordinates.free.shape[1]
+        totals = self.design.group_totals(rows[:, :n_free], groups, count).reshape(count, -1)
+        if not self.coordinates.n_own:
+            return totals
+        return jnp.hstack([totals, segment_totals(rows[:, n_free:], groups, count)])
 
 
-def information_of(view: View, kind: str, kept: Array | None = None) -> Information:
+def information_of(
+    view: View, kind: str, kept: Array | None = None, density: Array | None = None
+) -> Information:
     """`kind` is "observed", "expected", or "pooled" for the mean curvature on every row.
 
-    A row that is 0 in `kept` counts as fitted exactly.
+    A row that is 0 in `kept` counts as fitted exactly. `density` stands for the curvature of a
+    loss that has none.
     """
     if view.factors:
         raise TypeError(
@@ -79,47 +97,97 @@ def information_of(view: View, kind: str, kept: Array | None = None) -> Informat
         )
     problem = view.problem
     _check_memory(view)
-    scores = problem.scores(view.x)
     weights = problem.weights
-    shaped = scores.reshape(len(scores), *problem.rows.score_shape)
-    unusable = unusable_rows(view.loss, shaped, problem.y, weights)
-    scores, y = (replace_rows(unusable, array, weights) for array in (scores, problem.y))
+    scores, y = usable_rows(view)
+    n_scores = scores.shape[1]
     losses, slopes, curvatures = problem.rows.derivatives(scores, y)
-    if kind == "expected":
-        curvatures = expected_curvatures(view, scores, curvatures)
+    of_scores = curvatures
+    if view.own is not None:
+        slopes, curvatures = _with_own(view, scores, y)
+    if kind == "expected" and view.has_expected_information:
+        # The only such loss with a parameter of its own has a mean that is orthogonal to it.
+        expected = expected_curvatures(view, scores, of_scores)
+        curvatures = (
+            jax.vmap(jax.scipy.linalg.block_diag)(expected, curvatures[:, n_scores:, n_scores:])
+            if view.n_own
+            else expected
+        )
     if kind == "pooled":
         curvatures = jnp.broadcast_to(jnp.tensordot(weights, curvatures, 1)[None], curvatures.shape)
+    if density is not None:
+        curvatures = density[:, None, None]
 
     if kept is not None:
         losses = kept * losses
         slopes = kept[:, None] * slopes
         curvatures = kept[:, None, None] * curvatures
 
-    n_scores = scores.shape[1]
-    directions = (
-        scipy.linalg.helmert(n_scores).T if isinstance(view.loss, Softmax) else np.eye(n_scores)
-    )
+    is_shiftless = isinstance(view.loss, Softmax)
+    directions = scipy.linalg.helmert(n_scores).T if is_shiftless else np.eye(n_scores)
     free = jnp.asarray(directions, scores.dtype)
-    slopes = slopes @ free
-    curvatures = jnp.einsum("kc,nkl,ld->ncd", free, curvatures, free)
-    typical = weights * jnp.abs(jnp.diagonal(curvatures, axis1=1, axis2=2)).mean(axis=1)
-    basis = find_basis(*lax.stop_gradient((problem.design, typical, problem.ridge)))
+    if is_shiftless:
+        slopes = slopes @ free
+        curvatures = jnp.einsum("kc,nkl,ld->ncd", free, curvatures, free)
+    diagonal = jnp.diagonal(curvatures, axis1=1, axis2=2)[:, : free.shape[1]]
+    typical = weights * jnp.abs(diagonal).mean(axis=1)
+
+    jacobian = None
+    if view.jacobian is None:
+        basis = find_basis(*lax.stop_gradient((problem.design, typical, problem.ridge)))
+    else:
+        jacobian = jnp.einsum("nkp,kc->ncp", view.jacobian, free)
+        stacked = Design(jacobian.reshape(-1, len(view.x)))
+        basis = find_basis(
+            *lax.stop_gradient((stacked, jnp.repeat(typical, free.shape[1]), problem.ridge))
+        )
+        jacobian @= basis.whitener
+        free = jnp.ones((1, 1), free.dtype)
+
     design = problem.design.replace(basis=basis.whitener)
-    data = curvature_gram(design, weights[:, None, None] * curvatures)
+    coordinates = Coordinates(basis, free, view.n_own)
+    information = Information(design, jacobian, coordinates, y, losses, slopes, curvatures)
+    data = information.gram(weights[:, None, None] * curvatures)
+    if view.bend is not None and (kind == "observed" or not view.has_expected_information):
+        data += basis.whitener.T @ view.bend @ basis.whitener
     penalty = jnp.kron(basis.white_penalty(problem.ridge), jnp.eye(free.shape[1], dtype=free.dtype))
-    return Information(
-        design, basis, free, y, losses, slopes, curvatures, data, jnp.linalg.inv(data + penalty)
+    inverse = jnp.linalg.inv(data + jnp.pad(penalty, (0, view.n_own)))
+    return information.replace(data=data, inverse=inverse)
+
+
+def usable_rows(view: View) -> tuple[Array, Array]:
+    """The scores and y, with a live row in place of each deleted one that holds NaN."""
+    problem = view.problem
+    scores = problem.scores(view.x)
+    shaped = scores.reshape(len(scores), *problem.rows.score_shape)
+    unusable = unusable_rows(view.loss, shaped, problem.y, problem.weights)
+    return replace_rows(unusable, scores, problem.weights), replace_rows(
+        unusable, problem.y, problem.weights
     )
+
+
+def _with_own(view: View, scores: Array, y: Array) -> tuple[Array, Array]:
+    """Each row's slopes and curvatures in its scores and the loss's own coordinates."""
+    assert view.own is not None
+    problem = view.problem
+    joint = JointProblem(problem.replace(rows=problem.rows.replace(loss=view.own.loss)), None)
+    count = scores.shape[1]
+
+    def slopes(arguments: Array, y: Array) -> tuple[Array, Array]:
+        slope = jax.grad(lambda a: joint.likelihood_at(a[count:])(a[:count], y))(arguments)
+        return slope, slope
+
+    own = jnp.broadcast_to(view.own.coordinates[None], (len(scores), view.n_own))
+    curvature, slope = jax.vmap(jax.jacfwd(slopes, has_aux=True))(jnp.hstack([scores, own]), y)
+    return slope, curvature
 
 
 def _check_memory(view: View) -> None:
     problem = view.problem
     remedy = "use fewer columns or classes, absorb a large factor with |, or use a bootstrap"
     work = "Inference would invert a {} matrix"
-    side = problem.n_parameters
-    check_matrix_memory(work, side, view.x.dtype, remedy, varies_with=view.x)
+    check_matrix_memory(work, view.x.size + view.n_own, view.x.dtype, remedy, varies_with=view.x)
     work = "Inference would hold {} curvatures"
-    shape = (len(view.weight), *2 * view.x.shape[1:])
+    shape = (len(view.weight), *2 * [problem.rows.n_outputs + view.n_own])
     check_row_memory(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
 
 

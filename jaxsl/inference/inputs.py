@@ -8,8 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.api.outcome import warn_caller
-from jaxsl.api.padding import padded_fit
+from jaxsl.api.padding import padded_fit, training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
@@ -19,8 +18,10 @@ from jaxsl.core.status import Status, any_wants_fallback
 from jaxsl.inference.view import View, served_model
 from jaxsl.inputs.arrays import arranged, require_dense
 from jaxsl.inputs.frames import read_table
+from jaxsl.inputs.headers import as_frame
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import group_numbers
+from jaxsl.inputs.levels import listed
 from jaxsl.inputs.queries import (
     for_scoring,
     require_fitted_columns,
@@ -29,9 +30,17 @@ from jaxsl.inputs.queries import (
 from jaxsl.inputs.sharded import on_host
 from jaxsl.inputs.training import one_for_each_row, prepare_inputs
 from jaxsl.inputs.vectors import read_labels, require_aligned
+from jaxsl.losses.classification import Softmax
 from jaxsl.losses.families import Binomial, NegativeBinomial, Poisson
+from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import unknowns
+from jaxsl.models.local import LocalRegression
+from jaxsl.models.pipeline import innermost
+from jaxsl.reports.fits import class_names
+from jaxsl.runtime.compiling import Padded
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_traced
+from jaxsl.runtime.warning import warn_caller
 
 # With up to this many numbers in X, it costs little to allow a cluster for each row.
 _FEW_NUMBERS = 2**18
@@ -43,7 +52,12 @@ _CHOICES = {
 
 
 class Method(Pytree):
-    """How errors are estimated. `groups` holds a number for each row's cluster."""
+    """How errors are estimated.
+
+    Attributes:
+        groups: each row's cluster, (n, 1); or (n, 3) for two ways and their intersection.
+        contrast: (K - 1, K) differences of a softmax's classes from a reference.
+    """
 
     _: KW_ONLY
     cov: str = static(default="classical")
@@ -53,6 +67,7 @@ class Method(Pytree):
     dispersion: ArrayLike | None = number(POSITIVE, default=None)
     level: ArrayLike = number(FRACTION, default=0.95)
     groups: Array | None = None
+    contrast: Array | None = None
     most_groups: int | None = static(default=None)
 
     def __post_init__(self) -> None:
@@ -74,15 +89,22 @@ def prepare_training_rows(
     groups: Any = None,
     dispersion: Any = None,
     weights: str | None = None,
+    reference: Any = None,
+    serves_local: bool = False,
     **choices: Any,
 ) -> tuple[Fit, Dataset, Method]:
-    model = served_model(result.model)
+    model = innermost(result.model)
+    if not (serves_local and isinstance(model, LocalRegression)):
+        served_model(model)
+    if choices.get("cov") == "nid" and not getattr(model, "loss", Squared()).smooth:
+        choices["cov"] = "classical"
     if result._used_weights and sample_weight is None:
         raise ValueError(
             "This model was fitted with weights, so it needs the same sample_weight= here."
         )
     require_dense("Inference", X)
-    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset, groups=groups)
+    ways = _ways_of(groups)
+    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset, **ways)
     X = read_table(X, result._schema, sample_weight, result.model)[0]
     require_fitted_columns(result, arranged(result.model, X))
     require_fitted_offset(result, offset)
@@ -98,7 +120,9 @@ def prepare_training_rows(
             raise ValueError(f'dispersion must be a number or "pearson", not {dispersion!r}.')
         dispersion = None
         choices["pearson"] = True
-    groups = None if groups is None else _group_numbers(on_host(groups), len(X))
+    groups = _clusters(ways, len(X))
+    if reference is not None:
+        choices["contrast"] = _against(reference, result, data.X.dtype)
     is_large = count_shards(data.X) > 1 or data.X.shape[0] * data.X.shape[1] > _FEW_NUMBERS
     if isinstance(groups, np.ndarray) and is_large:
         # There is a total for each group. Powers of two keep the programs few.
@@ -112,6 +136,34 @@ def padded_arguments(
 ) -> tuple[Fit, Dataset, Method]:
     result = padded_fit(result, padding).replace(model=result.model.padded(padding))
     return result, padding.of_dataset(data), method.replace(groups=padding.of_rows(method.groups))
+
+
+def pad_rows(
+    result: Fit, data: Dataset, method: Method, *others: Any, n_rows: int | None = None
+) -> Padded | None:
+    """To `n_rows`, or a shared size, for a program whose results hold no rows."""
+    padding = training_padding(result.model, data)
+    if padding is None:
+        return None
+    extra = padding.rows if n_rows is None else n_rows - len(data.y)
+    return Padded((*padded_arguments(result, data, method, Padding(extra)), *others))
+
+
+def describe_method(result: Fit, method: Method) -> str:
+    model = served_model(result.model)
+    loss = getattr(model, "loss", Squared())
+    if not loss.smooth:
+        kind = "nid" if method.cov == "classical" else method.cov
+        return f"{kind} errors from the density at the quantile, with {method.weights} weights"
+    is_observed = not loss.is_likelihood or loss.score_names or model.orders_classes
+    is_observed = is_observed or (unknowns(loss) and not isinstance(loss, NegativeBinomial))
+    kind = "observed" if is_observed else method.information
+    return f"{method.cov} errors from the {kind} information, with {method.weights} weights"
+
+
+def require_one_response(verb: str, data: Dataset) -> None:
+    if data.y.ndim > 1:
+        raise ValueError(f"{verb} takes one response; fit each column of y, or vmap over them.")
 
 
 def needs_fallback(view: View, numbers: Any) -> Array:
@@ -130,11 +182,65 @@ def require_own_rows(result: Fit, status: Array) -> None:
         )
 
 
-def _group_numbers(groups: Any, n_rows: int) -> Any:
-    array = one_for_each_row("groups", read_labels("groups", groups), n_rows)
+def _ways_of(groups: Any) -> dict[str, Any]:
+    """One set of labels, or two: as a pair, or the columns of an array or a data frame."""
+    if groups is None:
+        return {}
+    groups = on_host(groups)
+    ways = [groups]
+    if isinstance(groups, tuple | list) and len(groups) and np.ndim(groups[0]) and len(groups) <= 2:
+        ways = list(groups)
+    elif (frame := as_frame("groups", groups)) is not None:
+        ways = [frame.get_column(name).to_native() for name in frame.columns]
+    elif np.ndim(groups) == 2:
+        ways = list(read_labels("groups", groups).T)
+    if len(ways) > 2:
+        raise ValueError(f"groups must have one column or two, not {len(ways)}.")
+    return {"groups" if len(ways) == 1 else f"groups[{j}]": way for j, way in enumerate(ways)}
+
+
+def _clusters(ways: dict[str, Any], n_rows: int) -> Any:
+    numbers = [_group_numbers(name, on_host(way), n_rows) for name, way in ways.items()]
+    if not numbers:
+        return None
+    backend: Any = jnp if is_traced(numbers) else np
+    clusters = backend.stack(numbers, axis=1)
+    if len(numbers) == 1:
+        return clusters
+    if backend is np:
+        cells = np.unique(numbers[0] * np.int64(n_rows) + numbers[1], return_inverse=True)[1]
+    else:
+        cells = jnp.unique(clusters, axis=0, return_inverse=True, size=n_rows)[1]
+    return backend.column_stack([clusters, cells.ravel().astype(np.int32)])
+
+
+def _against(reference: Any, result: Fit, dtype: Any) -> Any:
+    """`reference` is a position among the classes."""
+    if not isinstance(getattr(innermost(result.model), "loss", None), Softmax):
+        raise TypeError("reference= is for a softmax, whose K classes each have coefficients.")
+    identity = np.eye(result._labels.count, dtype=dtype)  # type: ignore[union-attr]
+    return np.delete(identity - identity[reference], reference, axis=0)
+
+
+def with_reference_placed(result: Fit, options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with a `reference` class as its position. A batch's labels are traced later."""
+    if (reference := options.get("reference")) is None:
+        return options
+    if is_traced(result._labels):
+        raise TypeError("reference= needs to read the classes, so pass it outside jit and vmap.")
+    classes = class_names(result._labels) or ()
+    if reference not in classes:
+        raise ValueError(
+            f"reference must be one of the classes {listed(classes)}, not {reference!r}."
+        )
+    return options | {"reference": classes.index(reference)}
+
+
+def _group_numbers(name: str, groups: Any, n_rows: int) -> Any:
+    array = one_for_each_row(name, read_labels(name, groups), n_rows)
     if is_traced(array):
         return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
-    return group_numbers("groups", array)
+    return group_numbers(name, array)
 
 
 def _reading_of_weights(model: Model, data: Dataset) -> str:

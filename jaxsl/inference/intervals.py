@@ -19,10 +19,13 @@ from jaxsl.inference.inputs import (
     require_own_rows,
 )
 from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.smoother import half_widths
 from jaxsl.inference.student import critical_value
 from jaxsl.inference.view import View, query_rows, view_of
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.losses.regression import Squared
+from jaxsl.models.local import LocalRegression
+from jaxsl.models.pipeline import innermost
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 
@@ -48,7 +51,7 @@ def confidence_interval(
 def prediction_interval(
     result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
 ) -> Interval:
-    """For one new observation, of weight 1, at each row of `X_new`: least squares alone.
+    """For one new observation, of weight 1, at each row of `X_new`, for Gaussian noise.
 
     `options` are `summary`'s, `level` among them.
     """
@@ -63,7 +66,7 @@ def _for_each_fit(
             raise ValueError(
                 "This model has an offset, so pass new_offset= for X_new; 0 gives rates."
             )
-        training = prepare_training_rows(result, X, y, **options)
+        training = prepare_training_rows(result, X, y, serves_local=True, **options)
         queries = prepare_queries(result, X_new, offset)[1:]
         interval, status = fallbacks_on_demand(_interval, *training, *queries, with_noise)
         require_own_rows(result, status)
@@ -93,11 +96,19 @@ def _pad_interval(
 def _interval(
     result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
 ) -> tuple[tuple[Interval, Array], Array]:
+    scores = result._scores(X, offset)
+    if isinstance(innermost(result.model), LocalRegression):
+        half_width, status = half_widths(result, data, method, X, with_noise)
+        return (Interval(scores, scores - half_width, scores + half_width), status), jnp.array(
+            False
+        )
     view = view_of(result, data)
     loss = view.loss
+    if result.model.task is Task.MULTICLASS or loss.score_names:
+        raise TypeError(
+            "Intervals need one score a row; use delta, or for K classes draw from laplace."
+        )
     rows = query_rows(result, view.centre, X)
-    if loss.task is Task.MULTICLASS:
-        raise TypeError("Intervals need one score a row; for K classes, draw from laplace.")
     if with_noise and not isinstance(loss, Squared):
         raise TypeError(
             f"A prediction interval needs Gaussian noise, which {type(loss).__name__} does not "
@@ -106,9 +117,10 @@ def _interval(
 
     def reach(view: View) -> Array:
         sandwich = sandwich_of(view, method)
-        se = sandwich.standard_errors(rows)[:, 0]
+        distribution = sandwich.distribution
+        se = distribution.standard_errors(distribution.of_rows(rows))[:, 0]
         se = jnp.hypot(se, jnp.sqrt(sandwich.dispersion)) if with_noise else se
-        return se * critical_value(method.level, sandwich.df)
+        return se * critical_value(method.level, distribution.df)
 
     def respond(scores: Array) -> Array:
         return (
@@ -117,7 +129,6 @@ def _interval(
             else loss.mean(scores)
         )
 
-    scores = result._scores(X, offset)
     half_width = view.per_output(reach)
     below = scores - half_width
     ends = (

@@ -39,6 +39,14 @@ class Deletions(NamedTuple):
     complements: Array
 
 
+def leverages(view: View, information: Information, bundle: Array) -> Array:
+    """Of `bundle` observations at each row."""
+    spread = in_dense_blocks(information.design).per_row(
+        lambda block: jnp.sum(block.matvec(information.inverse) * block.dense(), axis=1)
+    )
+    return bundle / view.weight.sum() * information.curvatures[:, 0, 0] * spread
+
+
 def is_near_one(complement: Array) -> Array:
     return complement < _LEAST_ROUNDINGS * epsilon(complement)
 

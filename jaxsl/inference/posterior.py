@@ -15,6 +15,7 @@ from jaxsl.core.model import Task
 from jaxsl.core.padding import Padding, can_pad
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Status
+from jaxsl.inference.goodness import log_likelihood
 from jaxsl.inference.information import information_of
 from jaxsl.inference.inputs import (
     Method,
@@ -24,7 +25,6 @@ from jaxsl.inference.inputs import (
     require_own_rows,
 )
 from jaxsl.inference.sandwich import sandwich_of
-from jaxsl.inference.summary import log_likelihood
 from jaxsl.inference.view import query_rows, view_of
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.linear import LinearParams
@@ -133,13 +133,15 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
         raise TypeError(
             f"laplace needs a likelihood, and {type(view.loss).__name__} is not a known one."
         )
+    if view.own or view.bend is not None or view.loss.score_names or result.model.orders_classes:
+        raise TypeError("laplace serves linear models whose loss has nothing of its own to fit.")
     if problem.rows.score_shape and not is_multiclass:
         raise ValueError("laplace takes one response; vmap it over the columns of y.")
     dispersion = sandwich_of(view, method).dispersion
     information = information_of(view, "observed")
     strength = view.weight.sum() / dispersion
     lower = jnp.linalg.cholesky(information.inverse / strength)
-    n_free = information.free.shape[1]
+    n_free = information.coordinates.free.shape[1]
 
     precisions = strength * problem.ridge
     is_flat = precisions == 0
@@ -150,7 +152,7 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
     evidence = log_likelihood(view, information, method, dispersion) + log_prior + log_width
 
     identity = jnp.eye(len(view.x), dtype=lower.dtype)
-    roots = [information.functionals(rows) @ lower for rows in (view.to_user, identity)]
+    roots = [information.coordinates.functionals(rows) @ lower for rows in (view.to_user, identity)]
     is_valid = (view.status == Status.CONVERGED.value) & information.basis.kept.all()
     evidence, (root, view_root) = nan_unless(is_valid, (evidence, roots))
     mean = view.coef if is_multiclass else view.coef[:, 0]

@@ -1,98 +1,75 @@
 """The sampling covariance of the coefficients: `inverse @ meat @ inverse`."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.model import Task
-from jaxsl.core.pytree import Pytree
+from jaxsl.inference.distribution import Distribution
 from jaxsl.inference.information import Information, information_of
 from jaxsl.inference.inputs import Method
-from jaxsl.inference.leverage import deletions, is_near_one
+from jaxsl.inference.leverage import deletions, is_near_one, leverages
+from jaxsl.inference.quantile import density_at_quantile, level_and_scale
 from jaxsl.inference.separation import informative_rows
 from jaxsl.inference.view import View
 from jaxsl.inputs.hyperparameters import in_domain
 from jaxsl.linalg.coded_design import CodedDesign
-from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.runtime.fallback import fallback
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 
 
-class Sandwich(Pytree):
-    """`matrix` is in the information's coordinates. `df` is infinite for a z statistic.
+class Sandwich(NamedTuple):
+    """`n_clusters` has a count for each way of clustering, if there are any."""
 
-    Attributes:
-        apart: a root of what the rows of leverage near one add, in the problem's coordinates.
-    """
-
+    distribution: Distribution
     information: Information
-    matrix: Array
-    apart: Array | None
     dispersion: Array
     n_obs: Array
     df_residual: Array
-    df: Array
-
-    def covariance(self, rows: Array) -> Array:
-        """Of linear functions of the coefficients: (m, K, m, K)."""
-        functionals = self.information.functionals(rows)
-        matrix = jnp.einsum("mkp,pr,nlr->mknl", functionals, self.matrix, functionals)
-        if self.apart is None:
-            return matrix
-        root = rows @ self.apart
-        return matrix + (root @ root.T)[:, None, :, None]
-
-    def standard_errors(self, rows: Array) -> Array:
-        """(m, K). Each function is scaled first, since its variance may not fit in a float."""
-        functionals = self.information.functionals(rows)
-        size = jax.lax.stop_gradient(jnp.abs(functionals).max(axis=2))
-        unit = jnp.where(size > 0, size, 1)
-        units = functionals / unit[:, :, None]
-        variances = jnp.einsum("mkp,pr,mkr->mk", units, self.matrix, units)
-        if self.apart is not None:
-            variances += jnp.sum((rows @ self.apart / unit) ** 2, axis=1, keepdims=True)
-        return size * jnp.sqrt(variances.clip(0))
+    n_clusters: Array | None
 
 
 def sandwich_of(view: View, method: Method) -> Sandwich:
+    if method.pearson or method.cov in ("HC2", "HC3"):
+        view = view.with_one_score("HC2, HC3 and Pearson's dispersion")
+    _require_served(view, method)
     loss = view.loss
     weight = view.weight
     is_classical = method.cov == "classical"
-    if is_classical and not (loss.is_likelihood or loss.depends_on_residual):
-        raise ValueError(
-            f"{type(loss).__name__} is not a known likelihood, so it has no classical errors; "
-            'pass cov="HC0" or another robust kind.'
-        )
-    if loss.task is Task.MULTICLASS and (method.pearson or method.cov in ("HC2", "HC3")):
-        raise ValueError("HC2, HC3 and Pearson's dispersion need one score a row; use HC0 or HC1.")
-    pooled = is_classical and not loss.is_likelihood
-    kept, has_errors = informative_rows(view)
-    information = information_of(view, "pooled" if pooled else method.information, kept)
     n_rows = jnp.sum(weight > 0, dtype=weight.dtype)
     n_obs = weight.sum() if method.weights == "frequency" else n_rows
-    n_effects, n_nested, _ = view.absorption or (0, 0, None)
-    df_residual = n_obs - information.n_parameters - n_effects
+
+    pooled = is_classical and not loss.is_likelihood
+    kept, has_errors = informative_rows(view)
+    density = None if loss.smooth else density_at_quantile(view, n_obs)
+    information = information_of(view, "pooled" if pooled else method.information, kept, density)
+    df_residual = (
+        n_obs - information.n_parameters - (view.absorption.n_effects if view.absorption else 0)
+    )
     usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
-    is_survey = method.weights == "sampling"
 
     estimates = estimates_dispersion(view, method)
+    uses_t = estimates or method.weights == "sampling"
     dispersion = jnp.asarray(1 if method.dispersion is None else method.dispersion, weight.dtype)
-    if estimates:
+    if estimates and loss.smooth:
         dispersion = _pearson(view, information, method) / usable_df
-    df = usable_df if estimates or is_survey else jnp.full_like(n_obs, jnp.inf)
+    df = usable_df if uses_t else jnp.full_like(n_obs, jnp.inf)
     apart = None
-    if is_classical:
+    n_clusters = None
+    if is_classical and not loss.smooth:
+        q, scale = level_and_scale(view)
+        meat = scale**2 * q * (1 - q) * information.gram(_row_factors(view, method)[:, None, None])
+    elif is_classical:
         meat = dispersion * information.data / weight.sum()
         if view.absorption and not estimates and method.dispersion is None:
             meat *= (n_obs - 1) / usable_df
     elif method.groups is not None:
-        meat, n_groups = _cluster_meat(view, information, method.groups, method.most_groups)
-        meat *= (
-            n_groups / (n_groups - 1) * (1 if is_survey else (n_obs - 1) / (usable_df + n_nested))
-        )
-        meat = nan_unless(n_groups > 1, meat)
-        df = n_groups - 1 if estimates or is_survey else df
+        meat, n_clusters = _cluster_meat(view, information, method.groups, method.most_groups)
+        if method.weights != "sampling":
+            meat *= (n_obs - 1) / (usable_df + (view.absorption.n_nested if view.absorption else 0))
+        df = n_clusters.min() - 1 if uses_t else df
     else:
         meat, apart = _row_meat(view, information, method)
         if method.cov == "HC1":
@@ -101,12 +78,34 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
             meat *= n_obs / (n_obs - 1)
     matrix = information.inverse @ meat @ information.inverse
     matrix = nan_unless(has_errors & in_domain(method), matrix)
-    return Sandwich(information, matrix, apart, dispersion, n_obs, df_residual, df)
+    distribution = Distribution(information.coordinates, matrix, apart, df)
+    return Sandwich(distribution, information, dispersion, n_obs, df_residual, n_clusters)
 
 
 def estimates_dispersion(view: View, method: Method) -> bool:
     has_scale = view.loss.has_dispersion or view.loss.depends_on_residual
-    return method.pearson or (has_scale and method.dispersion is None)
+    return method.pearson or (has_scale and method.dispersion is None and view.own is None)
+
+
+def bundles(view: View, method: Method) -> Array:
+    """How many observations each row's one residual stands for."""
+    return jnp.ones_like(view.weight) if method.weights == "frequency" else view.weight
+
+
+def _require_served(view: View, method: Method) -> None:
+    loss = view.loss
+    name = type(loss).__name__
+    is_known = loss.is_likelihood or (loss.depends_on_residual and view.own is None)
+    if method.cov == "classical" and not is_known:
+        raise ValueError(
+            f'{name} is not a known likelihood, so it has no classical errors; pass cov="HC0" or '
+            "another robust kind."
+        )
+    has_scale = method.pearson or method.dispersion is not None
+    if not loss.smooth and (has_scale or method.cov in ("HC2", "HC3")):
+        raise ValueError(
+            f"{name} has no dispersion or leverages; use the default, HC1 or clusters."
+        )
 
 
 def _pearson(view: View, information: Information, method: Method) -> Array:
@@ -117,19 +116,17 @@ def _pearson(view: View, information: Information, method: Method) -> Array:
     return jnp.sum(view.weight * safe_divide(slopes**2, information.curvatures[:, 0, 0]))
 
 
+def _row_factors(view: View, method: Method) -> Array:
+    return view.problem.weights * bundles(view, method) / view.weight.sum()
+
+
 def _row_meat(view: View, information: Information, method: Method) -> tuple[Array, Array | None]:
-    # How many observations a row's one residual stands for.
-    bundle = jnp.ones_like(view.weight) if method.weights == "frequency" else view.weight
-    total = view.weight.sum()
     weights = view.problem.weights
-    factor = weights * bundle / total
+    factor = _row_factors(view, method)
     apart = None
     if method.cov in ("HC2", "HC3"):
-        spread = in_dense_blocks(information.design).per_row(
-            lambda block: jnp.sum(block.matvec(information.inverse) * block.dense(), axis=1)
-        )
-        leverage = bundle / total * information.curvatures[:, 0, 0] * spread
-        complement = jnp.where(weights > 0, 1 - leverage, 1)
+        bundle = bundles(view, method)
+        complement = jnp.where(weights > 0, 1 - leverages(view, information, bundle), 1)
         is_apart = is_near_one(complement)
 
         def by_deletion() -> Array:
@@ -155,13 +152,22 @@ def _row_meat(view: View, information: Information, method: Method) -> tuple[Arr
 def _cluster_meat(
     view: View, information: Information, groups: Array, most_groups: int | None
 ) -> tuple[Array, Array]:
+    """Two ways add up, less their intersection (Cameron, Gelbach and Miller, 2011)."""
     weights = view.problem.weights
     count = most_groups or len(weights)
-    design = information.design
     work = "Cluster errors would hold {} gradients"
-    shape = (count if isinstance(design, CodedDesign) else len(weights), len(information.data))
+    is_coded = isinstance(information.design, CodedDesign)
+    shape = (count if is_coded else len(weights), len(information.data))
     check_row_memory(work, shape, view.problem.design.values, 'use cov="HC1"', copies=2)
-    totals = design.group_totals(weights[:, None] * information.slopes, groups, count)
-    totals = totals.reshape(count, -1)
-    n_groups = jnp.sum(jax.ops.segment_sum(weights, groups, count) > 0, dtype=weights.dtype)
-    return totals.T @ totals, n_groups
+
+    def one_way(groups: Array) -> Any:
+        totals = information.group_totals(weights[:, None] * information.slopes, groups, count)
+        is_present = jax.ops.segment_sum(weights, groups, count) > 0
+        return totals.T @ totals, is_present.sum(dtype=weights.dtype)
+
+    meats, counts = jax.lax.map(one_way, groups.T)
+    # With absorbed factors, as in fixest, the fewest clusters set the correction for all.
+    corrected = jnp.full_like(counts, counts.min()) if view.absorption else counts
+    signs = jnp.array([1, 1, -1][: len(counts)], counts.dtype)
+    meat = jnp.tensordot(signs * corrected / (corrected - 1), meats, 1)
+    return nan_unless(counts.min() > 1, meat), counts[:2]

@@ -7,7 +7,6 @@ their own, in which the coefficients that grow are not identified.
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.model import Task
 from jaxsl.core.status import Status
 from jaxsl.inference.information import information_of
 from jaxsl.inference.view import View
@@ -19,8 +18,9 @@ from jaxsl.solvers.glm.newton import LONG_STEP
 def informative_rows(view: View) -> tuple[Array | None, Array]:
     """1 for a row that is not separated and 0 for one that is, and whether errors can be given."""
     has_converged = view.status == Status.CONVERGED.value
-    if view.loss.task is Task.MULTICLASS or not can_separate(view.problem):
+    if not (view.has_one_score and view.bend is None and can_separate(view.problem)):
         return None, has_converged
+    view = view.replace(own=None)
     everything = jnp.ones_like(view.weight), jnp.zeros_like(view.weight[0])
     is_separated = view.status == Status.SEPARATED.value
     kept, has_settled = fallback(is_separated, lambda: _by_newton_step(view), everything)

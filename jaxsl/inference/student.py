@@ -1,4 +1,4 @@
-"""Student's t distribution, for any degrees of freedom up to infinity."""
+"""Student's t and Fisher's F distributions, for any degrees of freedom up to infinity."""
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,27 @@ def critical_value(level: Array, df: Array) -> Array:
 
     normal = -jax.scipy.special.ndtri((1 - level) / 2)
     return jnp.exp(lax.fori_loop(0, _NEWTON_STEPS, improve, jnp.log(normal)))
+
+
+@compiled
+def upper_tail(statistic: Array, df: Array, denominator: Array) -> Array:
+    """P(F > statistic), or that of chi-squared where `denominator` is infinite."""
+    statistic, df, denominator = jnp.broadcast_arrays(statistic, df, denominator)
+    # The beta function loses digits as the denominator grows, and Bartlett's formula gains them.
+    is_large = denominator > (1e6 if statistic.dtype == jnp.float64 else 1e3)
+    few = jnp.where(is_large, 1, denominator)
+    many = jnp.where(is_large, denominator, 1).clip(max=1e15)
+    bartlett = (many + df / 2 - 1) * jnp.log1p(df * statistic / many)
+    chi_squared = jnp.where(jnp.isinf(denominator), statistic, bartlett)
+    by_beta = lax.betainc(few / 2, df / 2, few / (few + df * statistic))
+    return jnp.where(is_large, lax.igammac(df / 2, chi_squared / 2), by_beta)
+
+
+def upper_tail_on_host(
+    statistic: np.ndarray, df: np.ndarray, denominator: np.ndarray
+) -> np.ndarray:
+    by_f = scipy.special.fdtrc(df, denominator, statistic)
+    return np.where(np.isinf(denominator), scipy.special.chdtrc(df, statistic), by_f)
 
 
 def two_sided_p_on_host(t: np.ndarray, df: np.ndarray) -> np.ndarray:

@@ -1,36 +1,41 @@
-"""Standard errors and measures of fit."""
+"""The summary of a fit, and the covariance of its coefficients."""
 
 import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
 from jaxsl.api.padding import training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
-from jaxsl.core.model import Task
-from jaxsl.core.padding import on_device
+from jaxsl.core.padding import Padding, on_device
 from jaxsl.core.status import Status
 from jaxsl.inference.absorbed import without_factors
-from jaxsl.inference.information import Information
+from jaxsl.inference.distribution import Distribution
+from jaxsl.inference.estimates import Estimates
+from jaxsl.inference.goodness import goodness
 from jaxsl.inference.inputs import (
     Method,
+    describe_method,
     needs_fallback,
     padded_arguments,
     prepare_training_rows,
     require_own_rows,
+    with_reference_placed,
 )
-from jaxsl.inference.sandwich import Sandwich, sandwich_of
+from jaxsl.inference.linearised import Chart, moved_values, reported
+from jaxsl.inference.names import coefficient_names
+from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.table import Summary
-from jaxsl.inference.view import View, served_model, view_of
+from jaxsl.inference.view import View, view_of
 from jaxsl.inputs.queries import require_fit
-from jaxsl.losses.regression import Squared
-from jaxsl.models.linear import Linear
-from jaxsl.reports.terms import feature_names
+from jaxsl.losses.cumulative import Cumulative
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
-from jaxsl.runtime.precision import inner, nan_unless
+from jaxsl.runtime.precision import nan_unless
 
 
 def summary(
@@ -47,11 +52,13 @@ def summary(
     information: str = "expected",
     dispersion: Any = None,
     level: Any = 0.95,
+    reference: Any = None,
 ) -> Summary:
     """Test each coefficient of a fit, given the rows that it was fitted to.
 
     Args:
-        cov: "classical", "HC0" to "HC3", or "cluster" with a label for each row in `groups`.
+        cov: "classical", "HC0" to "HC3", or "cluster" with one or two labels for each row in
+            `groups`. For a quantile regression, "classical" is quantreg's "nid".
         weights: what `sample_weight` is. "frequency" counts a row that many times. "precision"
             counts it once, with a variance inversely proportional to its weight, as R does, and
             "trials" is the same for a `Binomial`'s proportions. "sampling" is for a survey, and
@@ -61,6 +68,10 @@ def summary(
             that is not canonical.
         dispersion: a known value, or "pearson" to estimate it for a family that fixes it at 1.
         level: the coverage of `conf_int`.
+        reference: for a softmax, the class to measure the others against.
+
+    Returns:
+        A `Summary`.
 
     >>> import jaxsl as sl
     >>> X, y = [[0], [1], [2], [3], [4], [10]], [1, 0, 3, 2, 6, 9]
@@ -72,12 +83,13 @@ def summary(
     choices = {"cov": cov, "weights": weights, "information": information, "dispersion": dispersion}
 
     def for_one(result: Fit) -> Summary:
-        arguments = prepare_training_rows(result, X, y, **rows, **choices, level=level)
+        arguments = prepare_training_rows(result, X, y, **rows, **choices, **placed, level=level)
         figures = fallbacks_on_demand(_summary, *arguments)
         require_own_rows(result, figures["status"])
-        return _named(result, figures, arguments[2])
+        return _named(result, figures, arguments[2], placed["reference"])
 
     require_fit(result)
+    placed = with_reference_placed(result, {"reference": reference})
     return result.map(for_one)
 
 
@@ -94,33 +106,24 @@ def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
         return matrix
 
     require_fit(result)
+    options = with_reference_placed(result, options)
     return result.map(for_one)
 
 
-def log_likelihood(
-    view: View, information: Information, method: Method, dispersion: Array
-) -> Array:
-    loss = view.loss
-    weight = view.weight
-    if not loss.is_likelihood or method.weights == "sampling":
-        return jnp.full_like(dispersion, jnp.nan)
-    if isinstance(loss, Squared) and method.weights != "frequency":
-        saturated = loss.saturated(
-            information.y, jnp.sign(weight), dispersion / jnp.where(weight > 0, weight, 1)
-        )
-    else:
-        saturated = loss.saturated(information.y, weight, dispersion)
-    return jnp.sum(saturated, where=weight > 0) - _half_deviance(view, information) / dispersion
+def _padding(result: Fit, data: Dataset) -> Padding | None:
+    padding = training_padding(result.model, data)
+    # Cutpoints are reported after the last column.
+    return padding and (Padding(padding.rows) if result.model.orders_classes else padding)
 
 
 def _pad_covariance(result: Fit, data: Dataset, method: Method) -> Padded | None:
-    padding = training_padding(result.model, data)
+    padding = _padding(result, data)
     if padding is None:
         return None
 
     def unpad(outcome: Any) -> Any:
         (matrix, status), is_wanted = outcome
-        for axis in (0, 2 if result.model.task is Task.MULTICLASS else 1):
+        for axis in (0, 2 if matrix.ndim == 4 else 1):
             matrix = (-padding).of_columns(matrix, axis=axis)
         return (on_device(matrix), status), is_wanted
 
@@ -130,8 +133,13 @@ def _pad_covariance(result: Fit, data: Dataset, method: Method) -> Padded | None
 @compiled_with(pad=_pad_covariance)
 def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array, Array], Array]:
     def for_output(view: View) -> Array:
-        matrix = sandwich_of(view, method).covariance(view.to_user)
-        return matrix if view.loss.task is Task.MULTICLASS else matrix[:, 0, :, 0]
+        _, loadings, distribution = reported(
+            view, sandwich_of(view, method).distribution, method.contrast
+        )
+        matrix = distribution.covariance(loadings)
+        return (
+            matrix if view.problem.rows.n_outputs > 1 and view.bend is None else matrix[:, 0, :, 0]
+        )
 
     view = without_factors(view_of(result, data), method)
     matrix = view.per_output(for_output)
@@ -139,7 +147,7 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array
 
 
 def _pad_summary(result: Fit, data: Dataset, method: Method) -> Padded | None:
-    padding = training_padding(result.model, data)
+    padding = _padding(result, data)
     if padding is None:
         return None
 
@@ -162,71 +170,49 @@ def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any]
     return figures, needs_fallback(view, figures["se"])
 
 
-def _named(result: Fit, figures: dict[str, Any], method: Method) -> Summary:
-    model = served_model(result.model)
-    has_intercept = not isinstance(model, Linear) or model.fit_intercept
-    has_intercept &= "set_aside" not in figures
-    is_likelihood = not isinstance(model, Linear) or model.loss.is_likelihood
-    kind = method.information if is_likelihood else "observed"
-    slopes = feature_names(result.model, result._inputs(), len(figures["coef"]) - has_intercept)
+def _named(result: Fit, figures: dict[str, Any], method: Method, reference: int | None) -> Summary:
+    if (own := figures.pop("own", None)) is not None:
+        estimate, se, df = own
+        figures["own"] = Estimates(estimate, se, df, figures["level"], figures["status"])
     return Summary(
         **figures,
-        names=("intercept", *slopes) if has_intercept else slopes,
-        method=f"{method.cov} errors from the {kind} information, with {method.weights} weights",
+        names=coefficient_names(result, len(figures["coef"])),
+        method=describe_method(result, method),
         _labels=result._labels,
         _model=result.model,
+        _reference=reference,
     )
 
 
 def _figures(view: View, method: Method) -> dict[str, Any]:
     sandwich = sandwich_of(view, method)
-    coef = view.coef
-    se = sandwich.standard_errors(view.to_user)
-    if view.loss.task is not Task.MULTICLASS:
+    coef, loadings, distribution = reported(view, sandwich.distribution, method.contrast)
+    se = distribution.standard_errors(loadings)
+    if view.problem.rows.n_outputs == 1 or view.bend is not None:
         coef = coef[:, 0]
         se = se[:, 0]
-    goodness = nan_unless(
-        view.status != Status.INVALID_INPUT.value, _goodness(view, sandwich, method)
+    figures = nan_unless(
+        view.status != Status.INVALID_INPUT.value, goodness(view, sandwich, method)
     )
-    return goodness | {
+    if view.own is not None and not isinstance(view.loss, Cumulative):
+        figures["own"] = *_own_estimates(view, distribution), distribution.df
+    return figures | {
         "coef": coef,
         "se": se,
-        "df": sandwich.df,
+        "df": distribution.df,
         "n_obs": sandwich.n_obs,
         "df_residual": sandwich.df_residual,
         "rank": sandwich.information.basis.rank,
+        "n_clusters": sandwich.n_clusters,
     }
 
 
-def _goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
-    information = sandwich.information
-    is_gaussian = isinstance(view.loss, Squared)
-    deviance = 2 * _half_deviance(view, information)
-    # R's likelihoods take the dispersion from the deviance, and not from Pearson's statistic.
-    from_deviance = deviance / (sandwich.n_obs if is_gaussian else view.weight.sum())
-    is_free = view.loss.has_dispersion and method.dispersion is None
-    scale = from_deviance if is_free else sandwich.dispersion
-    likelihood = log_likelihood(view, information, method, scale)
-    n_parameters = information.n_parameters + (view.absorption.n_effects if view.absorption else 0)
-    if not view.loss.has_dispersion:
-        # A quasi-likelihood is no likelihood.
-        likelihood = nan_unless(sandwich.dispersion == 1, likelihood)
-    return {
-        "dispersion": sandwich.dispersion,
-        "deviance": deviance,
-        "log_likelihood": likelihood,
-        "aic": 2 * (n_parameters + is_free - likelihood),
-        "r_squared": 1 - deviance / _total_squares(view) if is_gaussian else None,
-        "noise_variance": from_deviance if is_gaussian else None,
-    }
-
-
-def _half_deviance(view: View, information: Information) -> Array:
-    return inner(view.weight, information.losses)
-
-
-def _total_squares(view: View) -> Array:
-    assert view.response is not None
-    y = jnp.where(view.weight > 0, view.response[:, 0], 0)
-    centred = y - inner(view.problem.weights, y) if view.has_intercept else y
-    return inner(view.weight, centred**2)
+def _own_estimates(view: View, distribution: Distribution) -> tuple[Any, Any]:
+    """The loss's own parameters by name, and their errors."""
+    own: Any = view.own
+    chart = Chart.of(view)
+    values = moved_values(own, chart.origin[1])
+    by_own = jax.jacfwd(lambda du: ravel_pytree(moved_values(own, du))[0])(chart.origin[1])
+    by_x = jnp.zeros((len(by_own), *view.x.shape), by_own.dtype)
+    se = distribution.standard_errors(chart.loadings(distribution, by_x, by_own))
+    return values, ravel_pytree(values)[1](se)

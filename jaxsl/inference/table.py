@@ -1,10 +1,7 @@
 """The table of coefficients that `summary` returns."""
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,18 +11,14 @@ from jaxsl.core.model import Model
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Status
 from jaxsl.core.tabular import Tabular
-from jaxsl.inference.student import (
-    critical_value,
-    critical_value_on_host,
-    two_sided_p,
-    two_sided_p_on_host,
-)
+from jaxsl.inference.estimates import Estimates
+from jaxsl.inference.figures import derived, t_cells, t_headings, t_interval, t_p_value, t_statistic
+from jaxsl.inference.student import upper_tail, upper_tail_on_host
 from jaxsl.models.pipeline import innermost
 from jaxsl.reports.fits import class_names, common_model, notes_on
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import scores_of
 from jaxsl.reports.text import counted, describe
-from jaxsl.runtime.tracing import is_traced
 
 _MAX_ROWS = 120
 _FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")
@@ -33,6 +26,8 @@ _FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")
 
 class Summary(Tabular):
     """Estimates and tests, the intercept first: (terms,), or (terms, K) for K scores.
+
+    An ordinal regression has no intercept, and its cutpoints come last.
 
     Attributes:
         se: NaN for a coefficient that is not identified or has no finite estimate, and for all if
@@ -45,6 +40,10 @@ class Summary(Tabular):
         method: how the errors were estimated, and from which information matrix.
         set_aside: with absorbed factors, the counts of groups and of rows that say nothing about
             the slopes, and are not in `n_obs`.
+        null_deviance: of the intercept and any offset alone, or None.
+        f_statistic: for least squares with classical errors, against that model, on `df_model`.
+        n_clusters: a count for each way of clustering.
+        own: the loss's own parameters, such as `own.estimate["alpha"]` and `own.se["alpha"]`.
     """
 
     coef: Array
@@ -66,49 +65,67 @@ class Summary(Tabular):
     _labels: Labels | None = None
     _model: Model | None = None
     set_aside: Array | None = None
+    null_deviance: Array | None = None
+    bic: Array | None = None
+    adjusted_r_squared: Array | None = None
+    f_statistic: Array | None = None
+    df_model: Array | None = None
+    n_clusters: Array | None = None
+    own: Estimates | None = None
+    _reference: int | None = static(default=None)
+    # After `exp`, the coefficients and errors that the tests and intervals come from.
+    _logarithms: tuple[Array, Array] | None = None
 
     @property
     def statistic(self) -> Array:
-        return self._derived(np.divide, jnp.divide, self.coef, self.se)
+        return t_statistic(self.status.ndim, *self._tested)
 
     @property
     def p_value(self) -> Array:
         """Two-sided."""
-        return self._derived(two_sided_p_on_host, two_sided_p, self.statistic, self.df)
+        return t_p_value(self.status.ndim, *self._tested, self.df)
 
     @property
     def conf_int(self) -> Array:
         """The lower and upper ends at `level`, on a last axis."""
-        critical = self._derived(critical_value_on_host, critical_value, self.level, self.df)
-        on_host = functools.partial(_ends, np)
-        traceable = functools.partial(_ends, jnp)
-        return self._derived(on_host, traceable, self.coef, critical, self.se)
+        ends = t_interval(self.status.ndim, *self._tested, self.df, self.level)
+        return ends if self._logarithms is None else derived(np.exp, jnp.exp, 0, ends)
 
-    def _derived(
-        self, on_host: Callable[..., Any], traceable: Callable[..., Array], *figures: Any
-    ) -> Array:
-        """Concrete figures are worked on in NumPy, so that a table prints without compiling."""
-        if is_traced(figures):
-            return traceable(*(self._beside_coef(jnp.asarray(f)) for f in figures))
-        with np.errstate(all="ignore"):
-            values = on_host(*(self._beside_coef(np.asarray(f, np.float64)) for f in figures))
-            values = values.astype(self.coef.dtype)
-        # JAX has no subnormal numbers.
-        is_subnormal = np.abs(values) < np.finfo(values.dtype).tiny
-        return jax.device_put(np.where(is_subnormal, values.dtype.type(0), values))
+    @property
+    def f_p_value(self) -> Array | None:
+        if self.f_statistic is None:
+            return None
+        figures = self.f_statistic, self.df_model, self.df_residual
+        return derived(upper_tail_on_host, upper_tail, self.status.ndim, *figures)
 
-    def _beside_coef(self, value: Any) -> Any:
-        """Line up a number for each fit, or for each output, with the coefficients."""
-        batch = self.status.ndim
-        extra = (1,) * (self.coef.ndim - np.ndim(value))
-        return value.reshape(value.shape[:batch] + extra + value.shape[batch:])
+    def exp(self) -> "Summary":
+        """Odds ratios or rate ratios: `exp(coef)`, with the ends of `conf_int` likewise.
+
+        Returns:
+            A Summary with the same tests. Its `se` is `exp(coef) * se`, by the delta method.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
+        >>> table = sl.inference.summary(sl.fit(sl.Linear(sl.losses.Poisson()), X, y), X, y)
+        >>> print(f"{table.exp().coef[1]:.3f}")
+        3.000
+        """
+        if self._logarithms is not None:
+            raise TypeError("This summary holds ratios already.")
+        ratios = derived(np.exp, jnp.exp, 0, self.coef)
+        se = derived(np.multiply, jnp.multiply, 0, ratios, self.se)
+        return self.replace(coef=ratios, se=se, _logarithms=(self.coef, self.se))
+
+    @property
+    def _tested(self) -> tuple[Array, Array]:
+        return self._logarithms or (self.coef, self.se)
 
     def _scores(self) -> dict[str, tuple[Any, ...]]:
         """The column of classes or outputs, where there are several."""
         if self.coef.ndim == self.status.ndim + 1:
             return {}
-        scores, across = scores_of(self.coef.shape[-1], class_names(self._labels))
-        return {across: scores}
+        scores, across = scores_of(self.coef.shape[-1], class_names(self._labels), self._model)
+        return {across: tuple(score for k, score in enumerate(scores) if k != self._reference)}
 
     def _columns(self) -> dict[str, Any]:
         ends = np.moveaxis(np.asarray(self.conf_int), -1, 0)
@@ -125,29 +142,48 @@ class Summary(Tabular):
         def row(index: int) -> list[Any]:
             name = columns["term"][index] + "".join(f" [{columns[n][index]}]" for n in scores)
             coef, *test = (columns[figure][index] for figure in _FIGURES)
-            cells = [f"{value:.4g}" for value in test]
-            cells[2] = cells[2] if test[2] else "<1e-37"  # A p-value that underflowed.
-            cells = [self._why_no_test(index // per_fit)] if np.isnan(test[0]) else cells
+            cells = [self._why_no_test(index // per_fit)] if np.isnan(test[0]) else t_cells(*test)
             return [name, *(columns[axis][index] for axis in batch), f"{coef:.5g}", *cells]
 
-        letter = "z" if np.isinf(self.df).all() else "t"
-        levels = "/".join(f"{100 * level:g}%" for level in np.unique(np.asarray(self.level))[:3])
-        headings = ["", *batch, "coef", "se", letter, "p", f"{levels} low", f"{levels} high"]
-        below = [self.method] if batch else [*self._goodness(), self.method]
+        quantity = "coef" if self._logarithms is None else "exp(coef)"
+        headings = ["", *batch, quantity, *t_headings(self.df, self.level)]
+        below = [self.method] if batch else [*self._own_lines(), *self._goodness(), self.method]
         return Table(headings, sampled(self.coef.size, _MAX_ROWS, row), self._meaning(), below)
+
+    def _own_lines(self) -> list[str]:
+        if self.own is None:
+            return []
+        columns = self.own._columns()
+        lines = []
+        for name, value, se in zip(
+            columns["term"], columns["estimate"], columns["se"], strict=True
+        ):
+            is_at_edge = value == 0 and np.isnan(se)
+            error = "the edge of its range, with no error" if is_at_edge else f"se {se:.4g}"
+            lines.append(f"{name} {value:.5g}, {error}")
+        return lines
 
     def _meaning(self) -> list[str]:
         if self._model is None:
             return []
         model = common_model(self._model, self.status.shape)
-        notes = notes_on(model, class_names(self._labels), self.rank, len(self.names))
+        notes = notes_on(model, class_names(self._labels), self.rank, self._n_columns)
         if np.asarray(getattr(innermost(self._model), "l2", 0)).any():
             notes.append("The errors are those of the penalised estimate, and leave out its bias.")
+        if self._reference is not None:
+            reference = (class_names(self._labels) or ())[self._reference]
+            notes.append(f"Each class is measured against {reference!r}.")
         if self.set_aside is not None and not self.status.shape:
             n_groups, n_rows = np.asarray(self.set_aside).tolist()
             aside = f"{counted(n_groups, 'group')} of {counted(n_rows, 'row')}"
             notes += [f"Set aside, as they say nothing of the slopes: {aside}."] if n_rows else []
         return [describe(model), *notes]
+
+    @property
+    def _n_columns(self) -> int:
+        """Cutpoints stand for one column between them."""
+        is_ordinal = self._model is not None and self._model.orders_classes
+        return len(self.names) - (len(class_names(self._labels) or ()) - 2 if is_ordinal else 0)
 
     def _why_no_test(self, fit: int) -> str:
         status = Status(np.asarray(self.status).flat[fit])
@@ -169,11 +205,9 @@ class Summary(Tabular):
                 if values is not None and not np.isnan(values).all()
             )
 
-        return [
-            line("n_obs", "rank", "df_residual", "dispersion"),
-            line("deviance", "log_likelihood", "aic", "r_squared"),
+        lines = [
+            line("n_obs", "n_clusters", "rank", "df_residual", "dispersion"),
+            line("deviance", "null_deviance", "log_likelihood", "aic", "bic"),
+            line("r_squared", "adjusted_r_squared", "f_statistic", "f_p_value"),
         ]
-
-
-def _ends(backend: Any, coef: Any, critical: Any, se: Any) -> Any:
-    return backend.stack([coef - critical * se, coef + critical * se], axis=-1)
+        return [text for text in lines if text]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.flatten_util import ravel_pytree
 
-from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Pytree, static
@@ -16,12 +17,19 @@ from jaxsl.linalg.coded import CodedColumns, Factor
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.losses.base import Loss
+from jaxsl.losses.cumulative import Cumulative
+from jaxsl.losses.families import NegativeBinomial
+from jaxsl.losses.piecewise import Absolute, Quantile
 from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import coordinates_of, fitted_loss, unknowns
+from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
+from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.pipeline import Pipeline, innermost
 from jaxsl.models.polynomial import PolynomialRegression, exact_response
-from jaxsl.runtime.precision import epsilon
+from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
+from jaxsl.runtime.precision import epsilon, inner
 from jaxsl.runtime.shards import row_at
 from jaxsl.solvers.glm.problem import LinearProblem
 from jaxsl.solvers.glm.rows import RowLoss
@@ -43,6 +51,13 @@ class Absorption(NamedTuple):
     set_aside: Array
 
 
+class Own(NamedTuple):
+    """A loss with None for each parameter that was estimated, and the estimates' coordinates."""
+
+    loss: Loss
+    coordinates: Array
+
+
 class View(Pytree):
     """A linear problem at its minimum `x`. Arrays that end in K have an entry for each score.
 
@@ -53,6 +68,10 @@ class View(Pytree):
         centre: the row that a linear model's columns are measured from.
         status: the fit's, or INVALID_INPUT if these are not the rows that it was fitted to.
         factors: absorbed ones, with their effects in the offset. They give way to `absorption`.
+        own: the loss's own parameters, at which `problem` holds it.
+        bend: for the user's own function, which is linearised, what its curvature adds to the
+            Hessian.
+        jacobian: the slopes of its scores, (n, K, parameters), if a row has several.
     """
 
     problem: LinearProblem
@@ -66,15 +85,43 @@ class View(Pytree):
     has_intercept: bool = static()
     factors: tuple[Factor, ...] = ()
     absorption: Absorption | None = None
+    own: Own | None = None
+    bend: Array | None = None
+    jacobian: Array | None = None
 
     @property
     def loss(self) -> Loss:
         return self.problem.rows.loss
 
+    @property
+    def n_own(self) -> int:
+        return 0 if self.own is None else len(self.own.coordinates)
+
+    @property
+    def has_one_score(self) -> bool:
+        """And one residual. A negative binomial's dispersion is orthogonal to its mean."""
+        is_plain = self.own is None or isinstance(self.loss, NegativeBinomial)
+        return (
+            is_plain and self.problem.rows.n_outputs == 1 and not isinstance(self.loss, Cumulative)
+        )
+
+    @property
+    def has_expected_information(self) -> bool:
+        return self.has_one_score or self.loss.task is Task.MULTICLASS
+
+    def with_one_score(self, what: str) -> Self:
+        """With any dispersion held at its estimate."""
+        if not self.has_one_score:
+            raise ValueError(
+                f"{what} need one score a row, and a loss with no cutpoints or other parameters "
+                "of its own."
+            )
+        return self.replace(own=None)
+
     def per_output(self, function: Callable[[Self], T]) -> T:
         """The outputs of a regression are separate fits: map over them, and put their axis last."""
         problem = self.problem
-        if self.loss.task is not Task.REGRESSION or not problem.rows.score_shape:
+        if self.loss.task is not Task.REGRESSION or problem.y.ndim == 1:
             return function(self)
 
         def one(x: Array, coef: Array, y: Array, offset: Any, response: Any) -> T:
@@ -88,14 +135,16 @@ class View(Pytree):
         return jax.vmap(one, -1, -1)(self.x, self.coef, problem.y, problem.offset, self.response)
 
 
-def served_model(model: Model) -> Linear | PolynomialRegression:
+def served_model(model: Model) -> Any:
     """The model whose coefficients are reported, if inference can serve it."""
     model = innermost(model)
-    if not isinstance(model, Linear | PolynomialRegression):
+    if not isinstance(model, Linear | PolynomialRegression | OrdinalRegression | Differentiable):
         raise TypeError(
             f"Inference serves linear models, not {type(model).__name__}; use a bootstrap."
         )
-    if isinstance(model, Linear) and (not model.loss.smooth or model.l1 is not None):
+    loss = getattr(model, "loss", Squared())
+    is_quantile = isinstance(model, Linear) and isinstance(loss, Quantile | Absolute)
+    if not (loss.smooth or is_quantile) or getattr(model, "l1", None) is not None:
         raise TypeError(
             "Inference needs curvature, which a kinked loss or l1 hides; use a bootstrap."
         )
@@ -105,6 +154,7 @@ def served_model(model: Model) -> Linear | PolynomialRegression:
 def view_of(result: Fit, data: Dataset) -> View:
     model = result.model
     params = result.params
+    state = result._state
     factors: list[Factor] = []
     given = data
     while isinstance(model, Pipeline):
@@ -113,16 +163,22 @@ def view_of(result: Fit, data: Dataset) -> View:
         model = model.model
         params = params.model
     model = served_model(model)
+    if isinstance(model, OrdinalRegression):
+        params = model.as_linear(params, state)
+        state = state and state.anchor
+        model = model.linear(data.n_classes or 0)
     if isinstance(model, Linear):
         model = model.replace(fit_intercept=True) if factors else model
-        view = _linear_view(model, params, result._state, data)
+        view = _linear_view(model, params, state, data)
         if factors and view.response is not None:
             explained: Any = data.offset
             explained = explained if given.offset is None else explained - given.offset
             view = view.replace(response=view.response + explained[:, None])
         view = view.replace(factors=tuple(factors))
+    elif isinstance(model, Differentiable):
+        view = _linearised_view(model, params, data)
     else:
-        view = _polynomial_view(params, result._state, data)
+        view = _polynomial_view(params, state, data)
     matches = data.valid & (isinstance(model, FirthRegression) | _has_objective(view, result))
     strangers = result.info.converged & ~matches
     return view.replace(
@@ -140,11 +196,19 @@ def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:
         params = params.model
     if isinstance(model, PolynomialRegression):
         return result._state.columns(X).high
+    if isinstance(model, Differentiable):
+        flat, unravel = ravel_pytree(params)
+        return jax.jacfwd(lambda flat: model.apply(unravel(flat), X))(flat)
     X = X.written_out() if isinstance(X, CodedColumns) else X
     return X.dense() if centre is None else Design(X.relative_to(centre), intercept=True).dense()
 
 
 def _linear_view(model: Linear, params: Any, anchor: Any, data: Dataset) -> View:
+    own = None
+    if unknowns(model.loss):
+        loss = fitted_loss(model.loss, params)
+        own = Own(model.loss, coordinates_of(model.loss, params.own, data.X.dtype))
+        model = model.replace(loss=loss)
     problem = model.problem(data)
     coef = model.stack(params)
     x = problem.from_user(coef)
@@ -158,14 +222,61 @@ def _linear_view(model: Linear, params: Any, anchor: Any, data: Dataset) -> View
             level = anchor.level.ravel() - problem.centring.response
             x = coef.at[0].set(level + anchor.above_level.ravel() + moved @ coef[1:])
     response = None
-    if model.task is Task.REGRESSION:
+    if data.n_classes is None and not model.loss.score_names:
         response = problem.y.reshape(len(data.y), -1) - (
             0 if problem.offset is None else problem.offset
         )
     ok = jnp.int32(Status.CONVERGED)
     return View(
-        problem, x, coef, to_user, data.row_weights, response, centre, ok, model.fit_intercept
+        problem,
+        x,
+        coef,
+        to_user,
+        data.row_weights,
+        response,
+        centre,
+        ok,
+        model.fit_intercept,
+        own=own,
     )
+
+
+def _linearised_view(model: Differentiable, params: Any, data: Dataset) -> View:
+    """A linear model on the scores' Jacobian, as in the method of Gauss and Newton."""
+    flat, unravel = ravel_pytree(params)
+    if data.y.ndim > 1:
+        raise ValueError("Inference for a Differentiable model takes one response.")
+    weights = data.normalised_weights
+    X = data.X
+    if data.weight is not None:
+        X = X.replace(values=replace_rows(weights == 0, X.values, weights))
+
+    def scores_at(flat: Array) -> Array:
+        return model.apply(unravel(flat), X).reshape(len(weights), -1)
+
+    rows = RowLoss(model.loss, model.score_shape(data))
+    remedy = "use a smaller model, or a bootstrap"
+    check_matrix_memory("Inference would invert a {} matrix", flat.size, flat.dtype, remedy)
+    shape = (len(weights), rows.n_outputs, flat.size)
+    check_row_memory("The scores would have {} derivatives", shape, X, remedy, copies=3)
+    jacobian = jax.jacfwd(scores_at)(flat)
+    scores = add_offset(model.apply(params, X), data.offset).reshape(len(weights), -1)
+    y = model.target(data)
+    slopes = rows.terms(scores, y, weights).slope
+    bend = jax.hessian(lambda flat: inner(slopes, scores_at(flat)))(flat)
+
+    zeros = jnp.zeros_like(flat)[:, None]
+    ridge = jnp.full_like(flat, model.l2)
+    problem = LinearProblem(
+        Design(jacobian[:, 0]), rows, y, weights, scores, ridge, None, data.valid
+    )
+    response = None
+    if model.task is Task.REGRESSION and not rows.score_shape:
+        response = (y if data.offset is None else y - data.offset.ravel())[:, None]
+    identity = jnp.eye(len(flat), dtype=flat.dtype)
+    ok = jnp.int32(Status.CONVERGED)
+    view = View(problem, zeros, flat[:, None], identity, data.row_weights, response, None, ok, True)
+    return view.replace(bend=bend, jacobian=jacobian if rows.n_outputs > 1 else None)
 
 
 def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
@@ -193,7 +304,14 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
 
 def _has_objective(view: View, result: Fit) -> Array:
     """Whether these rows give the objective that the fit reported, as its own rows would."""
-    problem, x, reported = jax.lax.stop_gradient((view.problem, view.x, result.info.objective))
+    view, reported = jax.lax.stop_gradient((view, result.info.objective))
+    problem = view.problem
+    x = view.x
+    if view.own is not None:
+        saturated = view.loss.saturated(problem.y, problem.weights, jnp.ones_like(reported))
+        reported += jnp.sum(saturated, where=problem.weights > 0)
+    if view.bend is not None:
+        reported -= problem.penalty(view.coef)
     point, sizes, _, _ = problem.evaluate(x)
     spread = (
         0

@@ -38,7 +38,8 @@ def _checked_node(node: Any, dtype: np.dtype) -> Any:
     changed = copy.copy(node)
     for field in fields_of(node):
         value = getattr(node, field.name)
-        if "domain" in field.metadata and (value is not None or field.default is not None):
+        is_optional = field.default is None or "estimated" in field.metadata
+        if "domain" in field.metadata and (value is not None or not is_optional):
             vars(changed)[field.name] = _checked_number(field, value, dtype)
         elif not field.metadata.get("static"):
             vars(changed)[field.name] = checked(value, dtype)

@@ -11,22 +11,32 @@ from jax import Array
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
 from jaxsl.inputs.arrays import AnyArray
-from jaxsl.inputs.vectors import read_labels
+from jaxsl.inputs.vectors import declared_ranks, read_labels
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.shards import row_at
 from jaxsl.runtime.tracing import is_traced
+from jaxsl.runtime.warning import warn_caller
 
 # Fractional labels, nearly all different and more than this many, are a regression's y.
 _MAX_FRACTIONAL_CLASSES = 20
 
 
 def encode_labels(
-    y: AnyArray, classes: Any, task: Task, weight: AnyArray | None, *, strict: bool = True
+    y: AnyArray,
+    classes: Any,
+    task: Task,
+    weight: AnyArray | None,
+    *,
+    strict: bool = True,
+    ordered: bool = False,
 ) -> tuple[AnyArray, Labels]:
-    """Give each row's position, or -1 for a bad label that is deleted, traced or not `strict`."""
+    """Give each row's position, or -1 for a bad label that is deleted, traced or not `strict`.
+
+    The classes are sorted, unless they are given and `ordered`.
+    """
     if y.ndim != 1:
         raise ValueError(f"y must hold one label for each row, but its shape is {y.shape}.")
-    labels = None if classes is None else _given_classes(classes)
+    labels = None if classes is None else _given_classes(classes, ordered)
     if is_traced((y, labels)):
         labels = labels or _traced_classes(y, task, weight)
         index: AnyArray = _traced_positions(y, labels)
@@ -38,6 +48,25 @@ def encode_labels(
             f"{_preview(labels)}. Use SoftmaxRegression for more."
         )
     return index, labels
+
+
+def own_order(y: Any, labels: AnyArray, live: np.ndarray | None) -> np.ndarray | None:
+    """The `labels` that occur, in the order of a categorical y; None if sorting gives the order."""
+    if is_traced(labels):
+        return None
+    labels, missing = plain_labels("y", np.asarray(labels))
+    rows = np.flatnonzero(~missing if live is None else live & ~missing)
+    ranks = declared_ranks(y)
+    if ranks is not None:
+        found = labels[rows[np.unique(ranks[rows], return_index=True)[1]]]
+        return found if len(found) > 1 else None
+    if labels.dtype.kind in "US":
+        warn_caller(
+            "y is text, so its classes are taken in alphabetical order: "
+            f"{_preview(_found_classes(labels[rows]))}. List them from lowest to highest in "
+            "classes=, or make y a categorical."
+        )
+    return None
 
 
 def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | None) -> None:
@@ -67,18 +96,18 @@ def group_numbers(name: str, groups: Any) -> np.ndarray:
     return np.unique(labels, return_inverse=True)[1].astype(np.int32)
 
 
-def _given_classes(classes: Any) -> Labels:
+def _given_classes(classes: Any, ordered: bool) -> Labels:
     array = read_labels("classes", classes)
     if array.ndim != 1 or len(array) < 2:
         raise ValueError(f"classes must list two or more labels, but its shape is {array.shape}.")
     if is_traced(array):
-        return Labels(jnp.sort(array))
+        return Labels(jnp.asarray(array) if ordered else jnp.sort(array))
     listed, missing = plain_labels("classes", np.asarray(array))
     if missing.any() or len(np.unique(listed)) < len(listed):
         raise ValueError(
             f"classes must be distinct and not missing, but they are {array.tolist()}."
         )
-    return Labels.from_host(np.sort(listed))
+    return Labels.from_host(listed if ordered else np.sort(listed))
 
 
 def _encode_on_host(
@@ -102,7 +131,8 @@ def _encode_on_host(
         index = is_later.astype(np.int32)
         unknown = missing | ~(is_later | (y == classes[0]))
     else:
-        index = np.searchsorted(classes, y).clip(max=len(classes) - 1).astype(np.int32)
+        order = np.argsort(classes).astype(np.int32)
+        index = order[np.searchsorted(classes[order], y).clip(max=len(classes) - 1)]
         unknown = missing | (classes[index] != y)
     if (bad := unknown & required).any():
         row = bad.argmax()

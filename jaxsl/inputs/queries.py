@@ -39,7 +39,8 @@ def prepare_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, Any
     batch_ndim = result.info.status.ndim
     dtype = np.dtype(result._origin.dtype)
     origin = None if is_traced(result._origin) else np.asarray(result._origin)[(0,) * batch_ndim]
-    offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)
+    if offset is not None:
+        offset = result.model.arrange_offset(rounded(read_offset(offset, len(X)), dtype))
     return for_scoring(result), as_columns(X, dtype, origin=origin), offset
 
 

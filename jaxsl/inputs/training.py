@@ -22,7 +22,7 @@ from jaxsl.inputs.arrays import (
 from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
-from jaxsl.inputs.labels import encode_labels, require_two_classes
+from jaxsl.inputs.labels import encode_labels, own_order, require_two_classes
 from jaxsl.inputs.noise import without_noise
 from jaxsl.inputs.sharded import across_devices
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
@@ -84,13 +84,15 @@ def prepare_inputs(
             raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
         y, y_remainder = _read_response(y, model.support, required, dtype)
     else:
-        y = one_for_each_row("y", read_labels("y", y, are_classes=classes is None), len(X))
-        y, labels = encode_labels(y, classes, model.task, weight)
+        given = one_for_each_row("y", read_labels("y", y, are_classes=classes is None), len(X))
+        if model.orders_classes and classes is None:
+            classes = own_order(y, given, live)
+        y, labels = encode_labels(given, classes, model.task, weight, ordered=model.orders_classes)
         if not is_traced(y) and not allow_one_class:
             require_two_classes(np.asarray(y), labels, live)
     if offset is not None:
         given = read_offset(offset, len(X))
-        offset = within(FINITE, "offset", given, dtype, required)
+        offset = model.arrange_offset(within(FINITE, "offset", given, dtype, required))
 
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]

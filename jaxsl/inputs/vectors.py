@@ -40,6 +40,14 @@ def read_labels(name: str, value: Any, *, are_classes: bool = False) -> AnyArray
     return vectors[0] if len(vectors) == 1 else np.column_stack(vectors)
 
 
+def declared_ranks(y: Any) -> np.ndarray | None:
+    """For a categorical, each row's position among its levels."""
+    if type(y).__name__ == "Categorical":  # pandas', outside a series.
+        return np.asarray(y.codes)
+    cells = next((column.read() for column in columns_in("y", y)), None)
+    return cells.codes if isinstance(cells, Coded) and cells.is_declared else None
+
+
 def numbers_in(column: Column, cells: np.ndarray | Coded, alternative: str = "") -> np.ndarray:
     if not isinstance(cells, Coded):
         return cells

@@ -4,8 +4,10 @@ from jaxsl.losses.base import Binary, Loss, Multiclass
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.families import Binomial, Gamma, NegativeBinomial, Poisson, Tweedie
 from jaxsl.losses.hinge import Hinge, MulticlassHinge, SquaredHinge
+from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.piecewise import Absolute, Quantile
 from jaxsl.losses.regression import Huber, Squared
+from jaxsl.losses.unknowns import estimated
 
 __all__ = [
     "Absolute",
@@ -26,4 +28,6 @@ __all__ = [
     "Squared",
     "SquaredHinge",
     "Tweedie",
+    "ZeroInflated",
+    "estimated",
 ]

@@ -31,6 +31,8 @@ class Loss(Pytree):
     # Whether it is a negative log-likelihood, less its least value and times any dispersion.
     is_likelihood: ClassVar[bool] = False
     has_dispersion: ClassVar[bool] = False
+    # For a regression that has several scores for its one response, what each is.
+    score_names: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, score: Array, y: Array) -> Array:
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, score, y).")
@@ -72,6 +74,20 @@ class Loss(Pytree):
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
         """For a likelihood, each row's weighted log-likelihood where its loss is zero."""
         return jnp.zeros_like(weight)
+
+    def negative_log_likelihood(self, score: Array, y: Array) -> Array:
+        """The loss with every term that depends on a field that is `estimated`."""
+        one = jnp.ones((), score.dtype)
+        return self(score, y) - self.saturated(y, one, one)
+
+    def first_guess(self, y: Array, weights: Array) -> dict[str, Array]:
+        """For the fields that are `estimated`, any start that is better than the declared one."""
+        return {}
+
+    @property
+    def estimate_shape(self) -> tuple[int, ...]:
+        """The shape of each field that is `estimated`."""
+        return ()
 
     def target(self, y: Array, dtype: jnp.dtype) -> Array:
         """Turn the prepared y (for a classifier, positions in the classes) into `__call__`'s."""

@@ -18,15 +18,21 @@ from jaxsl.losses.special import (
     log_gumbel_cdf,
     log_normal_cdf,
     normal_cdf,
+    polynomial,
     scaled_expm1,
     sigmoid,
     softplus,
+    stirling_tail,
 )
+from jaxsl.losses.unknowns import estimated, require_known
 from jaxsl.runtime.tracing import is_traced
 
 _PROPORTION = Domain(
     "a proportion from 0 to 1 (trials go in sample_weight)", lambda y: (y >= 0) & (y <= 1)
 )
+# Below this `alpha * count`, the negative binomial's derivatives in alpha would be rounding.
+_NEAR_POISSON = 0.1
+_LARGEST_LOG = 80.0
 _POWER = Domain("at least 1 and finite", lambda power: (power >= 1) & (power < np.inf))
 
 
@@ -121,23 +127,55 @@ class Poisson(_LogLinked):
 
 
 class NegativeBinomial(_LogLinked):
-    """Counts, with mean `exp(score)` and variance `mean + alpha * mean**2` for a known `alpha`."""
+    """Counts, with mean `exp(score)` and variance `mean + alpha * mean**2`.
+
+    Args:
+        alpha: None estimates it, as `result.params.alpha`. That is R's `1 / theta`, and is zero
+            for counts that vary no more than Poisson's.
+
+    >>> import jaxsl as sl
+    >>> model = sl.Linear(NegativeBinomial(alpha=None))
+    >>> result = sl.fit(model, [[0], [0], [0], [1], [1], [1]], [0, 1, 8, 2, 3, 19])
+    >>> print(f"{result.params.alpha:.2f}")
+    1.08
+    """
 
     _: KW_ONLY
-    alpha: ArrayLike = number(POSITIVE, default=1.0)
+    alpha: ArrayLike | None = estimated("non-negative", default=1.0)
 
     def __call__(self, score: Array, y: Array) -> Array:
         # It is a binomial's, for y successes and 1 / alpha failures at odds of alpha * mean.
-        log_odds = score + jnp.log(self.alpha)
-        own_odds = y * self.alpha
+        alpha = self._floored()
+        log_odds = score + jnp.log(alpha)
+        own_odds = y * alpha
         successes = _count_loss(-softplus(-log_odds), own_odds / (1 + own_odds))
         failures = _count_loss(-softplus(log_odds), 1 / (1 + own_odds))
-        return (y + 1 / jnp.asarray(self.alpha)) * (successes + failures)
+        return (y + 1 / alpha) * (successes + failures)
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
-        size = 1 / jnp.asarray(self.alpha)
+        size = 1 / self._floored()
         parts = factorial_excess(y) + factorial_excess(size) + jnp.log1p(y / size)
         return weight * (factorial_excess(y + size) - parts)
+
+    def negative_log_likelihood(self, score: Array, y: Array) -> Array:
+        alpha = jnp.asarray(self.alpha)
+        mean = jnp.exp(jnp.minimum(score, _LARGEST_LOG))
+        is_near = alpha * jnp.maximum(jnp.maximum(y, mean), 3) < _NEAR_POISSON
+        far = self.replace(alpha=jnp.where(is_near, 1, alpha))
+        near = _near_poisson(jnp.where(is_near, alpha, 0), jnp.where(is_near, score, 0), y)
+        return jnp.where(is_near, near, Loss.negative_log_likelihood(far, score, y))
+
+    def first_guess(self, y: Array, weights: Array) -> dict[str, Array]:
+        """Half of what the variance of y calls for, since the columns will explain some."""
+        weights = weights / weights.sum()
+        mean = _average(y, weights)[0]
+        excess = jnp.maximum(_average((y - mean) ** 2, weights)[0] - mean, mean / 10)
+        return {"alpha": jnp.where(mean > 0, excess / mean**2 / 2, 1)}
+
+    def _floored(self) -> Array:
+        require_known(self, "The loss alone")
+        alpha = jnp.asarray(self.alpha)
+        return jnp.where(alpha == 0, jnp.finfo(jnp.result_type(alpha, float)).eps ** 2, alpha)
 
 
 class Tweedie(_LogLinked):
@@ -221,6 +259,18 @@ def _count_loss(log_mean: Array, y: Array) -> Array:
     """`y * log(y / mean) - (y - mean)`, on the log ratio so that its large terms do not cancel."""
     gap = log_mean - _log_or_zero(y)
     return jnp.where(y > 0, y * (expm1(gap) - gap), jnp.exp(gap) - y * gap)
+
+
+def _near_poisson(alpha: Array, score: Array, y: Array) -> Array:
+    """The negative binomial's loss as Poisson's plus terms in alpha, in which nothing cancels."""
+    mean = jnp.exp(score)
+    ratio = alpha * (y - mean) / (1 + alpha * mean)
+    # ((1 + r) log(1 + r) - r) / r^2
+    n_terms = 16 if score.dtype == jnp.float64 else 8
+    series = polynomial(-ratio, [1 / ((k + 1) * (k + 2)) for k in range(n_terms)])
+    stirling = stirling_tail(alpha) - stirling_tail(alpha / (1 + alpha * y))
+    poisson = _count_loss(score, y) + factorial_excess(y)
+    return poisson - ratio * (y - mean) * series + jnp.log1p(alpha * y) / 2 + stirling
 
 
 def _log_or_zero(y: Array) -> Array:

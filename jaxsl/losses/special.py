@@ -85,7 +85,7 @@ def log_gumbel_cdf(z: Array) -> Array:
     is_left = z < math.log(0.1)
     small = jnp.exp(jnp.where(is_left, z, -3))
     large = jnp.exp(jnp.where(is_left, 0, z.clip(max=7)))
-    even = _polynomial(small**2, (0, 1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800))
+    even = polynomial(small**2, (0, 1 / 24, -1 / 2880, 1 / 181440, -1 / 9676800))
     return jnp.where(is_left, z - small / 2 + even, jnp.log1p(-jnp.exp(-large)))
 
 
@@ -101,7 +101,7 @@ expm1.defjvps(lambda dz, _, z: dz * jnp.exp(z))
 def scaled_expm1(rate: Array, z: Array) -> Array:
     """expm1(rate * z) / rate, smooth through a rate of zero."""
     is_tiny = jnp.abs(rate * z) < 1e-2
-    series = _polynomial(
+    series = polynomial(
         jnp.where(is_tiny, rate * z, 0), [1 / math.factorial(k) for k in range(1, 9)]
     )
     return jnp.where(is_tiny, z * series, expm1(rate * z) / jnp.where(is_tiny, 1, rate))
@@ -113,11 +113,16 @@ def factorial_excess(n: Array) -> Array:
     small = jnp.where(is_small, n, 1)
     large = jnp.where(is_small, 30, n)
     direct = lax.lgamma(small + 1) - small * (jnp.log(jnp.where(small > 0, small, 1)) - 1)
-    tail = _polynomial(large**-2, (1 / 12, -1 / 360, 1 / 1260, -1 / 1680)) / large
+    tail = stirling_tail(1 / large)
     return jnp.where(is_small, jnp.where(n > 0, direct, 0), jnp.log(2 * math.pi * large) / 2 + tail)
 
 
-def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+def stirling_tail(reciprocal: Array) -> Array:
+    """log(n!) less Stirling's approximation to it, from 1 / n."""
+    return reciprocal * polynomial(reciprocal**2, (1 / 12, -1 / 360, 1 / 1260, -1 / 1680))
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     value = jnp.zeros_like(x)
     for coefficient in reversed(coefficients):
         value = value * x + coefficient

@@ -10,6 +10,7 @@ from jaxsl.inputs.scoring import Scored, or_zero
 from jaxsl.losses.base import Loss
 from jaxsl.losses.families import Binomial
 from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import unknowns
 from jaxsl.metrics.base import built_in
 
 
@@ -44,6 +45,17 @@ def deviance(scored: Scored, loss: Loss | None = None) -> Array:
     family = loss or Squared()
     y = scored.y
     mean = scored.prediction
+    if found := unknowns(family):
+        raise TypeError(
+            f"Deviances at different estimates of {found[0].name} cannot be compared; give it a "
+            "number, or use deviance.using(loss=losses.Poisson())."
+        )
+    if family.score_names:
+        if scored.linked is None:
+            raise TypeError(
+                f"{type(family).__name__}'s deviance needs scores, which only selection has."
+            )
+        return scored.average(2 * jax.vmap(family)(scored.linked, y))
     if family.depends_on_residual:
         scores = -scored.residuals
         y = jnp.zeros_like(y)

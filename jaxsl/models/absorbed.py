@@ -20,6 +20,7 @@ from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.within import within
 from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import require_known
 from jaxsl.models.linear import Linear
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import inner
@@ -51,11 +52,13 @@ class Limits(NamedTuple):
 
 def require_absorbing(model: Model) -> None:
     is_linear = isinstance(model, Linear) and type(model).fit is Linear.fit
-    if not is_linear or not model.loss.is_likelihood or model.task is Task.MULTICLASS:  # type: ignore[attr-defined]
+    loss: Any = model.loss if is_linear else None  # type: ignore[attr-defined]
+    if not is_linear or not loss.is_likelihood or model.task is Task.MULTICLASS or loss.score_names:
         raise TypeError(
             "Factors after | are absorbed by least squares and the GLMs with one score a row. For "
             "any other model, put them before the bar."
         )
+    require_known(loss, "A fit with absorbed factors")
     solver = model.solver  # type: ignore[attr-defined]
     if solver is not None and (type(solver) is not Auto or solver.history):
         raise TypeError("Absorbed factors need the default solver, without a history.")

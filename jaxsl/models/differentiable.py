@@ -13,6 +13,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import NON_NEGATIVE, number, static
 from jaxsl.losses.base import Loss, unusable_rows
+from jaxsl.losses.unknowns import require_known
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
@@ -51,6 +52,7 @@ class Differentiable(LossBased):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require_known(self.loss, "Differentiable")
         if not callable(self.function):
             raise TypeError(f"apply must be a function apply(params, X), not {self.function!r}.")
         # A callable with leaves of its own is a module, and so the parameters themselves.

@@ -1,5 +1,6 @@
 """Any loss on a linear score."""
 
+import functools
 from dataclasses import KW_ONLY, field
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
 from jaxsl.core.padding import Padding, padded_size, padded_width
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
-from jaxsl.core.status import Info, translated
+from jaxsl.core.status import Info, Status, first_status, translated
 from jaxsl.linalg.affine import scores_from
 from jaxsl.linalg.coded import CodedColumns
 from jaxsl.linalg.coded_design import CodedDesign
@@ -21,9 +22,11 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.linalg.sparse import SparseColumns
 from jaxsl.linalg.sparse_design import SparseDesign
-from jaxsl.losses.base import FunctionLoss, Loss
+from jaxsl.losses.base import FunctionLoss, Loss, mean_loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
+from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import coordinates_of, fitted_loss, unknowns, values_at
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.chunks import in_chunks
@@ -36,6 +39,7 @@ from jaxsl.solvers.dispatch import (
     solve_lasso,
     solve_linear,
 )
+from jaxsl.solvers.glm.certificates import fades
 from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm
 from jaxsl.solvers.glm.least_squares import WIDE_COLUMNS
 from jaxsl.solvers.glm.problem import Centring, LinearProblem
@@ -43,6 +47,7 @@ from jaxsl.solvers.glm.rows import RowLoss
 from jaxsl.solvers.gradient_descent import GradientDescent
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.optax import Optax
+from jaxsl.solvers.profile import JointProblem, Likelihood, profile_newton
 
 _DESIGNS: dict[type, Any] = {
     Columns: Design,
@@ -56,6 +61,17 @@ class LinearParams(Pytree):
 
     coef: Array
     intercept: Array
+
+
+class JointParams(LinearParams):
+    """With the estimates of the loss's own parameters, which are attributes too: `params.alpha`."""
+
+    own: dict[str, Array]
+
+    def __getattr__(self, name: str) -> Array:
+        if name not in vars(self).get("own", ()):
+            raise AttributeError(f"These parameters have no {name!r}.")
+        return self.own[name]
 
 
 class Anchor(Pytree):
@@ -139,12 +155,23 @@ class Linear(LossBased):
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         shape = self.score_shape(data)
         dtype = data.X.dtype
-        return LinearParams(jnp.zeros((data.X.shape[1], *shape), dtype), jnp.zeros(shape, dtype))
+        zeros = jnp.zeros((data.X.shape[1], *shape), dtype), jnp.zeros(shape, dtype)
+        if not unknowns(self.loss):
+            return LinearParams(*zeros)
+        return JointParams(*zeros, values_at(self.loss, self._first_guess(data)))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         problem = self.problem(data)
-        x, info = self.solve(problem, self.start(problem, data, init))
-        return self.solution(problem, data, x, info)
+        start = self.start(problem, data, init)
+        if not unknowns(self.loss):
+            x, info = self.solve(problem, start)
+            return self.solution(problem, data, x, self._with_inflation_checked(problem, x, info))
+        x, u, info = self._solve_jointly(problem, start, self._first_guess(data, init))
+        info = self._with_inflation_checked(problem, x, info)
+        params, info, anchor = self.solution(problem, data, x, info)
+        return Solution(
+            JointParams(params.coef, params.intercept, values_at(self.loss, u)), info, anchor
+        )
 
     def start(self, problem: LinearProblem, data: Dataset, init: Any) -> Array | None:
         """The user's parameters in the problem's coordinates."""
@@ -165,10 +192,7 @@ class Linear(LossBased):
 
     def solve(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
         """Minimise `problem`, with this model's L1 penalty if it has one."""
-        solver = self.solver or Auto()
-        require_served(self.loss, solver, has_l1=self.l1 is not None)
-        shape = problem.rows.score_shape
-        solver = solver.seeing(Layout(lambda x: self.unstack(x, shape), self.stack))
+        solver = self._solver_for(problem)
 
         def most(_: Any, is_mapped: Any, __: Any) -> int:
             design = (is_mapped if self.l1 is None else is_mapped.smooth).design
@@ -180,6 +204,57 @@ class Linear(LossBased):
         lasso = self.lasso(problem)
         x, info = solve_differentiably(in_chunks(solve_lasso, most), solver, lasso, start)
         return lasso.levelled(x), info
+
+    def _solver_for(self, problem: LinearProblem) -> Solver:
+        solver = self.solver or Auto()
+        require_served(self.loss, solver, has_l1=self.l1 is not None)
+        shape = problem.rows.score_shape
+        return solver.seeing(Layout(lambda x: self.unstack(x, shape), self.stack))
+
+    def _solve_jointly(
+        self, problem: LinearProblem, start: Array | None, guess: Array
+    ) -> tuple[Array, Array, Info]:
+        """The coefficients, and the coordinates of the loss's own parameters."""
+        if not self.loss.smooth or getattr(self.solver, "history", False):
+            raise TypeError(
+                "A loss with parameters to estimate must be smooth, and has no history."
+            )
+        joint = JointProblem(problem, None if self.l1 is None else self.lasso(problem).l1)
+        x = lax.stop_gradient(problem.replace(rows=joint.rows_at(guess))).informed_start(start)
+        solve = functools.partial(profile_newton, solve_linear if self.l1 is None else solve_lasso)
+        solver = self._solver_for(problem)
+        vector, info = solve_differentiably(solve, solver, joint, joint.joined(x, guess))
+        return *joint.parts(vector), info
+
+    def _first_guess(self, data: Dataset, init: Any = None) -> Array:
+        y, weights, given = lax.stop_gradient((self.target(data), data.normalised_weights, init))
+        cold = coordinates_of(self.loss, self.loss.first_guess(y, weights), weights.dtype)
+        if not isinstance(given, JointParams):
+            return cold
+        # At the edge of its range a parameter has no slope to follow.
+        warm = coordinates_of(self.loss, given.own, weights.dtype)
+        return jnp.where(jnp.isfinite(warm) & (warm != 0), warm, cold)
+
+    def _with_inflation_checked(self, problem: LinearProblem, x: Array, info: Info) -> Info:
+        if not isinstance(self.loss, ZeroInflated):
+            return info
+        free = problem if self.l1 is None else self.lasso(problem).with_either_penalty()
+        free, x = lax.stop_gradient((free, x))
+        has_faded = fades(free, self.loss.doubt(free.scores(x)))
+        return info.replace(
+            status=first_status((has_faded, Status.SEPARATED), otherwise=info.status)
+        )
+
+    def explain_stop(self, status: Status) -> str | None:
+        if status != Status.SEPARATED:
+            return None
+        if isinstance(self.loss, ZeroInflated):
+            return (
+                "the chance of an extra zero, or the count's mean, runs off to its limit for some "
+                "or all rows, so there is no finite estimate. If there are no extra zeros, fit "
+                "the count alone. Otherwise use fewer columns, or a penalty such as l2=1e-3."
+            )
+        return None
 
     def lasso(self, problem: LinearProblem) -> LassoProblem:
         first = int(self.fit_intercept)
@@ -202,7 +277,11 @@ class Linear(LossBased):
         penalty = self._l2(data) @ (coef**2).sum(axis=1) / 2
         if self.l1 is not None:
             penalty += l1_norm(_for_each_feature("l1", self.l1, len(coef), coef.dtype), coef)
-        return self.mean_loss(scores, data) + penalty
+        if not unknowns(self.loss):
+            return self.mean_loss(scores, data) + penalty
+        whole = Likelihood(fitted_loss(self.loss, params))
+        scores = add_offset(scores, data.offset)
+        return mean_loss(whole, scores, self.target(data), data.normalised_weights) + penalty
 
     def problem(self, data: Dataset) -> LinearProblem:
         """The objective, less any L1 penalty, on centred columns, for solvers and inference."""

@@ -127,6 +127,19 @@ class LocalRegression(Direct):
         self.require_params(params, LocalParams)
         return self._smooth(params, params.rows.relative(X))
 
+    def smoother(self, params: LocalParams, queries: Array) -> Array:
+        """The weight of each row's y in each prediction, for queries measured as the rows are."""
+        rows = params.rows
+        table = _Table(rows.X.values.T, rows.y[None], rows.weight, params.robustness)
+
+        def at(query: Array) -> Array:
+            value, weights = jax.value_and_grad(
+                lambda y: self._at(params, table.replace(outputs=y[None]), query)[0]
+            )(rows.y)
+            return nan_unless(jnp.isfinite(value), weights)
+
+        return map_rows(at, queries, self._tile(table, len(queries), len(rows.y)))
+
     def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
         return (
             f"span={self.span:g} takes in less than one row. Raise it; or, as sample_weight counts "

@@ -1,14 +1,18 @@
 """What the models that minimise a loss have in common."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Dataset, add_offset
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Domain
 from jaxsl.losses.base import Loss, as_loss, mean_loss
+from jaxsl.losses.unknowns import unknowns
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.solvers.base import Solver, require_solver
 
 
@@ -46,7 +50,18 @@ class LossBased(Model):
 
     def score_shape(self, data: Dataset) -> tuple[int, ...]:
         """The shape of one row's score."""
-        return (data.n_classes or 0,) if self.task is Task.MULTICLASS else data.y.shape[1:]
+        if self.task is Task.MULTICLASS:
+            return (data.n_classes or 0,)
+        if data.y.ndim > 1 and (self.loss.score_names or unknowns(self.loss)):
+            name = type(self.loss).__name__
+            raise ValueError(f"This {name} takes one response; vmap over the columns of y.")
+        return (len(self.loss.score_names),) if self.loss.score_names else data.y.shape[1:]
+
+    def arrange_offset(self, offset: Any) -> Any:
+        if not self.loss.score_names or offset.ndim > 1:
+            return offset
+        others = len(self.loss.score_names) - 1
+        return (jnp if is_traced(offset) else np).pad(offset[:, None], ((0, 0), (0, others)))
 
     def target(self, data: Dataset) -> Array:
         return self.loss.target(data.y, data.X.dtype)

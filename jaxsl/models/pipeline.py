@@ -41,6 +41,12 @@ class PipelineParams(Pytree):
     def intercept(self) -> Array:
         return self.model.intercept
 
+    def __getattr__(self, name: str) -> Any:
+        """Whatever else the model's own parameters have, such as `alpha` or `cutpoints`."""
+        if name.startswith("_") or "model" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.model, name)
+
 
 class Pipeline(Model):
     """Fit `model` to the columns that `transforms`, from `jaxsl.features`, make of X in turn."""
@@ -88,6 +94,13 @@ class Pipeline(Model):
     def shifts_with_y(self) -> bool:
         return self.model.shifts_with_y
 
+    @property
+    def orders_classes(self) -> bool:
+        return self.model.orders_classes
+
+    def arrange_offset(self, offset: Any) -> Any:
+        return self.model.arrange_offset(offset)
+
     def check_rows(self, X: Any, required: np.ndarray) -> None:
         if self.formula:
             self.formula.check_rows(X, required)
@@ -110,7 +123,7 @@ class Pipeline(Model):
         return params.replace(model=inner), state
 
     def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
-        learned, key = self._learn(data, key)
+        learned, key = self.learn(data, key)
         params = PipelineParams(learned, self.model.init_params(self.features(learned, data), key))
         if not self.absorbs:
             return params
@@ -119,7 +132,7 @@ class Pipeline(Model):
         return params.replace(effects=effects, n_set_aside=jnp.int32(0))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
-        learned, key = self._learn(data, key)
+        learned, key = self.learn(data, key)
         features = self.features(learned, data)
         absorption: Any = ()
         if factors := self.absorbed(data.X):
@@ -196,7 +209,8 @@ class Pipeline(Model):
             return features
         return features.replace(offset=add_offset(effects, data.offset))
 
-    def _learn(self, data: Dataset, key: Array | None) -> tuple[tuple[Any, ...], Array | None]:
+    def learn(self, data: Dataset, key: Array | None) -> tuple[tuple[Any, ...], Array | None]:
+        """What each transform learns, and the key that is left for the model."""
         count = len(self.transforms) + 1
         *keys, model_key = [None] * count if key is None else jax.random.split(key, count)
         learned: list[Any] = []

@@ -5,7 +5,8 @@ from jaxsl.core.extras import needing
 with needing("jaxsl.plot", "matplotlib", '"jaxsl[plot]"'):
     import matplotlib as _  # noqa: F401
 
-from jaxsl.plot.classifiers import calibration, confusion_matrix, roc
+from jaxsl.plot.checks import calibration, diagnostics
+from jaxsl.plot.classifiers import confusion_matrix, roc
 from jaxsl.plot.curves import fitted_curve, residuals
 from jaxsl.plot.descent import convergence, solver_steps
 from jaxsl.plot.effects import terms
@@ -20,6 +21,7 @@ __all__ = [
     "convergence",
     "cv_curve",
     "decision_regions",
+    "diagnostics",
     "fitted_curve",
     "penalty_path",
     "residuals",

@@ -1,5 +1,6 @@
 """What every plot does with its axes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,6 +26,19 @@ def axes_for(ax: Axes | None, n_series: int = 1) -> Axes:
     if n_series > len(mpl.rcParams["axes.prop_cycle"]):
         ax.set_prop_cycle(color=colours(n_series))
     return ax
+
+
+def panels_for(given: Any, count: int, n_across: int = 3) -> np.ndarray:
+    """`count` of the user's axes, or a new figure of them."""
+    if given is None:
+        n_across = min(count, n_across)
+        n_down = math.ceil(count / n_across)
+        figure = plt.figure(figsize=(3.6 * n_across, 3 * n_down), layout="constrained")
+        given = [figure.add_subplot(n_down, n_across, 1 + place) for place in range(count)]
+    axes = np.ravel(np.array(given, object))
+    if len(axes) < count:
+        raise ValueError(f"ax must hold an axes for each of {count} panels, not {len(axes)}.")
+    return np.array([axes_for(panel) for panel in axes[:count]], object)
 
 
 def literal(name: Any) -> str:

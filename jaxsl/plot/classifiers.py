@@ -8,7 +8,6 @@ from matplotlib.axes import Axes
 
 from jaxsl.api.prediction import decision_function, predict_index, predict_proba
 from jaxsl.core.fit import Fit
-from jaxsl.core.pytree import require_count
 from jaxsl.plot.canvas import GUIDE, axes_for, caption, literal, with_legend
 from jaxsl.plot.inputs import Rows, read_rows, require_one
 
@@ -34,38 +33,12 @@ def roc(
 
     ax = axes_for(ax, rows.values[0].size)
     ax.plot([0, 1], [0, 1], **GUIDE)
-    for name, scores, is_member in _against_the_rest(result, rows):
+    for name, scores, is_member in against_the_rest(result, rows):
         if is_member.any():
             false, true = _rates(scores, is_member, rows.weight)
             ax.plot(false, true, label=caption(label, name, f"AUC {np.trapezoid(true, false):.3f}"))
     ax.set(xlabel="false positive rate", ylabel="true positive rate", aspect="equal")
     return with_legend(ax, loc="lower right")
-
-
-def calibration(
-    result: Fit,
-    X: Any,
-    y: Any,
-    *,
-    bins: int = 10,
-    sample_weight: Any = None,
-    offset: Any = None,
-    label: str | None = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """How often a class occurs against its mean probability, in `bins` of equal weight."""
-    require_one("calibration", result, classifier=True)
-    require_count("bins", bins, least=1)
-    rows = read_rows(predict_proba, result, X, y, sample_weight, offset=offset)
-
-    ax = axes_for(ax, rows.values[0].size)
-    ax.plot([0, 1], [0, 1], **GUIDE)
-    for name, chances, is_member in _against_the_rest(result, rows):
-        ax.plot(*_binned(chances, is_member, rows.weight, bins), ".-", label=caption(label, name))
-    classes = np.asarray(result.classes).tolist()
-    whose = f" of {literal(classes[1])}" if len(classes) == 2 else ""
-    ax.set(xlabel=f"predicted probability{whose}", ylabel="observed share", aspect="equal")
-    return with_legend(ax, loc="upper left")
 
 
 def confusion_matrix(
@@ -120,7 +93,7 @@ def _ranking(result: Fit, X: Any, offset: Any) -> np.ndarray:
         return scores
 
 
-def _against_the_rest(result: Fit, rows: Rows) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+def against_the_rest(result: Fit, rows: Rows) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
     """Each class's name, values and members. Of two classes, the later alone, with no name."""
     classes = np.asarray(result.classes).tolist()
     values = rows.values.reshape(len(rows.y), -1)
@@ -135,16 +108,6 @@ def _rates(scores: np.ndarray, is_member: np.ndarray, weight: np.ndarray) -> lis
     rank = np.unique(-scores, return_inverse=True)[1]
     totals = (np.bincount(rank, weight * side).cumsum() for side in (~is_member, is_member))
     return [np.r_[0, total / total[-1]] for total in totals]
-
-
-def _binned(
-    chances: np.ndarray, is_member: np.ndarray, weight: np.ndarray, bins: int
-) -> list[np.ndarray]:
-    edges = np.quantile(chances, np.arange(1, bins) / bins, weights=weight, method="inverted_cdf")
-    place = np.unique(np.searchsorted(edges, chances), return_inverse=True)[1]
-    return [
-        np.bincount(place, weight * v) / np.bincount(place, weight) for v in (chances, is_member)
-    ]
 
 
 def _annotate(ax: Axes, cells: np.ndarray, normalize: bool) -> None:

@@ -13,6 +13,9 @@ from jaxsl.core.model import Task
 from jaxsl.inference.intervals import confidence_interval, prediction_interval
 from jaxsl.inference.view import served_model
 from jaxsl.inputs.queries import require_fit
+from jaxsl.losses.base import Loss
+from jaxsl.losses.unknowns import fitted_loss
+from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.pipeline import innermost
 from jaxsl.plot.canvas import GUIDE, axes_for, caption, dots, literal, with_legend
 from jaxsl.plot.inputs import (
@@ -135,6 +138,9 @@ def _chosen_band(result: Fit, band: str | None) -> str | None:
     # With no likelihood there may be no classical errors; `cov=` and an explicit band give one.
     has_errors = not hasattr(model, "loss") or model.loss.is_likelihood
     is_simple = not result.info.status.shape and model.task is not Task.MULTICLASS
+    is_simple &= (
+        not isinstance(model, Differentiable) and not getattr(model, "loss", Loss).score_names
+    )
     return "confidence" if has_errors and is_simple else None
 
 
@@ -156,5 +162,8 @@ def _unit_deviances(result: Fit, scores: np.ndarray, y: np.ndarray) -> np.ndarra
     loss = getattr(innermost(result.model), "loss", None)
     if loss is None or not loss.is_likelihood:
         raise TypeError('kind="deviance" needs a GLM, such as Linear(losses.Poisson()).')
-    halves = jax.jit(jax.vmap(loss))(scores.ravel(), y.ravel().astype(scores.dtype))
+    by_row = scores if loss.score_names else scores.ravel()
+    halves = jax.jit(jax.vmap(fitted_loss(loss, result.params)))(
+        by_row, y.ravel().astype(scores.dtype)
+    )
     return 2 * np.asarray(halves).clip(0).reshape(y.shape)

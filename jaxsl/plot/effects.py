@@ -1,10 +1,8 @@
 """What each term of a linear model adds to the score."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 
@@ -19,7 +17,7 @@ from jaxsl.inputs.levels import listed
 from jaxsl.inputs.training import read_weight
 from jaxsl.models.linear import Linear
 from jaxsl.models.pipeline import Pipeline, innermost
-from jaxsl.plot.canvas import GUIDE, axes_for, broken, literal, with_legend
+from jaxsl.plot.canvas import GUIDE, broken, literal, panels_for, with_legend
 from jaxsl.plot.inputs import require_one
 from jaxsl.reports.terms import column_terms
 
@@ -90,7 +88,7 @@ def terms(
         spread = matrix * critical_value_on_host(np.array(level), df) ** 2
     estimates = _Estimates(coef, _mean_features(result, table, weight[weight > 0]), spread)
 
-    axes = _panels(ax, len(chosen))
+    axes = panels_for(ax, len(chosen))
     starts = dict(zip(every, first_features(every), strict=True))
     for panel, term in zip(axes, chosen, strict=True):
         own = slice(starts[term], starts[term] + term.width)
@@ -109,18 +107,6 @@ def _chosen(every: tuple[Term, ...], names: str | Sequence[str] | None) -> list[
             f"{len(names)}; choose with terms=."
         )
     return [drawable[name] for name in names]
-
-
-def _panels(given: Any, count: int) -> np.ndarray:
-    if given is None:
-        n_across = min(count, 3)
-        n_down = math.ceil(count / n_across)
-        figure = plt.figure(figsize=(3.6 * n_across, 3 * n_down), layout="constrained")
-        given = [figure.add_subplot(n_down, n_across, 1 + place) for place in range(count)]
-    axes = np.ravel(np.array(given, object))
-    if len(axes) < count:
-        raise ValueError(f"ax must hold an axes for each of {count} terms, not {len(axes)}.")
-    return np.array([axes_for(panel) for panel in axes[:count]], object)
 
 
 def _features(result: Fit, table: Table) -> np.ndarray:

@@ -63,7 +63,8 @@ def penalty_path(
     terms = _coefficients_of("penalty_path", results)
     over, x = _penalties(results, over)
     order = np.argsort(x)
-    paths = terms.values[order, 1:].reshape(len(x), -1).T
+    first = int(terms.names[0] == "intercept")
+    paths = terms.values[order, first:].reshape(len(x), -1).T
     named = np.sort(_largest(paths, limit))
     scores = terms.scores or (None,)
 
@@ -74,7 +75,7 @@ def penalty_path(
     ax.plot(broken(np.broadcast_to(x, rest.shape)), broken(rest), color="0.8", linewidth=0.7)
     for index in named:
         term, score = divmod(index, len(scores))
-        ax.plot(x, paths[index], label=caption(terms.names[1 + term], scores[score]))
+        ax.plot(x, paths[index], label=caption(terms.names[first + term], scores[score]))
     scale_for(ax, x)
     ax.set(xlabel=literal(over), ylabel="coefficient")
     return with_legend(ax)
@@ -97,7 +98,8 @@ def _coefficients_of(plot: str, result: Fit) -> Terms:
     terms = result._report().terms()
     if terms.quantity != "coef":
         raise TypeError(f"{plot} needs a linear model; {type(result.model).__name__} has no coef.")
-    return terms
+    count = len(terms.names) - terms.n_others
+    return terms._replace(names=terms.names[:count], values=terms.values[..., :count, :])
 
 
 def _penalties(results: Fit, over: str | None) -> tuple[str, np.ndarray]:

@@ -18,6 +18,7 @@ from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.reports.table import GAP, Table, crossed, positions, sampled
 from jaxsl.reports.terms import Layout, Names, Terms, path_name, terms_of
 from jaxsl.reports.text import counted, describe, listed
+from jaxsl.runtime.tracing import is_traced
 
 _MAX_ROWS = 30
 _MAX_SCORES = 8
@@ -65,7 +66,8 @@ class FitReport(NamedTuple):
         table = self._table_of_fits(terms) if self.batch else _table_of_terms(terms)
         model = common_model(self.model, self.batch)
         above = [f"{describe(model)} on {self._data()}", self._outcome()]
-        n_columns = len(terms.names) - (not getattr(innermost(model), "fit_intercept", True))
+        n_columns = len(terms.names) - terms.n_others
+        n_columns -= not getattr(innermost(model), "fit_intercept", True)
         is_linear = isinstance(innermost(model), Linear | PolynomialRegression)
         classes = self.classes if terms.quantity == "coef" and not terms.scores else None
         notes = notes_on(model, classes, self.info.rank if is_linear else None, n_columns)
@@ -129,9 +131,11 @@ def notes_on(model: Model, classes: tuple[Any, ...] | None, rank: Any, n_columns
 
 
 def class_names(labels: Labels | None) -> tuple[Any, ...] | None:
-    """The labels, or their positions if the fits of a batch have different ones."""
+    """The labels, or their positions if they are traced or differ between the fits of a batch."""
     if labels is None:
         return None
+    if is_traced(labels):
+        return tuple(range(labels.count))
     each = np.asarray(labels.values).reshape(-1, labels.count)
     return tuple(each[0].tolist() if (each == each[:1]).all() else range(labels.count))
 

@@ -1,6 +1,8 @@
 """How each model's parameters are named, in tables, data frames and plots."""
 
 import functools
+import itertools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,8 +14,9 @@ from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.local import LocalRegression
 from jaxsl.models.neighbours import KNN
+from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.perceptron import Perceptron
-from jaxsl.models.pipeline import Pipeline, PipelineParams
+from jaxsl.models.pipeline import Pipeline, PipelineParams, innermost
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.qda import QDA, QDAParams
 from jaxsl.models.reduction import Reduction, ReductionParams
@@ -36,6 +39,7 @@ class Terms(NamedTuple):
     Attributes:
         across: what the scores are, such as "class".
         quantity: what the values are.
+        n_others: how many at the end are no coefficients, as cutpoints are not.
     """
 
     names: Names
@@ -44,6 +48,7 @@ class Terms(NamedTuple):
     across: str = ""
     quantity: str = "coef"
     note: str = ""
+    n_others: int = 0
 
 
 @functools.singledispatch
@@ -52,15 +57,22 @@ def terms_of(model: Model, params: Any, layout: Layout) -> Terms:
     return entries_of(params, layout.batch)
 
 
-def entries_of(params: Any, batch: tuple[int, ...]) -> Terms:
+def entries_of(params: Any, batch: tuple[int, ...], root: str = "params") -> Terms:
     """Each number in a pytree, by its path."""
-    names = []
     values = [np.empty((*batch, 0), np.float32)]
-    for path, leaf in jax.tree.leaves_with_path(params):
-        indices = list(np.ndindex(np.shape(leaf)[len(batch) :]))
-        names += [(path_name(path) or "params") + str(list(at) or "") for at in indices]
-        values.append(np.asarray(leaf).reshape(*batch, len(indices)))
-    return Terms(tuple(names), np.concatenate(values, axis=-1)[..., None], quantity="value")
+    for leaf in jax.tree.leaves(params):
+        values.append(np.asarray(leaf).reshape(*batch, math.prod(np.shape(leaf)[len(batch) :])))
+    names = entry_names(params, len(batch), root)
+    return Terms(names, np.concatenate(values, axis=-1)[..., None], quantity="value")
+
+
+def entry_names(params: Any, batch_ndim: int, root: str = "params") -> Names:
+    """`root` names an array that is the whole tree."""
+    return tuple(
+        (path_name(path) or root) + str(list(at) or "")
+        for path, leaf in jax.tree.leaves_with_path(params)
+        for at in np.ndindex(np.shape(leaf)[batch_ndim:])
+    )
 
 
 def path_name(path: Any) -> str:
@@ -68,8 +80,16 @@ def path_name(path: Any) -> str:
     return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
-def scores_of(count: int, classes: tuple[Any, ...] | None) -> tuple[tuple[Any, ...], str]:
+def cutpoint_names(classes: tuple[Any, ...]) -> Names:
+    return tuple(f"{lower}|{upper}" for lower, upper in itertools.pairwise(classes))
+
+
+def scores_of(
+    count: int, classes: tuple[Any, ...] | None, model: Any = None
+) -> tuple[tuple[Any, ...], str]:
     """The names of several scores, and what they are."""
+    if names := getattr(getattr(innermost(model), "loss", None), "score_names", ()):
+        return names, "part"
     return (tuple(range(count)), "output") if classes is None else (classes, "class")
 
 
@@ -109,9 +129,22 @@ def _coefficients(
     coef = np.asarray(params.coef)
     names = ("intercept", *feature_names(model, layout.inputs, coef.shape[axis]))
     values = np.concatenate([np.expand_dims(np.asarray(params.intercept), axis), coef], axis)
-    if coef.ndim == axis + 1:
-        return Terms(names, values[..., None])
-    return Terms(names, values, *scores_of(coef.shape[-1], layout.classes))
+    scores = ((), "") if coef.ndim == axis + 1 else scores_of(coef.shape[-1], layout.classes, model)
+    values = values.reshape(*layout.batch, len(names), -1)
+    # A loss's own parameters come last, under the first score.
+    own = entries_of(getattr(params, "own", {}), layout.batch)
+    below = np.full((*own.values.shape[:-1], values.shape[-1]), np.nan, values.dtype)
+    below[..., :1] = own.values
+    values = np.concatenate([values, below], axis=-2)
+    return Terms(names + own.names, values, *scores, n_others=len(own.names))
+
+
+@terms_of.register
+def _with_cutpoints(model: OrdinalRegression, params: Any, layout: Layout) -> Terms:
+    values = np.concatenate(jax.device_get([params.coef, params.cutpoints]), axis=-1)
+    slopes = feature_names(model, layout.inputs, params.coef.shape[-1])
+    cutpoints = cutpoint_names(layout.classes or ())
+    return Terms(slopes + cutpoints, values[..., None], n_others=len(cutpoints))
 
 
 @terms_of.register

@@ -1,6 +1,7 @@
 """Many fits as one compiled program: resampling, searches, and tuning by gradient."""
 
 from jaxsl.selection.gradients import Tuned, influence, tune
+from jaxsl.selection.grids import penalties
 from jaxsl.selection.leave_one_out import LeaveOneOut, leave_one_out
 from jaxsl.selection.many import fit_many, path
 from jaxsl.selection.resampling import BootstrapInterval, bootstrap_interval
@@ -27,6 +28,7 @@ __all__ = [
     "kfold",
     "leave_one_out",
     "path",
+    "penalties",
     "stratified_kfold",
     "tune",
 ]

@@ -17,6 +17,7 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.base import mean_loss
+from jaxsl.losses.unknowns import fitted_loss, unknowns
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.probabilities import roc_auc
 from jaxsl.models.loss_based import LossBased
@@ -30,6 +31,7 @@ from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
 from jaxsl.solvers.lbfgs import LBFGS
+from jaxsl.solvers.profile import Likelihood
 
 # A penalty that is best at zero or infinity stops within e^12 of its start, where fits still work.
 _LOG_RANGE = 12
@@ -142,7 +144,9 @@ def _tune(
         else:
             assert isinstance(inner, LossBased)
             weights = shared.weighted(split.test).normalised_weights
-            value = mean_loss(inner.loss, scores, inner.target(shared.data), weights)
+            loss = inner.loss
+            loss = Likelihood(fitted_loss(loss, result.params)) if unknowns(loss) else loss
+            value = mean_loss(loss, scores, inner.target(shared.data), weights)
         return nan_unless(result.info.converged, value)
 
     def objective(steps: dict[str, Array]) -> Array:

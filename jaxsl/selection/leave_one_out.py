@@ -16,6 +16,7 @@ from jaxsl.inference.view import View, view_of
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import unknowns
 from jaxsl.metrics.base import Metric
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
@@ -91,7 +92,8 @@ def leave_one_out(
 
 def _has_newton_step(model: Model) -> bool:
     if isinstance(model, Linear) and not isinstance(model, FirthRegression):
-        return model.loss.smooth and model.l1 is None
+        is_plain = not (unknowns(model.loss) or model.loss.score_names)
+        return is_plain and model.loss.smooth and model.l1 is None
     return isinstance(model, PolynomialRegression)
 
 
@@ -129,7 +131,7 @@ def _score_changes(view: View) -> Array:
     problem = view.problem
     information = information_of(view, "observed")
     whitener = information.basis.whitener
-    free = information.free
+    free = information.coordinates.free
     identity = jnp.eye(free.shape[1], dtype=free.dtype)
     root = jnp.linalg.cholesky(information.inverse)
     penalty = jnp.kron(whitener.T @ (problem.ridge[:, None] * whitener), identity)

@@ -13,7 +13,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
-from jaxsl.inputs.labels import encode_labels
+from jaxsl.inputs.labels import encode_labels, own_order
 from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
@@ -68,7 +68,11 @@ def fit_many(
     if "y" in batch and stack.first.task is not Task.REGRESSION and not is_traced((y, classes)):
         # Traced labels must be numbers, so encode them all here. A missing one fails its entry.
         flat = batch["y"].ravel()
-        index, labels = encode_labels(flat, classes, stack.first.task, None, strict=False)
+        ordered = stack.first.orders_classes
+        classes = own_order(None, flat, None) if ordered and classes is None else classes
+        index, labels = encode_labels(
+            flat, classes, stack.first.task, None, strict=False, ordered=ordered
+        )
         batch["y"] = index.reshape(batch["y"].shape)
         classes = np.arange(labels.count)
 

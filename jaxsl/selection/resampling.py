@@ -14,25 +14,37 @@ from jaxsl.core.model import Model
 from jaxsl.core.pytree import require_count, static
 from jaxsl.core.status import Info
 from jaxsl.core.tabular import Tabular
-from jaxsl.models.linear import LinearParams
+from jaxsl.inputs.labels import group_numbers
+from jaxsl.inputs.training import one_for_each_row
+from jaxsl.inputs.vectors import require_aligned
+from jaxsl.reports.fits import class_names
 from jaxsl.reports.table import Table, crossed, positions, sampled
-from jaxsl.reports.terms import entries_of, feature_names
+from jaxsl.reports.terms import (
+    cutpoint_names,
+    entries_of,
+    entry_names,
+    feature_names,
+    path_name,
+    scores_of,
+)
 from jaxsl.reports.text import counted, describe
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.fallback import with_fallbacks
 from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
 from jaxsl.selection.splits import resample_counts
 
 _MAX_ROWS = 30
-_FIGURES = ("estimate", "lower", "upper")
+_FIGURES = ("estimate", "se", "lower", "upper")
 
 
 class BootstrapInterval(Tabular):
     """A statistic of the full fit, its percentile interval, and its value on each resample.
 
     A resample whose fit failed is NaN in `draws`, is left out of the interval, and shows in `info`.
+    `se` is the standard deviation of the others.
     """
 
     estimate: Any
@@ -41,11 +53,17 @@ class BootstrapInterval(Tabular):
     draws: Any
     info: Info
     _names: tuple[str, ...] | None = static(default=None)
+    se: Any = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of each number in `estimate`, in the order of its leaves."""
+        return self._names or entry_names(self.estimate, self.info.status.ndim - 1)
 
     def _columns(self) -> dict[str, Any]:
         batch = self.info.status.shape[:-1]
         figures = {name: entries_of(getattr(self, name), batch) for name in _FIGURES}
-        names = {"term": self._names or figures["estimate"].names}
+        names = {"term": self.names}
         values = {name: terms.values.ravel() for name, terms in figures.items()}
         return crossed(positions(batch), names) | values
 
@@ -80,9 +98,24 @@ def bootstrap_interval(
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    groups: Any = None,
     memory: float = DEFAULT_MEMORY,
 ) -> BootstrapInterval:
-    """Resample rows, with their weights, for a traceable `statistic(fit)`: by default `params`."""
+    """Refit to rows drawn with replacement, for the spread of `statistic(fit)`.
+
+    Args:
+        statistic: a traceable function of one Fit; by default its `params`.
+        groups: a label for each row. Whole groups are then drawn, and not rows.
+
+    Returns:
+        `estimate`, `se`, and the percentiles `lower` and `upper`, each shaped as the statistic is.
+
+    >>> import jaxsl as sl
+    >>> X, y = np.arange(20.0)[:, None], np.arange(20.0) + np.tile([-1, 1], 10)
+    >>> found = bootstrap_interval(sl.LinearRegression(), X, y, key=jax.random.key(0))
+    >>> bool(found.lower.coef[0] < 1 < found.upper.coef[0])
+    True
+    """
     require_count("n_resamples", n_resamples, least=2)
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, not {level}.")
@@ -90,22 +123,68 @@ def bootstrap_interval(
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, for_model)
     whole = shared.fit(model)
     keys = jax.random.split(key, n_resamples)
-    common = shared, model, whole.params, jax.tree_util.Partial(statistic)
+    common = (
+        shared,
+        model,
+        whole.params,
+        jax.tree_util.Partial(statistic),
+        _clusters(groups, X, shared),
+    )
     draws, info = map_fits(memory, _resample, common, keys)
     warn_of_failures(info)
-    lower, upper = _percentiles(draws, level)
-    estimate = statistic(whole)
-    names = None
-    if statistic is _params and isinstance(estimate, LinearParams) and estimate.coef.ndim == 1:
-        slopes = feature_names(model, whole.feature_names, len(estimate.coef))
-        names = (*slopes, "intercept") if whole.feature_names else None
-    return BootstrapInterval(estimate, lower, upper, draws, info, names)
+    lower, upper, se = _spread(draws, level)
+    names = _parameter_names(whole) if statistic is _params else None
+    return BootstrapInterval(statistic(whole), lower, upper, draws, info, names, se)
+
+
+def _clusters(groups: Any, X: Any, shared: SharedData) -> tuple[Any, Any] | None:
+    """Each row's group, and a zero for each group, whose number is a shape."""
+    if groups is None:
+        return None
+    if is_traced(groups):
+        raise TypeError("groups must be concrete, since their number sets the size of each draw.")
+    require_aligned(X=X, groups=groups)
+    numbers = one_for_each_row("groups", group_numbers("groups", groups), shared.n_rows)
+    if not numbers.any():
+        raise ValueError("groups must hold two or more labels.")
+    return numbers, np.zeros(numbers.max() + 1, np.int32)
+
+
+def _parameter_names(result: Fit) -> tuple[str, ...] | None:
+    """With a data frame's names in place of the positions in `coef`."""
+    coef = getattr(result.params, "coef", None)
+    if result.feature_names is None or coef is None:
+        return None
+    columns = feature_names(result.model, result.feature_names, len(coef))
+    classes = class_names(result._labels)
+    scores = [""]
+    if coef.ndim > 1:
+        scores = [f" [{score}]" for score in scores_of(coef.shape[1], classes, result.model)[0]]
+    known = {
+        "coef": [column + score for column in columns for score in scores],
+        "intercept": [f"intercept{score}" for score in scores],
+        "cutpoints": cutpoint_names(classes or ()),
+    }
+    names: list[str] = []
+    for path, leaf in jax.tree.leaves_with_path(result.params):
+        last = path_name(path[-1:])
+        is_own = "transforms" not in path_name(path) and "effects" not in path_name(path)
+        names += (
+            known[last]
+            if is_own and last in known
+            else entry_names(leaf, 0, last if is_own else path_name(path))
+        )
+    return tuple(names)
 
 
 @compiled_for_each
 def _resample(common: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
-    shared, model, start, statistic = common
-    counts = resample_counts(key, shared.n_rows).astype(shared.data.X.dtype)
+    shared, model, start, statistic, clusters = common
+    if clusters is None:
+        counts = resample_counts(key, shared.n_rows)
+    else:
+        counts = resample_counts(key, len(clusters[1]))[clusters[0]]
+    counts = counts.astype(shared.data.X.dtype)
     result = shared.fit(model, counts, init=start)
     with with_fallbacks():
         values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
@@ -113,8 +192,9 @@ def _resample(common: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
 
 
 @compiled
-def _percentiles(draws: Any, level: Array) -> tuple[Any, Any]:
+def _spread(draws: Any, level: Array) -> tuple[Any, Any, Any]:
     def at(fraction: Array) -> Any:
         return jax.tree.map(functools.partial(jnp.nanquantile, q=fraction, axis=0), draws)
 
-    return at((1 - level) / 2), at((1 + level) / 2)
+    se = jax.tree.map(functools.partial(jnp.nanstd, axis=0, ddof=1), draws)
+    return at((1 - level) / 2), at((1 + level) / 2), se

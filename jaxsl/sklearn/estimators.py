@@ -43,7 +43,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """(n, K) scores, or for two classes (n,), positive for the later."""
-        scores = self._read(decision_function, X)
+        scores = self._read(_for_each_class, X)
         if len(self.classes_) == 2:
             return scores if scores.ndim == 1 else scores[:, 1] - scores[:, 0]
         return self._for_every_class(scores, np.finfo(scores.dtype).min)
@@ -127,6 +127,12 @@ class Regressor(RegressorMixin, Estimator):
             raise TypeError(f"This {name} is a classifier; wrap it in Classifier.")
         many = abilities.takes_many_outputs(self.model)
         return validate_data(self, y=y, multi_output=many, y_numeric=True)
+
+
+def _for_each_class(result: Any, X: Any) -> Any:
+    """An ordinal model's own scores are one for each cutpoint."""
+    scores = decision_function(result, X)
+    return result.model.log_probabilities(scores) if result.model.orders_classes else scores
 
 
 def _one_row_for_two_classes(rows: np.ndarray) -> np.ndarray:

@@ -32,6 +32,7 @@ from jaxsl.models.memory import Memory
 from jaxsl.models.neighbours import KNNClassifier, KNNParams, KNNRegressor
 from jaxsl.models.one_vs_one import OneVsOne
 from jaxsl.models.one_vs_rest import OneVsRest
+from jaxsl.models.ordinal import OrdinalParams, OrdinalRegression, OrdinalState
 from jaxsl.models.output_code import OutputCode
 from jaxsl.models.perceptron import Perceptron
 from jaxsl.models.pipeline import Pipeline, PipelineParams
@@ -56,6 +57,7 @@ TYPES: dict[str, type] = {
     "LogisticRegression": linear.LogisticRegression,
     "OneVsOne": OneVsOne,
     "OneVsRest": OneVsRest,
+    "OrdinalRegression": OrdinalRegression,
     "OutputCode": OutputCode,
     "Perceptron": Perceptron,
     "Pipeline": Pipeline,
@@ -79,6 +81,7 @@ TYPES: dict[str, type] = {
     "losses.Squared": losses.Squared,
     "losses.SquaredHinge": losses.SquaredHinge,
     "losses.Tweedie": losses.Tweedie,
+    "losses.ZeroInflated": losses.ZeroInflated,
     "solvers.Auto": solvers.Auto,
     "solvers.Backtracking": solvers.Backtracking,
     "solvers.Exact": solvers.Exact,
@@ -103,10 +106,12 @@ TYPES: dict[str, type] = {
     "distances.Minkowski": distances.Minkowski,
     "distances.ShapeContext": distances.ShapeContext,
     "distances.Whitened": _Whitened,
+    "params.Joint": linear.JointParams,
     "params.KNN": KNNParams,
     "params.LDA": LDAParams,
     "params.Linear": linear.LinearParams,
     "params.Local": LocalParams,
+    "params.Ordinal": OrdinalParams,
     "params.Pipeline": PipelineParams,
     "params.QDA": QDAParams,
     "params.Reduction": ReductionParams,
@@ -124,6 +129,7 @@ TYPES: dict[str, type] = {
     "state.NewtonBasis": NewtonBasis,
     "state.NewtonForm": NewtonForm,
     "state.NystroemBasis": NystroemBasis,
+    "state.Ordinal": OrdinalState,
     "state.Waves": Waves,
     "state.Whitener": Whitener,
 }

@@ -178,6 +178,33 @@ def test_calibration_matches_scikit_learn_and_weights_are_repeats(lda):
     assert_close(points(every, sample_weight=weight), points(every.repeat(weight)))
 
 
+def test_calibration_of_counts_compares_rates(ax):
+    exposure = np.linspace(0.2, 3, 60)
+    counts = np.floor(exposure * np.exp(y / 3))
+    result = sl.fit(sl.Linear(sl.losses.Poisson()), X, counts, offset=np.log(exposure))
+    plot.calibration(result, X, counts, offset=np.log(exposure), exposure=exposure, bins=2, ax=ax)
+    rate = np.asarray(sl.predict(result, X, offset=0))
+    order = np.argsort(rate)
+    n_low = np.searchsorted(np.cumsum(exposure[order]), exposure.sum() / 2) + 1
+    halves = np.split(order, [n_low])
+    totals = [
+        [v[half].sum() / exposure[half].sum() for half in halves]
+        for v in (rate * exposure, counts.to_numpy())
+    ]
+    assert_close(ax.lines[-1].get_data(), totals)
+
+
+def test_the_four_panels_match_statsmodels():
+    axes = plot.diagnostics(sl.fit(sl.LinearRegression(), X, y), X, y, ax=Figure().subplots(2, 2))
+    peer = sm.OLS(y, sm.add_constant(X)).fit()
+    influence = peer.get_influence()
+    scaled = influence.resid_studentized_internal
+    assert_close(axes[0].collections[0].get_offsets(), np.c_[peer.fittedvalues, peer.resid])
+    assert_close(axes[2].collections[0].get_offsets()[:, 1], np.sqrt(np.abs(scaled)))
+    assert_close(axes[3].collections[0].get_offsets(), np.c_[influence.hat_matrix_diag, scaled])
+    assert axes[3].texts[0].get_text() == str(np.argmax(influence.cooks_distance[0]))
+
+
 def test_many_series_all_differ_in_colour(ax, lda):
     fits = [lda.replace(model=sl.LDA(shrinkage=s)) for s in (0.0, 1.0)]
     wide = stacked(fit.replace(params=fit.params.replace(coef=np.arange(12.0))) for fit in fits)

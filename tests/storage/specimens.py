@@ -125,6 +125,11 @@ SPECIMENS = {
     "gamma": of(sl.Linear(losses.Gamma(), solver=solvers.LBFGS(line_search=solvers.Wolfe())), REAL),
     "tweedie": of(sl.Linear(losses.Tweedie(power=1.2)), COUNTS),
     "negative_binomial": of(sl.Linear(losses.NegativeBinomial(alpha=0.5)), COUNTS),
+    "own_dispersion": of(sl.Linear(losses.NegativeBinomial(alpha=None)), COUNTS**2),
+    "zero_inflated": of(
+        sl.Linear(losses.ZeroInflated(losses.Poisson()), l2=0.5), (3 + COUNTS) * (ROWS % 3 > 0)
+    ),
+    "ordinal": of(sl.OrdinalRegression("probit", l2=0.1), THREE, classes=np.unique(THREE)[::-1]),
     "binomial": of(sl.Linear(losses.Binomial(link="probit")), REAL / 6),
     "multiclass_hinge": of(sl.Linear(losses.MulticlassHinge(), l2=0.1), THREE),
     "own_loss": of(sl.Linear(log_cosh), REAL),

@@ -17,6 +17,7 @@ from jaxsl.core.model import Model, require_model
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import require_known
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.qda import QDA
@@ -189,6 +190,9 @@ def _require_streamable(model: Any) -> None:
             f"fit_stream serves linear models with a smooth loss, LDA and QDA, not {name}. Use "
             "one of those (Huber and SquaredHinge are smooth), or fit on rows that fit in memory."
         )
+    require_known(model.loss, "fit_stream")
+    if model.loss.score_names:
+        raise TypeError(f"fit_stream does not serve {type(model.loss).__name__}; use fit.")
     solver = model.solver or Auto()
     require_served(model.loss, solver, has_l1=model.l1 is not None)
     finds_minimum = isinstance(solver, Auto | Newton | LBFGS) and not solver.history

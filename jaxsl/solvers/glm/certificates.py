@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.status import Info, Status, first_status
+from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.far_rows import far_rows_rule
-from jaxsl.linalg.sparse_design import absolute_matvec
-from jaxsl.runtime.fallback import fallbacks_are_left_out
+from jaxsl.linalg.sparse_design import absolute_matvec, curvature_gram
+from jaxsl.runtime.fallback import fallbacks_are_left_out, with_fallbacks
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Run
+from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.glm.problem import LinearProblem, with_offset
 from jaxsl.solvers.glm.rows import SCORE_ROUNDINGS, Terms, weighted
 
@@ -28,6 +30,8 @@ _CHANGE_MISS = 0.1
 _IMBALANCE = 0.05
 # About how near an edge of the curvature Newton's method leaves a row that belongs on it.
 _EDGE_ROUNDINGS = 16
+# So small a chance of an extra zero could be told from none only on ten billion rows.
+_LEAST_DOUBT = 1e-5
 
 
 def can_separate(problem: LinearProblem) -> bool:
@@ -163,6 +167,24 @@ def is_unbalanced(problem: LinearProblem, x: Array) -> Array:
     allowed = _IMBALANCE * (terms + jnp.abs(problem.ridge[:, None] * x))
     # A column of zeros has only the rounding of its coefficient to show.
     return jnp.any((terms > 0) & (jnp.abs(point.gradient) > allowed))
+
+
+def fades(problem: LinearProblem, doubt: Array) -> Array:
+    """Whether some unpenalised direction moves only rows whose probability is at its limit.
+
+    `doubt` is each row's `p * (1 - p)`. A mixture can fall for ever in this way while some rows'
+    losses rise, so no margins prove it.
+    """
+    design = problem.design
+    doubt = weighted(problem.weights, doubt)
+    if design.n_columns > MAX_DENSE_HESSIAN:
+        return doubt.sum() < _LEAST_DOUBT
+    with with_fallbacks():
+        basis = find_basis(design, problem.weights, jnp.zeros_like(problem.ridge))
+    gram = curvature_gram(design.replace(basis=basis.whitener), doubt[:, None, None])
+    # A penalty of any size holds its own coefficient.
+    held = jnp.where(problem.ridge > 0, safe_divide(1, jnp.sum(basis.whitener**2, axis=1)), 0)
+    return jnp.linalg.eigvalsh(gram + basis.white_penalty(held))[0] < _LEAST_DOUBT
 
 
 def hides_a_direction(problem: LinearProblem, rank: Array) -> Array:

@@ -1,0 +1,109 @@
+"""The sampling distribution of a fit, and of linear functions of its parameters.
+
+A function's loadings are its gradient in whitened coordinates, where the covariance is well
+conditioned. Errors and tests are computed from loadings, and so keep their digits.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.pytree import Pytree, static
+from jaxsl.linalg.basis import Basis
+from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
+
+
+class Coordinates(Pytree):
+    """Whitened columns times C free directions of the K scores, and then the loss's own.
+
+    Attributes:
+        free: (K, C) orthonormal directions. Softmax's leave out the shift that changes nothing.
+    """
+
+    basis: Basis
+    free: Array
+    n_own: int = static()
+
+    def functionals(self, rows: Array) -> Array:
+        """The loadings of each score of each row, (m, K, parameters); NaN if not identified."""
+        white = jnp.einsum("mq,kc->mkqc", rows @ self.basis.whitener, self.free)
+        loadings = white.reshape(len(rows), len(self.free), -1)
+        loadings = jnp.pad(loadings, ((0, 0), (0, 0), (0, self.n_own)))
+        return jax.vmap(nan_unless)(self.identifies(rows), loadings)
+
+    def identifies(self, rows: Array) -> Array:
+        """Whether each function is the same at every minimiser: it ignores the null space."""
+        basis, rows = lax.stop_gradient((self.basis, rows))
+        missed = jnp.abs(rows @ basis.matrix @ basis.inverse - rows)
+        sizes = jnp.abs(basis.inverse).max(axis=0)
+        units = safe_divide(1, sizes)[None]
+        scale = jnp.max(jnp.abs(rows) * units, axis=1, keepdims=True)
+        negligible = jnp.where(units > 0, missed * units <= epsilon(rows) ** 0.5 * scale, rows == 0)
+        return basis.kept.all() | negligible.all(axis=1)
+
+
+class Distribution(Pytree):
+    """A Gaussian, or Student's t where `df` is finite.
+
+    Attributes:
+        matrix: the covariance in the `coordinates`.
+        apart: a root of what the rows of leverage near one add, in the problem's coordinates.
+    """
+
+    coordinates: Coordinates
+    matrix: Array
+    apart: Array | None
+    df: Array
+
+    @property
+    def whole(self) -> Array:
+        """The covariance that loadings refer to."""
+        if self.apart is None:
+            return self.matrix
+        identity = jnp.eye(self.apart.shape[1], dtype=self.matrix.dtype)
+        return jax.scipy.linalg.block_diag(self.matrix, identity)
+
+    def of_rows(self, rows: Array) -> Array:
+        """The loadings of `rows @ x`: (m, K, parameters)."""
+        loadings = self.coordinates.functionals(rows)
+        if self.apart is None:
+            return loadings
+        return jnp.concatenate([loadings, (rows @ self.apart)[:, None]], axis=2)
+
+    def of_gradients(self, by_x: Array, by_own: Array) -> Array:
+        """The loadings of m functions, from their (m, columns, K) and (m, own) gradients."""
+        coordinates = self.coordinates
+        white = jnp.einsum("mjk,jq,kc->mqc", by_x, coordinates.basis.whitener, coordinates.free)
+        parts = [white.reshape(len(by_x), -1), by_own]
+        parts += [] if self.apart is None else [by_x[:, :, 0] @ self.apart]
+        is_identified = jax.vmap(coordinates.identifies, 2)(by_x).all(axis=0)
+        return jax.vmap(nan_unless)(is_identified, jnp.hstack(parts))
+
+    def covariance(self, loadings: Array) -> Array:
+        """(m, K, m, K)."""
+        return jnp.einsum("mkp,pr,nlr->mknl", loadings, self.whole, loadings)
+
+    def standard_errors(self, loadings: Array) -> Array:
+        """Each function is scaled first, since its variance may not fit in a float."""
+        size = lax.stop_gradient(jnp.abs(loadings).max(axis=-1))
+        units = loadings / jnp.where(size > 0, size, 1)[..., None]
+        variances = jnp.einsum("...p,pr,...r->...", units, self.whole, units)
+        # Two-way clusters can give a variance that is truly negative.
+        rounding = epsilon(size) ** 0.5 * jnp.abs(self.matrix).max()
+        return size * jnp.sqrt(jnp.where(variances < -rounding, jnp.nan, variances.clip(0)))
+
+
+def wald(values: Array, loadings: Array, covariance: Array, n_given: int = 0) -> Array:
+    """`values' V^-1 values`, less that of the first `n_given`; NaN if V is singular."""
+    if len(values) > len(covariance):
+        return jnp.full((), jnp.nan, values.dtype)
+    size = lax.stop_gradient(jnp.abs(loadings).max(axis=1))
+    directions, upper = jnp.linalg.qr((loadings / size[:, None]).T)
+    projected = directions.T @ covariance @ directions
+    lower = jnp.linalg.cholesky(projected)
+    solve = jax.scipy.linalg.solve_triangular
+    white = solve(lower, solve(upper.T, values / size, lower=True), lower=True)
+    least = epsilon(values) ** 0.75
+    is_regular = jnp.abs(jnp.diagonal(upper)).min() > least
+    is_regular &= jnp.all(jnp.diagonal(lower) ** 2 > least * jnp.diagonal(projected))
+    return nan_unless(is_regular, jnp.sum(white[n_given:] ** 2))

@@ -1,0 +1,89 @@
+"""The table of estimates that `delta` and `effects` return."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsl.core.pytree import static
+from jaxsl.core.tabular import Tabular
+from jaxsl.inference.figures import t_cells, t_headings, t_interval, t_p_value, t_statistic
+from jaxsl.reports.table import Table, crossed, positions, sampled
+from jaxsl.reports.terms import entries_of
+
+_MAX_ROWS = 120
+_FIGURES = ("estimate", "se", "statistic", "p_value", "conf_low", "conf_high")
+
+
+class Estimates(Tabular):
+    """Functions of a fit, with their errors. `estimate` is an array or any pytree.
+
+    Attributes:
+        se: NaN for a function that is not identified, and for all if the fit failed.
+        df: the degrees of freedom of `statistic`; infinite where it is a z and not a t.
+        names: of the first axis after any batch axes, where its entries have names.
+        classes: of a second axis, if there is an estimate for each class.
+    """
+
+    estimate: Any
+    se: Any
+    df: Array
+    level: Array
+    status: Array
+    names: tuple[str, ...] | None = static(default=None)
+    classes: tuple[Any, ...] | None = static(default=None)
+    _title: str = static(default="")
+    method: str = static(default="")
+
+    @property
+    def statistic(self) -> Any:
+        return self._each(t_statistic)
+
+    @property
+    def p_value(self) -> Any:
+        """Two-sided, against zero."""
+        return self._each(t_p_value, self.df)
+
+    @property
+    def conf_int(self) -> Any:
+        """The lower and upper ends at `level`, on a last axis."""
+        return self._each(t_interval, self.df, self.level)
+
+    def _each(self, function: Callable[..., Array], *common: Array) -> Any:
+        of_leaf = functools.partial(function, self.status.ndim)
+        return jax.tree.map(lambda *own: of_leaf(*own, *common), self.estimate, self.se)
+
+    def _columns(self) -> dict[str, Any]:
+        batch = self.status.shape
+        ends = self.conf_int
+        low = jax.tree.map(lambda both: np.asarray(both)[..., 0], ends)
+        high = jax.tree.map(lambda both: np.asarray(both)[..., 1], ends)
+        figures = self.estimate, self.se, self.statistic, self.p_value, low, high
+        entries = [entries_of(figure, batch, "value") for figure in figures]
+        classes = {"class": self.classes} if self.classes else {}
+        keys = crossed(positions(batch), {"term": self.names or entries[0].names}, classes)
+        return keys | {n: each.values.ravel() for n, each in zip(_FIGURES, entries, strict=True)}
+
+    def _table(self) -> Table:
+        columns = self._columns()
+        batch = positions(self.status.shape)
+
+        def row(index: int) -> list[Any]:
+            name = columns["term"][index]
+            name += f" [{columns['class'][index]}]" if self.classes else ""
+            estimate, *test = (columns[figure][index] for figure in _FIGURES)
+            cells = (
+                ["no error: not identified, or the fit failed"]
+                if np.isnan(test[0])
+                else t_cells(*test)
+            )
+            return [name, *(columns[axis][index] for axis in batch), f"{estimate:.5g}", *cells]
+
+        headings = ["", *batch, "estimate", *t_headings(self.df, self.level)]
+        rows = sampled(len(columns["term"]), _MAX_ROWS, row)
+        return Table(
+            headings, rows, *([line] if line else [] for line in (self._title, self.method))
+        )

@@ -1,0 +1,145 @@
+"""Measures of fit: the footer of a summary."""
+
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsl.core.model import Task
+from jaxsl.inference.information import Information
+from jaxsl.inference.inputs import Method
+from jaxsl.inference.sandwich import Sandwich
+from jaxsl.inference.view import View
+from jaxsl.losses.cumulative import Cumulative
+from jaxsl.losses.regression import Squared
+from jaxsl.runtime.batching import repeat_while
+from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
+from jaxsl.solvers.glm.problem import with_offset
+from jaxsl.solvers.glm.rows import weighted
+
+_MAX_LEVEL_STEPS = 100
+# In a log mean or log odds, Newton's step cannot be trusted further than this.
+_LONGEST_STEP = 2.0
+
+
+def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
+    information = sandwich.information
+    is_gaussian = isinstance(view.loss, Squared)
+    deviance = 2 * _half_deviance(view, information)
+    # R's likelihoods take the dispersion from the deviance, and not from Pearson's statistic.
+    from_deviance = deviance / (sandwich.n_obs if is_gaussian else view.weight.sum())
+    is_free = view.loss.has_dispersion and method.dispersion is None
+    scale = from_deviance if is_free else sandwich.dispersion
+    likelihood = log_likelihood(view, information, method, scale)
+    if not view.loss.has_dispersion:
+        # A quasi-likelihood is no likelihood.
+        likelihood = nan_unless(sandwich.dispersion == 1, likelihood)
+    n_coefficients = information.n_parameters + (
+        view.absorption.n_effects if view.absorption else 0
+    )
+    n_parameters = n_coefficients + is_free + view.n_own
+    figures = {
+        "dispersion": nan_unless(jnp.array(view.loss.smooth), sandwich.dispersion),
+        "deviance": deviance,
+        "null_deviance": _total_squares(view) if is_gaussian else _null_deviance(view, information),
+        "log_likelihood": likelihood,
+        "aic": 2 * (n_parameters - likelihood),
+        "bic": jnp.log(sandwich.n_obs) * n_parameters - 2 * likelihood,
+        "r_squared": None,
+        "noise_variance": None,
+    }
+    if not is_gaussian:
+        return figures
+    total: Any = figures["null_deviance"]
+    n_constants = int(view.has_intercept)
+    unexplained = deviance / total * (sandwich.n_obs - n_constants) / sandwich.df_residual
+    figures["r_squared"] = 1 - deviance / total
+    figures["adjusted_r_squared"] = 1 - unexplained
+    figures["noise_variance"] = from_deviance
+    if method.cov == "classical" and view.bend is None:
+        df_model = n_coefficients - n_constants
+        f_statistic = (total - deviance) / df_model / sandwich.dispersion
+        figures["f_statistic"] = nan_unless(df_model > epsilon(df_model) ** 0.5, f_statistic)
+        figures["df_model"] = df_model
+    return figures
+
+
+def log_likelihood(
+    view: View, information: Information, method: Method, dispersion: Array
+) -> Array:
+    loss = view.loss
+    weight = view.weight
+    if not loss.is_likelihood or method.weights == "sampling":
+        return jnp.full_like(dispersion, jnp.nan)
+    if isinstance(loss, Squared) and method.weights != "frequency":
+        saturated = loss.saturated(
+            information.y, jnp.sign(weight), dispersion / jnp.where(weight > 0, weight, 1)
+        )
+    else:
+        saturated = loss.saturated(information.y, weight, dispersion)
+    return jnp.sum(saturated, where=weight > 0) - _half_deviance(view, information) / dispersion
+
+
+def _half_deviance(view: View, information: Information) -> Array:
+    return inner(view.weight, information.losses)
+
+
+def _total_squares(view: View) -> Array:
+    assert view.response is not None
+    y = jnp.where(view.weight > 0, view.response[:, 0], 0)
+    centred = y - inner(view.problem.weights, y) if view.has_intercept else y
+    return inner(view.weight, centred**2)
+
+
+def _null_deviance(view: View, information: Information) -> Array | None:
+    """Of the intercept and the offset alone; None where that would take a fit of its own."""
+    problem = view.problem
+    loss = view.loss
+    y = information.y
+    if not loss.is_likelihood or view.absorption or view.bend is not None or loss.score_names:
+        return None
+    if loss.task is Task.MULTICLASS or isinstance(loss, Cumulative):
+        if problem.offset is not None or not view.has_intercept:
+            return None
+        count = loss.n_classes if isinstance(loss, Cumulative) else problem.rows.n_outputs
+        is_member = y[:, None] == jnp.arange(count, dtype=y.dtype)[None]
+        shares = weighted(problem.weights, is_member.astype(view.x.dtype)).sum(axis=0)
+        return -2 * view.weight.sum() * inner(shares, jnp.log(jnp.where(shares > 0, shares, 1)))
+    level = loss.constant_score(y, problem.weights) if view.has_intercept else 0
+    if level is None:
+        return None
+    scores = jnp.full((len(y), 1), level, view.x.dtype)
+    if problem.offset is not None and view.has_intercept:
+        scores += _best_shift(view, y, scores + problem.offset)
+    return 2 * problem.rows.values(with_offset(scores, problem.offset), y, view.weight).sum()
+
+
+class _Shift(NamedTuple):
+    size: Array
+    last_step: Array
+    n_steps: Array
+
+
+def _best_shift(view: View, y: Array, scores: Array) -> Array:
+    """The number to add to every score, by Newton's method; NaN if that does not settle."""
+    problem, y, scores = lax.stop_gradient((view.problem, y, scores))
+    rows = problem.rows
+    weights = problem.weights
+    mean = weighted(weights, scores).sum()
+    # Under an inverse link the scores have units, and must stay positive.
+    is_inverse = rows.loss.needs_positive_scores
+    unit = mean if is_inverse else 1
+
+    def is_moving(shift: _Shift) -> Array:
+        return jnp.abs(shift.last_step) > epsilon(scores) ** 0.5 * unit
+
+    def improve(shift: _Shift) -> _Shift:
+        terms = rows.terms(scores + shift.size, y, weights)
+        step = -safe_divide(terms.slope.sum(), terms.curvature.sum())
+        step = step.clip(-_LONGEST_STEP * unit, _LONGEST_STEP * unit)
+        return _Shift(shift.size + step, step, shift.n_steps + 1)
+
+    start = jnp.zeros_like(mean) if is_inverse else -weighted(weights, problem.offset).sum()  # type: ignore[arg-type]
+    first = _Shift(start, jnp.full_like(start, jnp.inf), jnp.int32(0))
+    end = repeat_while(lambda s: is_moving(s) & (s.n_steps < _MAX_LEVEL_STEPS), improve, first)
+    return nan_unless(~is_moving(end), end.size)

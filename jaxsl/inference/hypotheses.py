@@ -1,0 +1,231 @@
+"""Wald's tests of several coefficients at once."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.fit import Fit
+from jaxsl.core.schema import Term, first_features
+from jaxsl.inference.distribution import wald
+from jaxsl.inference.inputs import (
+    Method,
+    describe_method,
+    prepare_training_rows,
+    require_own_rows,
+    with_reference_placed,
+)
+from jaxsl.inference.joint_table import Tests
+from jaxsl.inference.linearised import Reported, linearised
+from jaxsl.inference.names import coefficient_names, coefficient_terms
+from jaxsl.inference.view import served_model
+from jaxsl.inputs.arrays import as_numbers, rounded
+from jaxsl.inputs.levels import listed
+from jaxsl.inputs.queries import require_fit
+from jaxsl.losses.classification import Softmax
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.tracing import is_traced
+
+# The places of the coefficients that a test takes as given, and of those that it tests.
+Places = tuple[Any, Any]
+
+
+def test(result: Fit, X: Any, y: Any, *, terms: Any, value: Any = 0.0, **options: Any) -> Tests:  # noqa: PT028
+    """Wald's joint test: `W = d' (L V L')^-1 d` for `d = L b - value`.
+
+    The statistic is `W / df` against F where `summary` uses t, and otherwise W against chi-squared.
+
+    Args:
+        X, y: the rows that were fitted.
+        terms: a name or a list of them, each a term or one coefficient; or the matrix L, with a
+            column for each entry of `summary(...).coef`, flattened.
+        value: a number, or one for each coefficient or row of L.
+        options: `summary`'s, such as `cov=`.
+
+    Returns:
+        `statistic`, `df`, `df_denominator` and `p_value`.
+
+    >>> import jaxsl as sl, pandas as pd
+    >>> X, y = pd.DataFrame({"diet": list("aabbcc")}), [1, 2, 4, 5, 2, 4]
+    >>> found = test(sl.fit(sl.LinearRegression(), X, y), X, y, terms="diet")
+    >>> print(f"F = {found.statistic:.2f} on {found.df:.0f} df, p = {found.p_value:.3f}")
+    F = 4.50 on 2 df, p = 0.125
+    """
+
+    def of_fit(result: Fit, reported: Reported, method: Method) -> tuple[Any, dict[str, Any]]:
+        shape = reported.coef.shape[:2]
+        names = [terms] if isinstance(terms, str) else terms
+        if isinstance(names, Sequence) and names and all(isinstance(n, str) for n in names):
+            places = _places(result, method, shape, _named(result, shape[0], names))
+            contrast: Any = np.zeros((len(places), shape[0] * shape[1]), reported.coef.dtype)
+            contrast[np.arange(len(places)), places] = 1
+            title = f"Wald test of {listed(names)}"
+        else:
+            contrast = _checked_contrast(terms, shape[0] * shape[1], reported.coef.dtype)
+            title = "Wald test of a contrast"
+        goal = rounded(as_numbers("value", value), reported.coef.dtype)
+        if goal.shape not in ((), contrast.shape[:1]):
+            raise ValueError(
+                f"value must be one number or {len(contrast)}, not shape {goal.shape}."
+            )
+        return _of_contrast(reported, contrast, goal), {"_title": title}
+
+    return _for_each_fit(of_fit, result, X, y, options)
+
+
+# Not a test for pytest to collect, wherever it is imported.
+test.__test__ = False  # type: ignore[attr-defined]
+
+
+def anova(result: Fit, X: Any, y: Any, **options: Any) -> Tests:
+    """Wald's test of each term, given all the others but those that contain it (type II).
+
+    A factor's levels or a spline's columns are one term. For least squares these are the F tests
+    of R's `car::Anova`.
+
+    Args:
+        X, y: the rows that were fitted.
+        options: `summary`'s, such as `cov=`.
+
+    Returns:
+        `names`, and for each a `statistic`, `df` and `p_value`.
+
+    >>> import jaxsl as sl, pandas as pd
+    >>> X = pd.DataFrame({"diet": list("aabbcc"), "age": [1, 2, 1, 3, 2, 3]})
+    >>> y = [1, 2, 4, 5, 2, 4]
+    >>> table = anova(sl.fit(sl.LinearRegression(), X, y), X, y)
+    >>> table.names, table.df.tolist()
+    (('diet', 'age'), [2.0, 1.0])
+    """
+
+    def of_fit(result: Fit, reported: Reported, method: Method) -> tuple[Any, dict[str, Any]]:
+        shape = reported.coef.shape[:2]
+        spans = _spans(result, shape[0])
+        if not spans:
+            raise ValueError(
+                "The model has no term but its intercept, so there is nothing to test."
+            )
+        # Tests of one shape are compiled once.
+        alike = collections.defaultdict(list)
+        for number, (term, own) in enumerate(spans):
+            relatives = [j for other, span in spans if _contains(other, term) for j in span]
+            pair = [_places(result, method, shape, rows) for rows in (relatives, own)]
+            alike[len(pair[0]), len(pair[1])].append((number, *pair))
+        groups = [[np.array(part) for part in zip(*group, strict=True)] for group in alike.values()]
+        order = np.argsort(np.concatenate([numbers for numbers, _, _ in groups]))
+        figures = _of_terms(reported, [(given, own) for _, given, own in groups], order)
+        names = tuple(term.name for term, _ in spans)
+        return figures, {"names": names, "_title": "Wald tests of type II"}
+
+    return _for_each_fit(of_fit, result, X, y, options)
+
+
+def _for_each_fit(of_fit: Callable[..., Any], result: Fit, X: Any, y: Any, options: Any) -> Tests:
+    def for_one(result: Fit) -> Tests:
+        fitted, data, method = prepare_training_rows(result, X, y, **options)
+        reported, _, status = fallbacks_on_demand(linearised, fitted, data, method)
+        require_own_rows(result, status)
+        figures, words = of_fit(result, reported, method)
+        statistic, df, denominator = figures
+        return Tests(
+            statistic, df, denominator, status, method=describe_method(result, method), **words
+        )
+
+    require_fit(result)
+    options = with_reference_placed(result, options)
+    return result.map(for_one)
+
+
+def _contains(larger: Term, smaller: Term) -> bool:
+    return bool(smaller.parts) and set(smaller.parts) < set(larger.parts)
+
+
+def _spans(result: Fit, count: int) -> list[tuple[Term, range]]:
+    """Each term, and where its coefficients are in a summary."""
+    first, terms = coefficient_terms(result, count)
+    starts = (first + start for start in first_features(terms))
+    return [(t, range(start, start + t.width)) for t, start in zip(terms, starts, strict=True)]
+
+
+def _named(result: Fit, count: int, names: Sequence[str]) -> list[int]:
+    spans: dict[str, Any] = {term.name: span for term, span in _spans(result, count)}
+    known = {name: [place] for place, name in enumerate(coefficient_names(result, count))} | spans
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(
+            f"{unknown[0]!r} is neither a term nor a coefficient. The terms are {listed(spans)}."
+        )
+    return list(dict.fromkeys(place for name in names for place in known[name]))
+
+
+def _places(result: Fit, method: Method, shape: tuple[int, ...], rows: Sequence[int]) -> np.ndarray:
+    """In the flattened coefficients. A softmax's sum to zero, so the last class's add nothing."""
+    is_softmax = isinstance(getattr(served_model(result.model), "loss", None), Softmax)
+    n_free = shape[1] - (is_softmax and method.contrast is None and shape[1] > 1)
+    return np.add.outer(
+        np.array(rows, np.int32) * shape[1], np.arange(n_free, dtype=np.int32)
+    ).ravel()
+
+
+def _checked_contrast(terms: Any, count: int, dtype: np.dtype) -> Any:
+    contrast = rounded(as_numbers("terms", terms), dtype)
+    contrast = contrast[None] if contrast.ndim == 1 else contrast
+    if contrast.shape[1:] != (count,) or not contrast.size:
+        raise ValueError(
+            f"terms must be names, or a matrix with a column for each of the summary's {count} "
+            f"coefficients, the intercept among them; its shape is {contrast.shape}."
+        )
+    if not is_traced(contrast):
+        if not np.isfinite(contrast).all():
+            raise ValueError("The contrast matrix must be finite.")
+        if np.linalg.matrix_rank(np.asarray(contrast, float)) < len(contrast):
+            raise ValueError("Some rows of the contrast matrix follow from the others; drop them.")
+    return contrast
+
+
+def _for_each_output(function: Callable[[Reported], Any], reported: Reported) -> Any:
+    return jax.vmap(function, -1, -1)(reported) if reported.coef.ndim > 2 else function(reported)
+
+
+def _flat(reported: Reported) -> tuple[Array, Array]:
+    return reported.coef.ravel(), reported.loadings.reshape(reported.coef.size, -1)
+
+
+def _figures(statistic: Array, df: Array, reported: Reported) -> tuple[Array, Array, Array]:
+    denominator = reported.distribution.df
+    return jnp.where(jnp.isinf(denominator), statistic, statistic / df), df, denominator
+
+
+@compiled
+def _of_contrast(reported: Reported, contrast: Array, goal: Array) -> Any:
+    def for_output(reported: Reported) -> Any:
+        coef, loadings = _flat(reported)
+        # A coefficient that is not identified spoils only the tests that it is in.
+        is_used = jnp.any(contrast != 0, axis=0)
+        loadings = contrast @ jnp.where(is_used[:, None], loadings, 0)
+        statistic = wald(contrast @ coef - goal, loadings, reported.distribution.whole)
+        return _figures(statistic, jnp.full_like(statistic, len(contrast)), reported)
+
+    return _for_each_output(for_output, reported)
+
+
+@compiled
+def _of_terms(reported: Reported, groups: list[Places], order: Array) -> Any:
+    def for_output(reported: Reported) -> Any:
+        coef, loadings = _flat(reported)
+
+        def of_term(places: Places) -> tuple[Array, Array]:
+            given, own = places
+            both = jnp.concatenate([given, own])
+            statistic = wald(coef[both], loadings[both], reported.distribution.whole, len(given))
+            return statistic, jnp.full_like(statistic, len(own))
+
+        parts = [jax.lax.map(of_term, group) for group in groups]
+        statistic, df = jax.tree.map(lambda *each: jnp.concatenate(each)[order], *parts)
+        return _figures(statistic, df, reported)
+
+    return _for_each_output(for_output, reported)

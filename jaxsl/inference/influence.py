@@ -1,0 +1,264 @@
+"""How much each row sways a fit, and how much each term repeats the others.
+
+Belsley, Kuh and Welsch, Regression Diagnostics, 1980; for GLMs, Pregibon, Annals of Statistics 9.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Task
+from jaxsl.core.padding import Padding, on_device
+from jaxsl.core.pytree import static
+from jaxsl.core.schema import first_features
+from jaxsl.core.status import Status
+from jaxsl.core.tabular import Tabular
+from jaxsl.inference.distribution import Distribution
+from jaxsl.inference.information import usable_rows
+from jaxsl.inference.inputs import (
+    Method,
+    needs_fallback,
+    pad_rows,
+    prepare_training_rows,
+    require_one_response,
+    require_own_rows,
+)
+from jaxsl.inference.leverage import deletions, is_near_one, leverages
+from jaxsl.inference.names import coefficient_names, coefficient_terms
+from jaxsl.inference.sandwich import Sandwich, bundles, estimates_dispersion, sandwich_of
+from jaxsl.inference.view import View, view_of
+from jaxsl.inputs.queries import require_fit
+from jaxsl.linalg.sparse_design import in_dense_blocks
+from jaxsl.reports.table import Table, crossed, positions
+from jaxsl.reports.text import counted
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.fallback import fallback, fallbacks_on_demand
+from jaxsl.runtime.limits import check_row_memory
+from jaxsl.runtime.precision import inner, nan_unless, safe_divide
+
+_BY_ROW = (
+    "score",
+    "leverage",
+    "cooks_distance",
+    "pearson",
+    "deviance",
+    "standardized",
+    "studentized",
+)
+_SHOWN_ROWS = 5
+_SHOWN_TERMS = 12
+
+
+class Diagnostics(Tabular):
+    """An entry for each row, NaN for one of zero weight. It prints the most influential.
+
+    Attributes:
+        score: the fitted score.
+        leverage: the diagonal of the hat matrix, h.
+        pearson, deviance: the residuals of those names.
+        standardized: the deviance residual over `sqrt(dispersion * (1 - h))`.
+        studentized: R's `rstudent`, which leaves the row out of the dispersion.
+        dfbeta: (rows, names): each coefficient, less what it would be without the row.
+        vif: the generalised variance inflation factor of each of `terms`.
+    """
+
+    score: Array
+    leverage: Array
+    cooks_distance: Array
+    pearson: Array
+    deviance: Array
+    standardized: Array
+    studentized: Array
+    dfbeta: Array
+    vif: Array
+    status: Array
+    names: tuple[str, ...] = static()
+    terms: tuple[str, ...] = static()
+
+    def _columns(self) -> dict[str, Any]:
+        keys = crossed(positions(self.status.shape), {"row": np.arange(self.score.shape[-1])})
+        changes = np.asarray(self.dfbeta).reshape(-1, len(self.names)).T
+        figures = {name: np.asarray(getattr(self, name)).ravel() for name in _BY_ROW}
+        return (
+            keys | figures | {f"dfbeta[{n}]": c for n, c in zip(self.names, changes, strict=True)}
+        )
+
+    def _table(self) -> Table:
+        columns = self._columns()
+        keys = ["row", *positions(self.status.shape)]
+        shown = ["leverage", "cooks_distance", "studentized"]
+        worst = np.argsort(-np.nan_to_num(columns["cooks_distance"], nan=-1), kind="stable")
+        rows = [
+            [*(columns[key][at] for key in keys), *(f"{columns[name][at]:.4g}" for name in shown)]
+            for at in worst[:_SHOWN_ROWS]
+        ]
+        vif = np.asarray(self.vif).reshape(self.status.size, -1).max(axis=0)
+        largest = np.argsort(-vif, kind="stable")[:_SHOWN_TERMS]
+        inflation = ", ".join(f"{self.terms[j]} {vif[j]:.4g}" for j in largest)
+        title = f"The most influential of {counted(self.score.shape[-1], 'row')}"
+        return Table(
+            [*keys, *shown], rows, [title], [f"largest vif: {inflation}"] if inflation else []
+        )
+
+
+def diagnostics(result: Fit, X: Any, y: Any, **options: Any) -> Diagnostics:
+    """Leverage, residuals and influence for a model with one score a row.
+
+    Cook's distance is `pearson^2 * h / ((1 - h)^2 * dispersion * rank)`. Deleting a row is exact
+    for least squares, and one Newton step otherwise. With frequency weights, one repeat is deleted.
+
+    Args:
+        X, y: the rows that were fitted.
+        options: `summary`'s. `cov=` bears on `vif` alone.
+
+    Returns:
+        A `Diagnostics`.
+
+    >>> import jaxsl as sl
+    >>> X, y = [[0], [1], [2], [3], [10]], [1, 0, 3, 2, 2]
+    >>> found = diagnostics(sl.fit(sl.LinearRegression(), X, y), X, y)
+    >>> print(f"{found.leverage[4]:.3f}, {found.cooks_distance.argmax()}")
+    0.936, 4
+    """
+
+    def for_one(result: Fit) -> Diagnostics:
+        fitted, data, method = prepare_training_rows(result, X, y, **options)
+        require_one_response("diagnostics", data)
+        by_row, loadings, distribution, status = fallbacks_on_demand(
+            _diagnose, fitted, data, method
+        )
+        require_own_rows(result, status)
+        first, terms = coefficient_terms(result, len(loadings))
+        starts = np.array(first_features(terms), np.int32)
+        owners = np.repeat(np.arange(len(terms), dtype=np.int32), [term.width for term in terms])
+        vif = _inflation(loadings, distribution, starts, owners, first)
+        names = coefficient_names(result, len(loadings))
+        return Diagnostics(
+            **by_row, vif=vif, status=status, names=names, terms=tuple(t.name for t in terms)
+        )
+
+    require_fit(result)
+    return result.map(for_one)
+
+
+def _pad(result: Fit, data: Dataset, method: Method) -> Padded | None:
+    padded = pad_rows(result, data, method)
+    if padded is None:
+        return None
+    removal = Padding(len(data.y) - len(padded.args[1].y))
+
+    def unpad(outcome: Any) -> Any:
+        (by_row, *others), is_wanted = outcome
+        return (on_device(removal.of_rows(by_row)), *others), is_wanted
+
+    return Padded(padded.args, unpad)
+
+
+@compiled_with(pad=_pad)
+def _diagnose(result: Fit, data: Dataset, method: Method) -> tuple[Any, Array]:
+    view = view_of(result, data).with_one_score("Diagnostics")
+    if not view.loss.smooth:
+        raise TypeError(
+            "Diagnostics need curvature, which a kinked loss lacks; use plot.residuals."
+        )
+    work = "dfbeta would have {} entries"
+    check_row_memory(work, (len(data.y), len(view.x)), data.X, "use fewer rows or levels", copies=2)
+    classical = method.replace(information="expected")
+    if view.loss.is_likelihood or view.loss.depends_on_residual:
+        classical = classical.replace(cov="classical", groups=None)
+    sandwich = sandwich_of(view, classical)
+    by_row = _by_row(view, sandwich, method)
+    by_row["score"] = result._scores(data.X.finite(), data.offset)
+    is_usable = (view.weight > 0) & (view.status != Status.INVALID_INPUT.value)
+    is_usable &= jnp.isfinite(sandwich.distribution.matrix).all()
+    distribution = sandwich_of(view, method).distribution
+    loadings = distribution.of_rows(view.to_user)[:, 0]
+    is_wanted = needs_fallback(view, jnp.where(view.weight > 0, by_row["cooks_distance"], 0))
+    return (jax.vmap(nan_unless)(is_usable, by_row), loadings, distribution, view.status), is_wanted
+
+
+def _by_row(view: View, sandwich: Sandwich, method: Method) -> dict[str, Array]:
+    information = sandwich.information
+    bundle = bundles(view, method)
+    slopes = information.slopes[:, 0]
+    leverage = leverages(view, information, bundle)
+    complement = jnp.where(view.weight > 0, 1 - leverage, 1)
+    to_user = view.to_user @ information.basis.whitener @ information.inverse
+    pulls = in_dense_blocks(information.design).per_row(lambda block: block.matvec(to_user.T))
+    dfbeta = -pulls * (bundle / view.weight.sum() * slopes / complement)[:, None]
+
+    def by_deletion() -> tuple[Array, Array]:
+        found = deletions(view, information, complement, safe_divide(bundle, view.weight), 1)
+        is_used = is_near_one(complement[found.rows])
+        steps = jax.vmap(nan_unless)(found.complements > 0, -(view.to_user @ found.steps).T)
+        return (
+            complement.at[found.rows].set(
+                jnp.where(is_used, found.complements, complement[found.rows])
+            ),
+            dfbeta.at[found.rows].set(jnp.where(is_used[:, None], steps, dfbeta[found.rows])),
+        )
+
+    complement, dfbeta = fallback(is_near_one(complement).any(), by_deletion, (complement, dfbeta))
+    identified = information.coordinates.identifies(view.to_user)
+    dfbeta = jax.vmap(nan_unless, (0, 1), 1)(identified, dfbeta)
+
+    sign = _direction(view, slopes)
+    pearson = (
+        sign * jnp.abs(slopes) * jnp.sqrt(safe_divide(bundle, information.curvatures[:, 0, 0]))
+    )
+    deviance = sign * jnp.sqrt(2 * bundle * information.losses.clip(0))
+    studentized = sign * jnp.sqrt(deviance**2 + leverage * pearson**2 / complement)
+    if estimates_dispersion(view, method):
+        left = 2 * inner(view.weight, information.losses) - deviance**2 / complement
+        studentized /= jnp.sqrt(left.clip(0) / (sandwich.df_residual - 1))
+    else:
+        studentized /= jnp.sqrt(sandwich.dispersion)
+    scale = sandwich.dispersion * information.n_parameters
+    return {
+        "leverage": leverage,
+        "cooks_distance": (pearson / complement) ** 2 * leverage / scale,
+        "pearson": pearson,
+        "deviance": deviance,
+        "standardized": deviance / jnp.sqrt(sandwich.dispersion * complement),
+        "studentized": studentized,
+        "dfbeta": dfbeta,
+    }
+
+
+def _direction(view: View, slopes: Array) -> Array:
+    """The sign of y less its mean, which is against the slope unless the link falls."""
+    if view.loss.task is not Task.REGRESSION or view.loss.depends_on_residual:
+        return -jnp.sign(slopes)
+    scores = usable_rows(view)[0][:, 0]
+    rises = jax.jvp(view.loss.mean, (scores,), (jnp.ones_like(scores),))[1]
+    return jnp.where(rises < 0, 1, -1) * jnp.sign(slopes)
+
+
+@compiled_with("first")
+def _inflation(
+    loadings: Array, distribution: Distribution, terms: Array, owners: Array, first: int
+) -> Array:
+    """`det(C[t, t]) * det(inv(C)[t, t])` for the slopes' correlations C (Fox and Monette, 1992)."""
+    slopes = loadings[first:]
+    if not len(slopes):
+        return slopes[:, 0]
+    units = slopes / distribution.standard_errors(slopes)[:, None]
+    # From a triangular root of C, which has half its condition number.
+    directions, upper = jnp.linalg.qr(units.T)
+    root = upper.T @ jnp.linalg.cholesky(directions.T @ distribution.whole @ directions)
+    identity = jnp.eye(len(root), dtype=root.dtype)
+    inverse_root = jax.scipy.linalg.solve_triangular(root, identity, lower=True).T
+    is_same_term = owners[:, None] == owners[None]
+
+    def log_pivots(root: Array) -> Array:
+        blocks = jnp.where(is_same_term, root @ root.T, 0)
+        return 2 * jnp.log(jnp.diagonal(jnp.linalg.cholesky(blocks)))
+
+    return jnp.exp(
+        jax.ops.segment_sum(log_pivots(root) + log_pivots(inverse_root), owners, len(terms))
+    )

@@ -1,0 +1,143 @@
+"""A fit's parameters as linear functions of whitened coordinates, with their distribution.
+
+It holds no rows, so the tests and the delta method share the one program that makes it.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model
+from jaxsl.inference.absorbed import without_factors
+from jaxsl.inference.distribution import Distribution
+from jaxsl.inference.inputs import Method, needs_fallback, pad_rows
+from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.view import Own, View, view_of
+from jaxsl.linalg.doubled import Doubled
+from jaxsl.losses.cumulative import Cumulative
+from jaxsl.losses.unknowns import can_be_zero, values_at
+from jaxsl.models.differentiable import Differentiable
+from jaxsl.models.linear import Linear
+from jaxsl.models.ordinal import OrdinalRegression
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.precision import nan_unless
+
+
+class Reported(NamedTuple):
+    """A summary's coefficients, (terms, K), and their (terms, K, parameters) loadings."""
+
+    coef: Array
+    loadings: Array
+    distribution: Distribution
+
+
+class Chart(NamedTuple):
+    """What a view's coordinates mean; see `View`. Absorbed factors leave the intercept out."""
+
+    to_user: Array
+    centre: Columns | None
+    own: Own | None
+    x: Array
+
+    @classmethod
+    def of(cls, view: View) -> "Chart":
+        return cls(view.to_user, view.centre, view.own, view.x)
+
+    @property
+    def origin(self) -> tuple[Array, Array]:
+        """No change in the coefficients, and none in the loss's own coordinates."""
+        own = self.x[:0, 0] if self.own is None else self.own.coordinates
+        return jnp.zeros_like(self.x), jnp.zeros_like(own)
+
+    def moved(self, result: Fit, dx: Array, du: Array) -> Fit:
+        params, state = self._moved(result.model, result.params, result._state, dx, du)
+        return result.replace(params=params, _state=state)
+
+    def loadings(self, distribution: Distribution, by_x: Array, by_own: Array) -> Array:
+        """Of m functions, from their gradients. One that has no error gets NaN."""
+        has_error = jnp.ones(len(by_x), bool)
+        if len(distribution.coordinates.basis.kept) < len(self.x):
+            has_error = jnp.all(by_x[:, 0] == 0, axis=1)
+            by_x = by_x[:, 1:]
+        if self.own is not None:
+            is_held = is_at_edge(self.own) | (distribution.coordinates.n_own == 0)
+            has_error &= jnp.all((by_own == 0) | ~is_held[None], axis=1)
+            by_own = by_own[:, : distribution.coordinates.n_own]
+        return jax.vmap(nan_unless)(has_error, distribution.of_gradients(by_x, by_own))
+
+    def _moved(
+        self, model: Model, params: Any, state: Any, dx: Array, du: Array
+    ) -> tuple[Any, Any]:
+        if isinstance(model, Pipeline):
+            inner, state = self._moved(model.model, params.model, state, dx, du)
+            return params.replace(model=inner), state
+        if isinstance(model, OrdinalRegression):
+            linear = model.linear(len(params.cutpoints) + 1)
+            own = model.as_linear(params, state)
+            return model.from_linear(*self._moved(linear, own, state and state.anchor, dx, du))
+        if isinstance(model, Differentiable):
+            flat, unravel = ravel_pytree(params)
+            return unravel(flat + dx[:, 0]), state
+
+        change = (self.to_user @ dx).reshape(-1, *params.intercept.shape)
+        if len(change) > len(params.coef):
+            params = params.replace(intercept=params.intercept + change[0])
+        params = params.replace(coef=params.coef + change[len(change) - len(params.coef) :])
+        if self.own is not None:
+            params = params.replace(own=moved_values(self.own, du))
+        if not isinstance(model, Linear):
+            return params, state.replace(coef=state.coef + Doubled.of(dx))
+        if state is None or self.centre is None:
+            return params, state
+        row = state.row.replace(values=state.row.values[None]).relative_to(self.centre)[0]
+        rise = (dx[0] + row @ dx[1:]).reshape(state.above_level.shape)
+        return params, state.replace(above_level=state.above_level + rise)
+
+
+def moved_values(own: Own, du: Array) -> dict[str, Array]:
+    """The loss's parameters. One at the edge of its range is given a slope, to show who uses it."""
+    inside = jnp.where(is_at_edge(own), 1, own.coordinates)
+    places = own.coordinates, inside + du, inside
+    values = (values_at(own.loss, place) for place in places)
+    return jax.tree.map(lambda value, after, before: value + (after - before), *values)
+
+
+def is_at_edge(own: Own) -> Array:
+    return can_be_zero(own.loss) & (own.coordinates == 0)
+
+
+def reported(view: View, distribution: Distribution, contrast: Array | None = None) -> Reported:
+    """`contrast` turns a softmax's K scores into differences from one class."""
+    coef = view.coef
+    if contrast is not None:
+        coordinates = distribution.coordinates
+        coordinates = coordinates.replace(free=contrast @ coordinates.free)
+        distribution = distribution.replace(coordinates=coordinates)
+        coef = coef @ contrast.T
+    loadings = distribution.of_rows(view.to_user)
+    if isinstance(loss := view.loss, Cumulative):
+        # The cutpoints come last, in place of the intercept. The gaps' coordinates are logarithms.
+        gaps = jnp.pad(jnp.cumsum(jnp.diag(loss.gaps), axis=0), ((1, 0), (0, 0)))  # type: ignore[arg-type]
+        by_x = jnp.broadcast_to(-view.to_user[:1, :, None], (len(gaps), *view.x.shape))
+        coef = jnp.vstack([coef[1:], loss.cutpoints[:, None] - coef[:1]])
+        loadings = jnp.concatenate([loadings[1:], distribution.of_gradients(by_x, gaps)[:, None]])
+    return Reported(coef, loadings, distribution)
+
+
+@compiled_with(pad=pad_rows)
+def linearised(
+    result: Fit, data: Dataset, method: Method
+) -> tuple[tuple[Reported, Chart, Array], Array]:
+    """For several outputs, each array of the first part has a last axis over them."""
+    whole = view_of(result, data)
+    view = without_factors(whole, method)
+    each = view.per_output(
+        lambda view: reported(view, sandwich_of(view, method).distribution, method.contrast)
+    )
+    return (each, Chart.of(whole), view.status), needs_fallback(view, each)

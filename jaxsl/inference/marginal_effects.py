@@ -1,0 +1,295 @@
+"""Average marginal effects: what each of X's own columns does to the prediction."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns, Dataset, replace_rows
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model, Task
+from jaxsl.core.schema import Schema, Source, first_features
+from jaxsl.inference.absorbed import without_factors
+from jaxsl.inference.estimates import Estimates
+from jaxsl.inference.information import usable_rows
+from jaxsl.inference.inputs import (
+    Method,
+    describe_method,
+    needs_fallback,
+    pad_rows,
+    prepare_training_rows,
+    require_one_response,
+    require_own_rows,
+)
+from jaxsl.inference.linearised import Chart
+from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.view import View, view_of
+from jaxsl.inputs.queries import require_fit
+from jaxsl.linalg.coded import CodedColumns
+from jaxsl.models.linear import Linear
+from jaxsl.reports.fits import class_names
+from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.precision import inner
+from jaxsl.runtime.tracing import is_traced
+
+# A column that holds anything but 0 and 1 nearly always shows it within this many rows.
+_FIRST_ROWS = 256
+
+
+class _Change(NamedTuple):
+    """One effect: the `count` columns from `first` on, set to zeros and then to one at `on`.
+
+    Where factors are held as codes, `factor` is the one to set to its first level and to `code`.
+    """
+
+    first: Any
+    count: Any
+    on: Any
+    factor: Any = -1
+    code: Any = 0
+
+
+class _Plan(NamedTuple):
+    """The numeric columns to differentiate in, the changes, and where each comes in the table."""
+
+    slopes: Any
+    changes: _Change
+    order: Any
+
+
+def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: Any) -> Estimates:
+    """The average effect of each of X's columns on the mean, or on each class's probability.
+
+    For a number it is `mean(d prediction / d x)`, through any splines and interactions. For a level
+    it is the mean change from setting every row to it and not to the first, and likewise for a
+    column of 0 and 1. Errors are by the delta method, with the rows held fixed.
+
+    Args:
+        X, y: the rows that were fitted, and are averaged over with their weights.
+        discrete: False gives a column of 0 and 1 its slope, as a traced X always does.
+        options: `summary`'s, such as `cov=` and `level=`.
+
+    Returns:
+        `names`, with an `estimate`, `se`, `p_value` and `conf_int` for each, and for each class.
+
+    >>> import jaxsl as sl
+    >>> X, y = [[0], [0], [0], [0], [1], [1], [1], [1]], [0, 0, 0, 1, 0, 1, 1, 1]
+    >>> table = effects(sl.fit(sl.LogisticRegression(), X, y), X, y)
+    >>> print(f"{table.estimate[0]:.3f} +- {table.se[0]:.3f}")
+    0.500 +- 0.306
+    """
+
+    def for_one(result: Fit) -> Estimates:
+        fitted, data, method = prepare_training_rows(result, X, y, **options)
+        require_one_response("effects", data)
+        names, plan = _planned(result, data, discrete)
+        estimate, se, df, status = fallbacks_on_demand(_effects, fitted, data, method, plan)
+        require_own_rows(result, status)
+        level = jax.device_put(method.level)
+        classes = labels if result.model.task is Task.MULTICLASS else None
+        text = describe_method(result, method)
+        return Estimates(estimate, se, df, level, status, names, classes, title, text)
+
+    require_fit(result)
+    labels = class_names(result._labels)
+    outcome = "the mean" if labels is None else "each class's probability"
+    if labels and result.model.task is Task.BINARY:
+        later = "the later class" if is_traced(result._labels) else repr(labels[1])
+        outcome = f"the probability of {later}"
+    title = f"Average effects on {outcome}"
+    return result.map(for_one)
+
+
+def _planned(result: Fit, data: Dataset, discrete: bool) -> tuple[tuple[str, ...], _Plan]:
+    X = data.X
+    if len(X.shape) != 2:
+        raise ValueError(f"effects needs X to be (rows, columns), but its shape is {X.shape}.")
+    schema = result._schema or tuple(map(Source, result._inputs()))
+    used = _used_columns(result.model, schema)
+    is_coded = isinstance(X, CodedColumns)
+    is_indicator = _indicators(data) & discrete
+    names: list[str] = []
+    slopes = {}
+    changes = {}
+    n_numeric = 0
+    n_factors = 0
+    for source, start in zip(schema, first_features(schema), strict=True):
+        column = n_numeric if is_coded else start
+        for code, name in enumerate(source.features if source.name in used else (), start=1):
+            if source.levels is not None and is_coded:
+                changes[len(names)] = _Change(0, 0, 0, n_factors, code)
+            elif source.levels is not None or is_indicator[column]:
+                changes[len(names)] = _Change(column, source.width, column + code - 1)
+            else:
+                slopes[len(names)] = column
+            names.append(name)
+        n_numeric += source.levels is None
+        n_factors += source.levels is not None
+    if not names:
+        raise ValueError("The model uses no column of X, so there are no effects.")
+    stacked = _Change(*np.array([*changes.values()], np.int32).reshape(-1, len(_Change._fields)).T)
+    order = np.argsort([*slopes, *changes]).astype(np.int32)
+    return tuple(names), _Plan(np.array([*slopes.values()], np.int32), stacked, order)
+
+
+def _used_columns(model: Model, schema: Schema) -> set[str]:
+    """Less any that a formula only absorbs."""
+    names = [source.name for source in schema]
+    if not model.formula:
+        return set(names)
+    used = {name for term in model.formula.feature_terms(schema) for name in term.sources}
+    if twice := [name for name in used if names.count(name) > 1]:
+        raise ValueError(
+            f"The formula reads {twice[0]!r} in two ways, as numbers and as levels, so it has no "
+            "one effect. Give one of them a column of its own."
+        )
+    return used
+
+
+def _numbers(X: Columns) -> Columns:
+    if isinstance(X, CodedColumns):
+        return Columns(X.values.filled, X.origin[X.values.filled_columns])
+    return X
+
+
+def _indicators(data: Dataset) -> np.ndarray:
+    """Whether each numeric column holds 0 and 1 alone."""
+    numbers = _numbers(data.X)
+    if is_traced(numbers):
+        return np.zeros(numbers.shape[1], bool)
+    values = np.asarray(numbers.values)
+    is_deleted = np.zeros(len(values), bool)
+    if data.weight is not None:
+        is_deleted = (
+            np.isnan(values).any(1) if is_traced(data.weight) else np.asarray(data.weight) == 0
+        )
+
+    def holds(rows: slice, columns: Any) -> np.ndarray:
+        cells = values[rows, columns] + np.asarray(numbers.origin)[None, columns]
+        return ((cells == 0) | (cells == 1) | is_deleted[rows, None]).all(axis=0)
+
+    flags = holds(slice(_FIRST_ROWS), slice(None))
+    flags[flags] = holds(slice(None), flags)
+    return flags
+
+
+@compiled_with(pad=pad_rows)
+def _effects(result: Fit, data: Dataset, method: Method, plan: _Plan) -> tuple[Any, Array]:
+    whole = view_of(result, data)
+    view = without_factors(whole, method)
+    distribution = sandwich_of(view, method).distribution
+    chart = Chart.of(whole)
+    shape = (len(plan.order) * (data.n_classes or 1), whole.x.size)
+    remedy = "use delta for the few that you need"
+    check_memory("The effects would have {} derivatives", shape, whole.x.dtype, remedy, copies=4)
+
+    weights = data.normalised_weights
+    is_deleted = weights == 0
+    X = data.X
+    offset = data.offset
+    if data.weight is not None:
+        values, offset = jax.tree.map(
+            lambda a: replace_rows(is_deleted, a, weights), (X.values, offset)
+        )
+        X = X.replace(values=values)
+
+    def average(fit: Fit, X: Columns) -> Array:
+        return jnp.sum(weights[:, None] * _response(fit.model, fit._scores(X, offset)), axis=0)
+
+    def slope(fit: Fit, column: Array) -> Array:
+        unit = jax.nn.one_hot(column, _numbers(X).shape[1], dtype=X.dtype)
+
+        def shifted(step: Array) -> Array:
+            return average(fit, _with_numbers(X, _numbers(X).values + step * unit[None]))
+
+        return jax.jacfwd(shifted)(jnp.zeros((), X.dtype))
+
+    def difference(fit: Fit, change: _Change) -> Array:
+        before, after = (fit._scores(_changed(X, change, is_on), offset) for is_on in (False, True))
+        rises = _response(fit.model, after) - _response(fit.model, before)
+        return jnp.sum(weights[:, None] * rises, axis=0)
+
+    def with_gradients(effect: Callable[[Fit, Any], Array], items: Any) -> Any:
+        def of_one(item: Any) -> Any:
+            def after(dx: Array, du: Array) -> tuple[Array, Array]:
+                value = effect(chart.moved(result, dx, du), item)
+                return value, value
+
+            gradients, value = jax.jacrev(after, (0, 1), has_aux=True)(*chart.origin)
+            return value, *gradients
+
+        return lax.map(of_one, items)
+
+    parts = []
+    if len(plan.slopes) and isinstance(result.model, Linear) and not whole.problem.rows.score_shape:
+        parts.append(_linear_slopes(result.model, whole, _columns_of(X, plan.slopes)))
+    elif len(plan.slopes):
+        parts.append(with_gradients(slope, plan.slopes))
+    if len(plan.changes.on):
+        parts.append(with_gradients(difference, plan.changes))
+    estimate, *gradients = jax.tree.map(lambda *each: jnp.concatenate(each)[plan.order], *parts)
+    flat = [gradient.reshape(estimate.size, *gradient.shape[2:]) for gradient in gradients]
+    se = distribution.standard_errors(chart.loadings(distribution, *flat)).reshape(estimate.shape)
+    if result.model.task is not Task.MULTICLASS:
+        estimate = estimate[:, 0]
+        se = se[:, 0]
+    return (estimate, se, distribution.df, view.status), needs_fallback(view, se)
+
+
+def _linear_slopes(model: Linear, view: View, columns: Array) -> tuple[Array, Array, Array]:
+    """With the mean `g(score)`, all the slopes are `mean(g') * coef`, from one pass."""
+    problem = view.problem
+
+    def respond(score: Array) -> Array:
+        return _response(model, score[None])[0, 0]
+
+    first, second = jax.vmap(jax.value_and_grad(jax.grad(respond)))(usable_rows(view)[0][:, 0])
+    steepness = inner(problem.weights, first)
+    gradient = problem.design.total(
+        lambda block, w, own: block.rmatvec((w * own)[:, None]), problem.weights, second
+    )
+    places = columns + int(model.fit_intercept)
+    coef = view.x[places]
+    by_x = coef * gradient.T + steepness * jax.nn.one_hot(places, len(view.x), dtype=coef.dtype)
+    return (
+        steepness * coef,
+        by_x[:, None, :, None],
+        jnp.zeros((len(coef), 1, view.n_own), coef.dtype),
+    )
+
+
+def _response(model: Model, scores: Array) -> Array:
+    """(n, 1), or (n, K) for K classes."""
+    if model.task is Task.REGRESSION:
+        return model.mean(scores)[:, None]
+    return model.probabilities(scores)[:, int(model.task is Task.BINARY) :]
+
+
+def _columns_of(X: Columns, numeric: Array) -> Array:
+    return jnp.asarray(X.values.filled_columns)[numeric] if isinstance(X, CodedColumns) else numeric
+
+
+def _with_numbers(X: Columns, values: Array) -> Columns:
+    return X.replace(
+        values=X.values.replace(filled=values) if isinstance(X, CodedColumns) else values
+    )
+
+
+def _changed(X: Columns, change: _Change, is_on: bool) -> Columns:
+    numbers = _numbers(X)
+    places = jnp.arange(numbers.shape[1], dtype=jnp.int32)
+    is_set = (places >= change.first) & (places < change.first + change.count)
+    row = ((places == change.on) & is_on).astype(X.dtype) - numbers.origin
+    X = _with_numbers(X, jnp.where(is_set[None], row[None], numbers.values))
+    if not isinstance(X, CodedColumns):
+        return X
+    factors = tuple(
+        factor.replace(codes=jnp.where(change.factor == place, change.code * is_on, factor.codes))
+        for place, factor in enumerate(X.values.factors)
+    )
+    return X.replace(values=X.values.replace(factors=factors))

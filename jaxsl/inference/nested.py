@@ -1,0 +1,259 @@
+"""Testing a model against a larger one that contains it."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.fit import Fit
+from jaxsl.core.status import Status, first_status
+from jaxsl.inference.absorbed import without_factors
+from jaxsl.inference.distribution import wald
+from jaxsl.inference.information import Information, usable_rows
+from jaxsl.inference.inputs import (
+    Method,
+    describe_method,
+    needs_fallback,
+    pad_rows,
+    prepare_training_rows,
+    require_one_response,
+    require_own_rows,
+)
+from jaxsl.inference.joint_table import Tests
+from jaxsl.inference.sandwich import Sandwich, sandwich_of
+from jaxsl.inference.view import View, served_model, view_of
+from jaxsl.inputs.queries import require_fit
+from jaxsl.linalg.sparse_design import curvature_gram, in_dense_blocks
+from jaxsl.losses.base import Loss
+from jaxsl.losses.families import NegativeBinomial, Poisson
+from jaxsl.losses.inflated import ZeroInflated
+from jaxsl.losses.regression import Squared
+from jaxsl.losses.unknowns import unknowns
+from jaxsl.models.firth import FirthRegression
+from jaxsl.reports.text import describe
+from jaxsl.runtime.batching import over_batch
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.precision import epsilon, inner, nan_unless
+from jaxsl.runtime.tracing import is_traced
+from jaxsl.solvers.glm.rows import weighted
+from jaxsl.solvers.profile import Likelihood
+
+Training = tuple[Fit, Dataset, Method]
+
+
+def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
+    """Test a fit against a larger one: `2 * (its log-likelihood - the smaller's)`, on chi-squared.
+
+    Where the dispersion is estimated, it is the F test of the fall in deviance. With a robust
+    `cov`, or a loss that is no likelihood, it is Wald's test of what the larger model adds.
+
+    Args:
+        smaller, larger: unpenalised fits to the same rows, the first a special case of the second.
+        X: a data frame that has the columns of both, or a tuple of each one's own X. Of one array,
+            the smaller fit takes the first columns.
+        options: `summary`'s, such as `cov=`.
+
+    Returns:
+        `statistic`, `df`, `df_denominator` and `p_value`.
+
+    >>> import jaxsl as sl, pandas as pd
+    >>> X, y = pd.DataFrame({"x": [0, 1, 2, 3, 4, 5]}), [9, 4, 2, 1, 3, 10]
+    >>> def fitted(formula):
+    ...     counts = sl.Linear(sl.losses.Poisson())
+    ...     return sl.fit(sl.Pipeline([sl.features.Formula(formula)], counts), X, y)
+    >>> print(f"{compare(fitted('x'), fitted('x + I(x^2)'), X, y).p_value:.4f}")
+    0.0002
+    """
+    require_fit(smaller)
+    require_fit(larger)
+    batch = larger.info.status.shape
+    if smaller.info.status.shape != batch:
+        raise ValueError(f"The batches differ in shape: {smaller.info.status.shape} and {batch}.")
+    is_at_edge = _adds_dispersion(smaller, larger)
+    own_rows = _rows_of_each(smaller, X)
+
+    def for_one(fits: tuple[Fit, Fit]) -> Tests:
+        pairs = zip(fits, own_rows, strict=True)
+        small, large = (prepare_training_rows(fit, rows, y, **options) for fit, rows in pairs)
+        require_one_response("compare", large[1])
+        by_ratio = _has_likelihood_ratio(fits[1], large[2])
+        figures, statuses, is_nested = fallbacks_on_demand(_compare, small, large, by_ratio)
+        for fit, status in zip(fits, statuses, strict=False):
+            require_own_rows(fit, status)
+        if not is_traced(is_nested) and not is_nested:
+            raise ValueError(
+                "The first fit must be a special case of the second, with fewer parameters and no "
+                "penalty on either. To compare other models, use their aic or cross-validation."
+            )
+        kind = "Test of the fall in deviance" if by_ratio else "Wald test of the larger model"
+        text = describe_method(fits[1], large[2])
+        statistic, df, denominator = figures
+        return Tests(statistic, df, denominator, statuses[2], None, kind, text, is_at_edge)
+
+    larger._require_precision()
+    return over_batch(for_one, len(batch))((smaller, larger))
+
+
+def _rows_of_each(smaller: Fit, X: Any) -> tuple[Any, Any]:
+    if isinstance(X, tuple) and len(X) == 2 and np.ndim(X[0]) > 1:
+        return X
+    if isinstance(X, np.ndarray | Array) and X.ndim == 2 and smaller._schema is None:
+        return X[:, : len(smaller._inputs())], X
+    return X, X
+
+
+def _loss_of(result: Fit) -> Any:
+    """For an ordinal regression, its link."""
+    model = served_model(result.model)
+    return getattr(model, "link", None) or getattr(model, "loss", Squared())
+
+
+def _adds_dispersion(smaller: Fit, larger: Fit) -> bool:
+    """Whether a negative binomial is set against its limit. Other losses must be of one kind."""
+    small, large = map(_loss_of, (smaller, larger))
+    if isinstance(small, ZeroInflated) and isinstance(large, ZeroInflated):
+        small = small.count
+        large = large.count
+    if isinstance(small, Poisson) and isinstance(large, NegativeBinomial) and unknowns(large):
+        return True
+    kinds = [
+        (type(loss), getattr(loss, "link", None)) if isinstance(loss, Loss) else loss
+        for loss in (small, large)
+    ]
+    if kinds[0] != kinds[1]:
+        raise TypeError(
+            f"{describe(small)} is no special case of {describe(large)} that this test serves; "
+            "compare their aic."
+        )
+    return False
+
+
+def _has_likelihood_ratio(result: Fit, method: Method) -> bool:
+    loss = _loss_of(result)
+    is_likelihood = isinstance(loss, str) or loss.is_likelihood
+    is_firth = isinstance(served_model(result.model), FirthRegression)
+    return method.cov == "classical" and is_likelihood and not is_firth
+
+
+def _pad(small: Training, large: Training, by_ratio: bool) -> Padded | None:
+    padded = pad_rows(*large)
+    if padded is None:
+        return None
+    fewer = pad_rows(*small, n_rows=len(padded.args[1].y))
+    return fewer and Padded((fewer.args, padded.args, by_ratio))
+
+
+@compiled_with("by_ratio", pad=_pad)
+def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Array]:
+    method = large[2]
+    wholes = [view_of(fit, data) for fit, data, _ in (small, large)]
+    views = [without_factors(view, method) for view in wholes]
+    sandwiches = [sandwich_of(view, method) for view in views]
+    sandwich = sandwiches[1]
+    counts = [_count(view, each) for view, each in zip(views, sandwiches, strict=True)]
+    df = jnp.round(counts[1] - counts[0])
+    is_nested = (df > 0) & _have_one_loss(*wholes)
+    is_nested &= ~jnp.any(jnp.concatenate([view.problem.ridge for view in views]) > 0)
+
+    is_plain = not any(view.absorption or view.bend is not None for view in views)
+    if is_plain:
+        gap, is_spanned = _gap(views[0], views[1], sandwich.information)
+        is_nested &= is_spanned
+    if by_ratio:
+        statistic = 2 * _rise_in_loss(*wholes).clip(0) / sandwich.dispersion
+    elif is_plain and views[0].n_own == views[1].n_own:
+        statistic = _wald_of_addition(gap, sandwiches[0].information, views[1], sandwich)
+    else:
+        raise TypeError(
+            "These models can be compared only by their likelihoods, with classical errors; for "
+            "other errors, use test on the larger one."
+        )
+    denominator = sandwich.distribution.df
+    statistic = jnp.where(jnp.isinf(denominator), statistic, statistic / df)
+    has_converged = views[0].status == Status.CONVERGED.value
+    status = jnp.where(has_converged, views[1].status, views[0].status)
+    is_sound = status == Status.CONVERGED.value
+    statistic = nan_unless(is_nested & is_sound, statistic)
+    is_nested |= ~is_sound | jnp.isnan(df)
+    statuses = (
+        views[0].status,
+        views[1].status,
+        first_status((~is_nested, Status.INVALID_INPUT), otherwise=status),
+    )
+    return ((statistic, df, denominator), statuses, is_nested), needs_fallback(views[1], statistic)
+
+
+def _count(view: View, sandwich: Sandwich) -> Array:
+    """The parameters, in a way that rows set aside by an absorbed factor do not upset."""
+    count = sandwich.information.n_parameters + view.n_own
+    if view.absorption is None:
+        return count
+    return count + view.absorption.n_effects + view.absorption.set_aside[0]
+
+
+def _have_one_loss(small: View, large: View) -> Array:
+    """Whether any numbers that both losses hold fixed are the same."""
+    pairs = zip(*(jax.tree.leaves(view.loss) for view in (small, large)), strict=False)
+    return jnp.array([jnp.all(a == b) for a, b in pairs if large.own is None], bool).all()
+
+
+def _rise_in_loss(small: View, large: View) -> Array:
+    """Row by row, since the totals may agree in all of float32's digits."""
+
+    def losses(view: View) -> Array:
+        rows = view.problem.rows
+        rows = rows if large.own is None else rows.replace(loss=Likelihood(rows.loss))
+        return jax.vmap(rows)(*usable_rows(view))
+
+    rises = losses(small) - losses(large)
+    return inner(large.weight, jnp.where(large.weight > 0, rises, 0))
+
+
+def _gap(small: View, large: View, information: Information) -> tuple[Array, Array]:
+    """The change in whitened coefficients between the fits, and whether it gives all the change."""
+
+    def comparable(view: View) -> Array:
+        scores, y = usable_rows(view)
+        # Each may have centred y differently, which leaves the residuals as they are.
+        return scores - y[:, None] if large.loss.depends_on_residual else scores
+
+    weights = large.problem.weights[:, None]
+    scores = jnp.where(weights > 0, comparable(large), 0)
+    change = jnp.where(weights > 0, scores - comparable(small), 0) @ information.coordinates.free
+    gap = _regressed(change, large, information)
+    design = information.design.replace(basis=None)
+    fitted = design.per_row(lambda block: block.matvec(information.basis.whitener @ gap))
+    miss = inner(weights, jnp.where(weights > 0, change - fitted, 0) ** 2)
+    eps = epsilon(miss)
+    return gap, miss <= eps**0.5 * inner(weights, change**2) + eps * inner(weights, scores**2)
+
+
+def _regressed(columns: Array, view: View, information: Information) -> Array:
+    """Their least-squares coefficients on the view's whitened design."""
+    weights = view.problem.weights
+    dropped = jnp.diag(~information.basis.kept).astype(weights.dtype)
+    gram = curvature_gram(information.design, weights[:, None, None]) + dropped
+    return jnp.linalg.solve(gram, information.total(weighted(weights, columns)))
+
+
+def _wald_of_addition(gap: Array, small: Information, view: View, sandwich: Sandwich) -> Array:
+    """Along the directions that the larger model has and the smaller lacks."""
+    basis = sandwich.information.basis
+    columns = in_dense_blocks(small.design).per_row(lambda block: block.dense())
+    dropped = jnp.diag(~basis.kept).astype(gap.dtype)
+    spanned = jnp.hstack([_regressed(columns, view, sandwich.information), dropped])
+    vectors, lengths, _ = jnp.linalg.svd(jax.lax.stop_gradient(spanned), full_matrices=False)
+    is_added = jnp.repeat(lengths < epsilon(gap) ** 0.5 * lengths[0], gap.shape[1])
+    directions = is_added[:, None] * jnp.kron(vectors.T, jnp.eye(gap.shape[1], dtype=gap.dtype))
+
+    distribution = sandwich.distribution
+    covariance = distribution.matrix[: gap.size, : gap.size]
+    if distribution.apart is not None:
+        root = basis.to_white(distribution.apart)
+        covariance += root @ root.T
+    covariance = directions @ covariance @ directions.T + jnp.diag(~is_added).astype(gap.dtype)
+    return wald(directions @ gap.ravel(), jnp.eye(gap.size, dtype=gap.dtype), covariance)

@@ -1,0 +1,123 @@
+"""A grid of L1 penalties that suits the data."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.api.padding import training_padding
+from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.model import Model, require_model
+from jaxsl.core.padding import Padding
+from jaxsl.core.pytree import require_count
+from jaxsl.core.status import Status, any_wants_fallback
+from jaxsl.inputs.fittable import fittable
+from jaxsl.inputs.training import prepare_inputs
+from jaxsl.losses.unknowns import fitted_loss, require_known
+from jaxsl.models.linear import Linear
+from jaxsl.models.ordinal import OrdinalRegression
+from jaxsl.models.pipeline import Pipeline, innermost
+from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.precision import epsilon, nan_unless
+from jaxsl.runtime.tracing import is_traced
+
+# glmnet's least penalty, as a share of its largest, for tall data and for wide.
+_TALL_RATIO = 1e-4
+_WIDE_RATIO = 1e-2
+# The largest penalty is raised by this many roundings, so that it leaves no coefficient a crumb.
+_MARGIN = 32
+
+
+def penalties(
+    model: Model,
+    X: Any,
+    y: Any,
+    *,
+    n: int = 100,
+    ratio: float | None = None,
+    sample_weight: Any = None,
+    offset: Any = None,
+    classes: Any = None,
+    key: Array | None = None,
+) -> Array:
+    """glmnet's grid: values of `l1` that fall evenly in their logarithm from `max |gradient|`.
+
+    The gradient is the mean loss's at the fit that has only an intercept, so the first value is the
+    least that sets every coefficient to zero.
+
+    Args:
+        model: a linear or ordinal model, or a pipeline that ends in one. Its penalties are ignored.
+        n: how many values.
+        ratio: the last over the first. By default 1e-4, or 0.01 with more columns than rows.
+
+    Returns:
+        The (n,) values, for `grid={"l1": ...}`.
+
+    >>> import jaxsl as sl
+    >>> grid = penalties(sl.LinearRegression(), [[0], [1], [2]], [0, 3, 6], n=3)
+    >>> [f"{l1:.4f}" for l1 in grid]
+    ['2.0000', '0.0200', '0.0002']
+    """
+    require_model(model)
+    require_count("n", n, least=1)
+    if ratio is not None and not 0 < ratio < 1:
+        raise ValueError(f"ratio must be between 0 and 1, not {ratio}.")
+    inner = innermost(model)
+    is_linear = isinstance(inner, Linear) and type(inner).fit is Linear.fit and inner.loss.smooth
+    if not (is_linear or isinstance(inner, OrdinalRegression)) or getattr(model, "absorbs", False):
+        raise TypeError(
+            "penalties needs a model that takes l1, with no absorbed factors: a linear one with a "
+            "smooth loss, or an ordinal one."
+        )
+    model, data, _, _ = prepare_inputs(model, X, y, sample_weight, offset, classes)
+    largest, is_wide = fallbacks_on_demand(_largest, model, fittable(model, data), key)
+    if is_traced(largest):
+        least = jnp.where(is_wide, _WIDE_RATIO, _TALL_RATIO) if ratio is None else ratio
+        return largest * least ** jnp.linspace(0, 1, n, dtype=largest.dtype)
+    if not float(largest) > 0:
+        raise ValueError(
+            "No penalty is needed to zero the coefficients, or the intercept alone has no fit: "
+            "check that y and some column of X vary."
+        )
+    least = ratio or (_WIDE_RATIO if is_wide else _TALL_RATIO)
+    return jax.device_put((float(largest) * least ** np.linspace(0, 1, n)).astype(largest.dtype))
+
+
+def _pad(model: Model, data: Dataset, key: Array | None) -> Padded | None:
+    padding = training_padding(model, data)
+    return padding and Padded((model, Padding(padding.rows).of_dataset(data), key))
+
+
+@compiled_with(pad=_pad)
+def _largest(model: Any, data: Dataset, key: Array | None) -> tuple[tuple[Array, Array], Array]:
+    while isinstance(model, Pipeline):
+        learned, key = model.learn(data, key)
+        data = model.features(learned, data)
+        model = model.model
+    if isinstance(model, OrdinalRegression):
+        model = model.linear(data.n_classes or 0)
+    dtype = data.X.dtype
+    model = model.replace(l1=None, l2=jnp.zeros((), dtype), solver=None)
+    params = model.init_params(data, None)
+    status = jnp.int32(Status.CONVERGED)
+    if model.fit_intercept:
+        nothing = Columns(jnp.zeros((len(data.y), 0), dtype), jnp.zeros(0, dtype))
+        null, info, anchor = model.fit(data.replace(X=nothing), None, None)
+        params = null.replace(coef=params.coef)
+        status = info.status
+    else:
+        require_known(model.loss, "Without an intercept, penalties")
+    problem = model.replace(loss=fitted_loss(model.loss, params)).problem(data)
+    x = jnp.zeros(problem.shape, dtype)
+    if model.fit_intercept:
+        x = x.at[0].set(
+            (anchor.level.ravel() - problem.centring.response) + anchor.above_level.ravel()
+        )
+    slopes = problem.evaluate(x).point.gradient[int(model.fit_intercept) :]
+    largest = jnp.abs(slopes).max(initial=0) * (1 + _MARGIN * epsilon(slopes))
+    is_wide = jnp.sum(data.row_weights > 0) < len(slopes)
+    largest = nan_unless(data.valid & (status == Status.CONVERGED.value), largest)
+    return (largest, is_wide), any_wants_fallback(data.valid, status, largest)
