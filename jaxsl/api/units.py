@@ -4,7 +4,6 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.features.standardize import Moments, Standardize
 from jaxsl.inputs.queries import require_fit
@@ -78,6 +77,5 @@ def _rescaled(moments: Moments, params: Any, anchor: Anchor | None) -> tuple[Any
     intercept = params.intercept - (mean.values + mean.origin) @ coef
     if anchor is not None:
         centre = anchor.row.values + anchor.row.origin
-        row = Columns(mean.values, mean.origin)
-        anchor = anchor.replace(row=row, above_level=anchor.above_level - centre @ params.coef)
+        anchor = anchor.replace(row=mean, above_level=anchor.above_level - centre @ params.coef)
     return params.replace(coef=coef, intercept=intercept), anchor

@@ -79,6 +79,10 @@ class Distribution(Pytree):
         is_identified = jax.vmap(coordinates.identifies, 2)(by_x).all(axis=0)
         return jax.vmap(nan_unless)(is_identified, jnp.hstack(parts))
 
+    def test_statistic(self, chi_squared: Array, df: Array) -> Array:
+        """As it is for a Gaussian, and otherwise F."""
+        return jnp.where(jnp.isinf(self.df), chi_squared, chi_squared / df)
+
     def covariance(self, loadings: Array) -> Array:
         """(m, K, m, K)."""
         return jnp.einsum("mkp,pr,nlr->mknl", loadings, self.whole, loadings)

@@ -10,7 +10,7 @@ from jaxsl.inference.information import Information
 from jaxsl.inference.inputs import Method
 from jaxsl.inference.sandwich import Sandwich
 from jaxsl.inference.view import View
-from jaxsl.losses.cumulative import Cumulative
+from jaxsl.losses.cumulative import Cumulative, class_shares
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
@@ -34,9 +34,7 @@ def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     if not view.loss.has_dispersion:
         # A quasi-likelihood is no likelihood.
         likelihood = nan_unless(sandwich.dispersion == 1, likelihood)
-    n_coefficients = information.n_parameters + (
-        view.absorption.n_effects if view.absorption else 0
-    )
+    n_coefficients = information.n_parameters + view.n_absorbed
     n_parameters = n_coefficients + is_free + view.n_own
     figures = {
         "dispersion": nan_unless(jnp.array(view.loss.smooth), sandwich.dispersion),
@@ -102,8 +100,7 @@ def _null_deviance(view: View, information: Information) -> Array | None:
         if problem.offset is not None or not view.has_intercept:
             return None
         count = loss.n_classes if isinstance(loss, Cumulative) else problem.rows.n_outputs
-        is_member = y[:, None] == jnp.arange(count, dtype=y.dtype)[None]
-        shares = weighted(problem.weights, is_member.astype(view.x.dtype)).sum(axis=0)
+        shares = class_shares(y, problem.weights, count)
         return -2 * view.weight.sum() * inner(shares, jnp.log(jnp.where(shares > 0, shares, 1)))
     level = loss.constant_score(y, problem.weights) if view.has_intercept else 0
     if level is None:

@@ -196,8 +196,8 @@ def _flat(reported: Reported) -> tuple[Array, Array]:
 
 
 def _figures(statistic: Array, df: Array, reported: Reported) -> tuple[Array, Array, Array]:
-    denominator = reported.distribution.df
-    return jnp.where(jnp.isinf(denominator), statistic, statistic / df), df, denominator
+    distribution = reported.distribution
+    return distribution.test_statistic(statistic, df), df, distribution.df
 
 
 @compiled

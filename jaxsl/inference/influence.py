@@ -15,11 +15,9 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import Padding, on_device
 from jaxsl.core.pytree import static
-from jaxsl.core.schema import first_features
 from jaxsl.core.status import Status
 from jaxsl.core.tabular import Tabular
 from jaxsl.inference.distribution import Distribution
-from jaxsl.inference.information import usable_rows
 from jaxsl.inference.inputs import (
     Method,
     needs_fallback,
@@ -134,9 +132,8 @@ def diagnostics(result: Fit, X: Any, y: Any, **options: Any) -> Diagnostics:
         )
         require_own_rows(result, status)
         first, terms = coefficient_terms(result, len(loadings))
-        starts = np.array(first_features(terms), np.int32)
         owners = np.repeat(np.arange(len(terms), dtype=np.int32), [term.width for term in terms])
-        vif = _inflation(loadings, distribution, starts, owners, first)
+        vif = _inflation(loadings, distribution, owners, len(terms), first)
         names = coefficient_names(result, len(loadings))
         return Diagnostics(
             **by_row, vif=vif, status=status, names=names, terms=tuple(t.name for t in terms)
@@ -176,7 +173,8 @@ def _diagnose(result: Fit, data: Dataset, method: Method) -> tuple[Any, Array]:
     by_row["score"] = result._scores(data.X.finite(), data.offset)
     is_usable = (view.weight > 0) & (view.status != Status.INVALID_INPUT.value)
     is_usable &= jnp.isfinite(sandwich.distribution.matrix).all()
-    distribution = sandwich_of(view, method).distribution
+    is_same = (method.cov, method.information) == (classical.cov, classical.information)
+    distribution = (sandwich if is_same else sandwich_of(view, method)).distribution
     loadings = distribution.of_rows(view.to_user)[:, 0]
     is_wanted = needs_fallback(view, jnp.where(view.weight > 0, by_row["cooks_distance"], 0))
     return (jax.vmap(nan_unless)(is_usable, by_row), loadings, distribution, view.status), is_wanted
@@ -234,14 +232,14 @@ def _direction(view: View, slopes: Array) -> Array:
     """The sign of y less its mean, which is against the slope unless the link falls."""
     if view.loss.task is not Task.REGRESSION or view.loss.depends_on_residual:
         return -jnp.sign(slopes)
-    scores = usable_rows(view)[0][:, 0]
+    scores = view.usable_rows()[0][:, 0]
     rises = jax.jvp(view.loss.mean, (scores,), (jnp.ones_like(scores),))[1]
     return jnp.where(rises < 0, 1, -1) * jnp.sign(slopes)
 
 
-@compiled_with("first")
+@compiled_with("n_terms", "first")
 def _inflation(
-    loadings: Array, distribution: Distribution, terms: Array, owners: Array, first: int
+    loadings: Array, distribution: Distribution, owners: Array, n_terms: int, first: int
 ) -> Array:
     """`det(C[t, t]) * det(inv(C)[t, t])` for the slopes' correlations C (Fox and Monette, 1992)."""
     slopes = loadings[first:]
@@ -260,5 +258,5 @@ def _inflation(
         return 2 * jnp.log(jnp.diagonal(jnp.linalg.cholesky(blocks)))
 
     return jnp.exp(
-        jax.ops.segment_sum(log_pivots(root) + log_pivots(inverse_root), owners, len(terms))
+        jax.ops.segment_sum(log_pivots(root) + log_pivots(inverse_root), owners, n_terms)
     )

@@ -8,7 +8,6 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from jaxsl.core.dataset import replace_rows
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
 from jaxsl.inference.distribution import Coordinates
@@ -17,10 +16,10 @@ from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.segments import segment_totals
 from jaxsl.linalg.sparse_design import curvature_gram
-from jaxsl.losses.base import unusable_rows
 from jaxsl.losses.classification import Softmax
+from jaxsl.losses.unknowns import filled, values_at
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
-from jaxsl.solvers.profile import JointProblem
+from jaxsl.solvers.profile import Likelihood
 
 
 class Information(Pytree):
@@ -98,7 +97,7 @@ def information_of(
     problem = view.problem
     _check_memory(view)
     weights = problem.weights
-    scores, y = usable_rows(view)
+    scores, y = view.usable_rows()
     n_scores = scores.shape[1]
     losses, slopes, curvatures = problem.rows.derivatives(scores, y)
     of_scores = curvatures
@@ -154,26 +153,18 @@ def information_of(
     return information.replace(data=data, inverse=inverse)
 
 
-def usable_rows(view: View) -> tuple[Array, Array]:
-    """The scores and y, with a live row in place of each deleted one that holds NaN."""
-    problem = view.problem
-    scores = problem.scores(view.x)
-    shaped = scores.reshape(len(scores), *problem.rows.score_shape)
-    unusable = unusable_rows(view.loss, shaped, problem.y, problem.weights)
-    return replace_rows(unusable, scores, problem.weights), replace_rows(
-        unusable, problem.y, problem.weights
-    )
-
-
 def _with_own(view: View, scores: Array, y: Array) -> tuple[Array, Array]:
     """Each row's slopes and curvatures in its scores and the loss's own coordinates."""
     assert view.own is not None
-    problem = view.problem
-    joint = JointProblem(problem.replace(rows=problem.rows.replace(loss=view.own.loss)), None)
+    loss = view.own.loss
     count = scores.shape[1]
 
+    def of_row(arguments: Array, y: Array) -> Array:
+        whole = Likelihood(filled(loss, values_at(loss, arguments[count:])))
+        return view.problem.rows.replace(loss=whole)(arguments[:count], y)
+
     def slopes(arguments: Array, y: Array) -> tuple[Array, Array]:
-        slope = jax.grad(lambda a: joint.likelihood_at(a[count:])(a[:count], y))(arguments)
+        slope = jax.grad(of_row)(arguments, y)
         return slope, slope
 
     own = jnp.broadcast_to(view.own.coordinates[None], (len(scores), view.n_own))

@@ -72,12 +72,8 @@ class Tests(Tabular):
 
         def row(index: int) -> list[Any]:
             statistic, df, denominator, p_value = (columns[figure][index] for figure in _FIGURES)
-            cells = [
-                f"{statistic:.5g}",
-                f"{df:.4g}",
-                *[f"{denominator:.6g}"] * is_f,
-                p_text(p_value),
-            ]
+            degrees = [f"{df:.4g}", f"{denominator:.6g}"] if is_f else [f"{df:.4g}"]
+            cells = [f"{statistic:.5g}", *degrees, p_text(p_value)]
             cells = ["no test: not identified, or the fit failed"] if np.isnan(statistic) else cells
             return [columns["term"][index], *(columns[key][index] for key in keys), *cells]
 

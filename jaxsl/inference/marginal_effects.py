@@ -14,7 +14,6 @@ from jaxsl.core.model import Model, Task
 from jaxsl.core.schema import Schema, Source, first_features
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.estimates import Estimates
-from jaxsl.inference.information import usable_rows
 from jaxsl.inference.inputs import (
     Method,
     describe_method,
@@ -248,7 +247,7 @@ def _linear_slopes(model: Linear, view: View, columns: Array) -> tuple[Array, Ar
     def respond(score: Array) -> Array:
         return _response(model, score[None])[0, 0]
 
-    first, second = jax.vmap(jax.value_and_grad(jax.grad(respond)))(usable_rows(view)[0][:, 0])
+    first, second = jax.vmap(jax.value_and_grad(jax.grad(respond)))(view.usable_rows()[0][:, 0])
     steepness = inner(problem.weights, first)
     gradient = problem.design.total(
         lambda block, w, own: block.rmatvec((w * own)[:, None]), problem.weights, second

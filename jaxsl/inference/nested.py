@@ -12,7 +12,7 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.status import Status, first_status
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import wald
-from jaxsl.inference.information import Information, usable_rows
+from jaxsl.inference.information import Information
 from jaxsl.inference.inputs import (
     Method,
     describe_method,
@@ -173,7 +173,7 @@ def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Arr
             "other errors, use test on the larger one."
         )
     denominator = sandwich.distribution.df
-    statistic = jnp.where(jnp.isinf(denominator), statistic, statistic / df)
+    statistic = sandwich.distribution.test_statistic(statistic, df)
     has_converged = views[0].status == Status.CONVERGED.value
     status = jnp.where(has_converged, views[1].status, views[0].status)
     is_sound = status == Status.CONVERGED.value
@@ -207,7 +207,7 @@ def _rise_in_loss(small: View, large: View) -> Array:
     def losses(view: View) -> Array:
         rows = view.problem.rows
         rows = rows if large.own is None else rows.replace(loss=Likelihood(rows.loss))
-        return jax.vmap(rows)(*usable_rows(view))
+        return jax.vmap(rows)(*view.usable_rows())
 
     rises = losses(small) - losses(large)
     return inner(large.weight, jnp.where(large.weight > 0, rises, 0))
@@ -217,7 +217,7 @@ def _gap(small: View, large: View, information: Information) -> tuple[Array, Arr
     """The change in whitened coefficients between the fits, and whether it gives all the change."""
 
     def comparable(view: View) -> Array:
-        scores, y = usable_rows(view)
+        scores, y = view.usable_rows()
         # Each may have centred y differently, which leaves the residuals as they are.
         return scores - y[:, None] if large.loss.depends_on_residual else scores
 

@@ -45,9 +45,7 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     kept, has_errors = informative_rows(view)
     density = None if loss.smooth else density_at_quantile(view, n_obs)
     information = information_of(view, "pooled" if pooled else method.information, kept, density)
-    df_residual = (
-        n_obs - information.n_parameters - (view.absorption.n_effects if view.absorption else 0)
-    )
+    df_residual = n_obs - information.n_parameters - view.n_absorbed
     usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
 
     estimates = estimates_dispersion(view, method)

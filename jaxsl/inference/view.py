@@ -98,6 +98,10 @@ class View(Pytree):
         return 0 if self.own is None else len(self.own.coordinates)
 
     @property
+    def n_absorbed(self) -> Array | int:
+        return self.absorption.n_effects if self.absorption else 0
+
+    @property
     def has_one_score(self) -> bool:
         """And one residual. A negative binomial's dispersion is orthogonal to its mean."""
         is_plain = self.own is None or isinstance(self.loss, NegativeBinomial)
@@ -108,6 +112,9 @@ class View(Pytree):
     @property
     def has_expected_information(self) -> bool:
         return self.has_one_score or self.loss.task is Task.MULTICLASS
+
+    def usable_rows(self) -> tuple[Array, Array]:
+        return self.problem.usable_rows(self.x)
 
     def with_one_score(self, what: str) -> Self:
         """With any dispersion held at its estimate."""

@@ -66,13 +66,14 @@ class Cumulative(Loss):
         is_last = y == self.n_classes - 1
         return jnp.stack([jnp.where(y == 0, -score, score), jnp.where(is_last, score, -score)])
 
-    def shares(self, y: Array, weights: Array) -> Array:
-        is_member = y[:, None] == jnp.arange(self.n_classes, dtype=y.dtype)[None]
-        return jnp.where(is_member, weights[:, None], 0).sum(axis=0)
-
     def _marginal_cutpoints(self, y: Array, weights: Array) -> Array:
-        totals = jnp.cumsum(jnp.maximum(self.shares(y, weights), _LEAST_SHARE))
+        totals = jnp.cumsum(jnp.maximum(class_shares(y, weights, self.n_classes), _LEAST_SHARE))
         return LINKS[self.link][1](totals[:-1] / totals[-1])
+
+
+def class_shares(y: Array, weights: Array, n_classes: int) -> Array:
+    is_member = y[:, None] == jnp.arange(n_classes, dtype=y.dtype)[None]
+    return jnp.where(is_member, weights[:, None], 0).sum(axis=0)
 
 
 def log_probabilities(link: str, excess: Array) -> Array:

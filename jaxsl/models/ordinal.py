@@ -14,7 +14,7 @@ from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Status, first_status
-from jaxsl.losses.cumulative import LINKS, Cumulative, log_probabilities
+from jaxsl.losses.cumulative import LINKS, Cumulative, class_shares, log_probabilities
 from jaxsl.models.linear import Anchor, JointParams, Linear, LinearParams
 
 
@@ -158,5 +158,4 @@ class OrdinalRegression(Model):
         is_placed = (scores > 0).sum(axis=1, dtype=jnp.int32) == data.y
         is_penalised = (params.coef != 0) & ((self.l2 > 0) | (self.l1 is not None and self.l1 > 0))  # type: ignore[operator]
         is_sorted = jnp.all(is_placed | (data.row_weights == 0)) & ~is_penalised.any()
-        loss = Cumulative(self.link, data.n_classes or 0)
-        return is_sorted | jnp.any(loss.shares(data.y, data.row_weights) == 0)
+        return is_sorted | jnp.any(class_shares(data.y, data.row_weights, data.n_classes or 0) == 0)

@@ -14,13 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.dataset import replace_rows
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import RUNNING, Info, Status, first_status
 from jaxsl.linalg.cholesky import bare_inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.indefinite import descent_solve
-from jaxsl.losses.base import Loss, unusable_rows
+from jaxsl.losses.base import Loss
 from jaxsl.losses.unknowns import can_be_zero, filled, values_at
 from jaxsl.runtime.batching import repeat_while, select
 from jaxsl.runtime.fallback import fallback, fallbacks_are_left_out
@@ -102,16 +101,12 @@ class JointProblem(Pytree):
 
     def profile(self, x: Array, u: Array) -> Profile:
         """Safe to differentiate, for any design and penalty."""
-        smooth = self.smooth
-        scores = smooth.scores(x)
-        shaped = scores.reshape(len(scores), *smooth.rows.score_shape)
-        unusable = unusable_rows(self.rows_at(u).loss, shaped, smooth.y, smooth.weights)
-        scores, y = (replace_rows(unusable, array, smooth.weights) for array in (scores, smooth.y))
+        scores, y = self.smooth.replace(rows=self.rows_at(u)).usable_rows(x)
         point, own, cross = self._derivatives(x, u, scores, y)
         return Profile.of(point, own, cross, self._drift(x, u, cross))
 
     def quick_profile(self, x: Array, u: Array) -> Profile:
-        """`profile` in half the time, where the Hessian in x is small and well conditioned."""
+        """`profile` in fewer passes, where the Hessian in x is small and well conditioned."""
         smooth = self.smooth.replace(rows=self.rows_at(u))
         is_small = type(smooth.design) is Design and smooth.n_parameters <= MAX_DENSE_HESSIAN
         if self.l1 is not None or not is_small:
@@ -212,16 +207,14 @@ def profile_newton(
         n_idle = jnp.where(is_level, last.n_idle + 1, 0)
         # A failure may only be the want of a fallback, which a shorter step would hide.
         has_failed = ~is_solved & (is_first | fallbacks_are_left_out())
-        failure = first_status(
-            (info.converged | is_separated, Status.STALLED), otherwise=info.status
-        )
+        has_no_cause = info.converged | is_separated | (info.status == RUNNING.value)
+        failure = first_status((has_no_cause, Status.STALLED), otherwise=info.status)
         status = first_status(
-            (has_failed & (failure == RUNNING.value), Status.STALLED),
             (~is_accepted & (last.ray.length <= _SHORTEST), Status.STALLED),
             (is_accepted & is_level & is_short & ~off_saddle.any(), Status.CONVERGED),
             (is_accepted & (n_idle >= _PATIENCE), Status.SEPARATED),
         )
-        status = jnp.where(has_failed & (failure != RUNNING.value), failure, status)
+        status = jnp.where(has_failed, failure, status)
 
         ray = Ray(point, direction, jnp.ones_like(decrement))
         info = Info(status, last.info.n_iter, point.value, decrement, rank=info.rank)

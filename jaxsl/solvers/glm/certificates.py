@@ -30,7 +30,7 @@ _CHANGE_MISS = 0.1
 _IMBALANCE = 0.05
 # About how near an edge of the curvature Newton's method leaves a row that belongs on it.
 _EDGE_ROUNDINGS = 16
-# So small a chance of an extra zero could be told from none only on ten billion rows.
+# A chance of an extra zero that is this close to 0 or 1 is taken to be at its limit.
 _LEAST_DOUBT = 1e-5
 
 

@@ -224,10 +224,14 @@ class LinearProblem(Pytree):
         work = "The derivative would hold {} curvatures"
         shape = (len(self.y), *2 * x.shape[1:])
         check_row_memory(work, shape, self.design.values, "use fewer rows or classes", copies=2)
+        return self.weights[:, None, None] * self.rows.derivatives(*self.usable_rows(x))[2]
+
+    def usable_rows(self, x: Array) -> tuple[Float[Array, "rows K"], Array]:
+        """The scores and y, with a live row in place of each deleted one that holds NaN."""
         scores = self._shaped_scores(x)
         unusable = unusable_rows(self.rows.loss, scores, self.y, self.weights)
         scores, y = (replace_rows(unusable, array, self.weights) for array in (scores, self.y))
-        return self.weights[:, None, None] * self.rows.derivatives(scores.reshape(len(y), -1), y)[2]
+        return scores.reshape(len(y), -1), y
 
     def _shaped_scores(self, x: Array) -> Array:
         return self.scores(x).reshape(len(self.y), *self.rows.score_shape)
