@@ -17,6 +17,8 @@ from jaxsl.core.tabular import Tabular
 from jaxsl.inputs.labels import group_numbers
 from jaxsl.inputs.training import one_for_each_row
 from jaxsl.inputs.vectors import require_aligned
+from jaxsl.models.differentiable import Differentiable
+from jaxsl.models.pipeline import innermost
 from jaxsl.reports.fits import class_names
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import (
@@ -153,7 +155,9 @@ def _clusters(groups: Any, X: Any, shared: SharedData) -> tuple[Any, Any] | None
 def _parameter_names(result: Fit) -> tuple[str, ...] | None:
     """With a data frame's names in place of the positions in `coef`."""
     coef = getattr(result.params, "coef", None)
-    if result.feature_names is None or coef is None:
+    # The user's own parameters may have a coef that has nothing to do with the columns.
+    is_users = isinstance(innermost(result.model), Differentiable)
+    if result.feature_names is None or coef is None or is_users:
         return None
     columns = feature_names(result.model, result.feature_names, len(coef))
     classes = class_names(result._labels)

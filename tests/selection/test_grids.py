@@ -1,3 +1,5 @@
+from typing import NamedTuple
+
 import jax
 import numpy as np
 import pandas as pd
@@ -75,3 +77,14 @@ def test_a_bootstrap_of_groups_has_names_and_the_errors_of_clusters():
         np.std([*found.draws.coef.T, found.draws.intercept], 1, ddof=1),
         1e-4,
     )
+
+
+class Slope(NamedTuple):
+    coef: float
+
+
+def test_a_bootstrap_names_the_users_own_parameters_by_their_paths():
+    model = sl.Differentiable(lambda p, X: p.coef * X[:, 0], Slope(1.0), sl.losses.Squared())
+    frame = pd.DataFrame(X, columns=list("abc"))
+    found = bootstrap_interval(model, frame, SIGNAL, key=jax.random.key(0), n_resamples=5)
+    assert found.names == ("coef",)
