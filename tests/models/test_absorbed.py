@@ -131,3 +131,16 @@ def test_what_cannot_be_absorbed_is_refused():
         sl.inference.summary(fitted(OLS, y), PANEL, y, cov="HC3")
     with pytest.raises(TypeError, match="no errors of their own"):
         sl.inference.confidence_interval(fitted(OLS, y), PANEL, y, PANEL)
+
+
+def test_two_way_clusters_are_pyfixests(dtype):
+    """With one absorbed factor: with two, pyfixest's count can depend on Python's hash seed."""
+    y = RESPONSES["feols"][1]
+    panel = PANEL.assign(week=np.arange(N) % 23)
+    with warnings.catch_warnings(action="ignore"):
+        import pyfixest
+
+        theirs = pyfixest.feols("y ~ x + z | firm", panel.assign(y=y), vcov={"CRV1": "firm+week"})
+    result = sl.fit(sl.Pipeline([Formula("x + z | firm")], OLS), panel, y)
+    table = sl.inference.summary(result, panel, y, cov="cluster", groups=panel[["firm", "week"]])
+    assert_close(table.se, theirs.se(), 1e-4, 1e-5, floor=0)

@@ -116,6 +116,20 @@ def test_derivatives_match_finite_differences(float64):
     np.testing.assert_allclose(jax.jacrev(outcome)(0.1), differences, 1e-6)
 
 
+@pytest.mark.parametrize("model", [NB, ZIP, sl.OrdinalRegression()])
+def test_float32_derivatives_match_differences_in_float64(model):
+    X, y = counts(0.5, n=60)
+    y[::3] = 0
+    y = y.clip(max=2) if model.orders_classes else y
+
+    def outcome(l2):
+        return sl.fit(model.replace(l2=l2), X, y).params.coef
+
+    with jax.enable_x64(True):
+        differences = np.asarray(outcome(0.1 + 1e-5) - outcome(0.1 - 1e-5)) / 2e-5
+    np.testing.assert_allclose(jax.jacfwd(outcome)(0.1), differences, 1e-3, 1e-5)
+
+
 def test_a_lasso_is_stationary_in_alpha_too(dtype):
     X, y = counts(0.5)
     X = np.column_stack([X, np.cos(np.arange(len(y)))])
