@@ -10,15 +10,23 @@ if _typing.TYPE_CHECKING:
     from jaxsl.api.fitting import fit, minimize
     from jaxsl.api.functional import apply, init_params, objective
     from jaxsl.api.generative import class_log_density, sample
+    from jaxsl.api.given import from_params
     from jaxsl.api.neighbours import neighbors
     from jaxsl.api.outcome import check
-    from jaxsl.api.prediction import decision_function, predict, predict_index, predict_proba
+    from jaxsl.api.prediction import (
+        decision_function,
+        predict,
+        predict_index,
+        predict_log_proba,
+        predict_proba,
+    )
     from jaxsl.api.transforming import transform
     from jaxsl.api.units import unstandardize
     from jaxsl.core.fit import Fit
     from jaxsl.core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
     from jaxsl.models.differentiable import Differentiable
     from jaxsl.models.firth import FirthRegression
+    from jaxsl.models.kernel_machine import KernelMachine
     from jaxsl.models.lda import LDA
     from jaxsl.models.linear import (
         Linear,
@@ -34,6 +42,7 @@ if _typing.TYPE_CHECKING:
     from jaxsl.models.one_vs_rest import OneVsRest
     from jaxsl.models.ordinal import OrdinalRegression
     from jaxsl.models.output_code import OutputCode
+    from jaxsl.models.own import Model
     from jaxsl.models.perceptron import Perceptron
     from jaxsl.models.pipeline import Pipeline
     from jaxsl.models.polynomial import PolynomialRegression
@@ -52,11 +61,13 @@ __all__ = [
     "Info",
     "KNNClassifier",
     "KNNRegressor",
+    "KernelMachine",
     "Linear",
     "LinearParams",
     "LinearRegression",
     "LocalRegression",
     "LogisticRegression",
+    "Model",
     "OneVsOne",
     "OneVsRest",
     "OrdinalRegression",
@@ -76,6 +87,7 @@ __all__ = [
     "enable_cache",
     "features",
     "fit",
+    "from_params",
     "inference",
     "init_params",
     "load",
@@ -86,6 +98,7 @@ __all__ = [
     "objective",
     "predict",
     "predict_index",
+    "predict_log_proba",
     "predict_proba",
     "sample",
     "save",
@@ -99,17 +112,25 @@ __all__ = [
 # Each name is imported when it is first used, so that a job waits only for what it needs.
 _HOMES = {
     "api.fitting": ("fit", "minimize"),
+    "api.given": ("from_params",),
     "api.functional": ("apply", "init_params", "objective"),
     "api.generative": ("class_log_density", "sample"),
     "api.neighbours": ("neighbors",),
     "api.outcome": ("check",),
-    "api.prediction": ("decision_function", "predict", "predict_index", "predict_proba"),
+    "api.prediction": (
+        "decision_function",
+        "predict",
+        "predict_index",
+        "predict_log_proba",
+        "predict_proba",
+    ),
     "api.transforming": ("transform",),
     "api.units": ("unstandardize",),
     "core.fit": ("Fit",),
     "core.status": ("ConvergenceWarning", "FitError", "Info", "SeparationWarning", "Status"),
     "models.differentiable": ("Differentiable",),
     "models.firth": ("FirthRegression",),
+    "models.kernel_machine": ("KernelMachine",),
     "models.lda": ("LDA",),
     "models.linear": (
         "Linear",
@@ -125,6 +146,7 @@ _HOMES = {
     "models.one_vs_rest": ("OneVsRest",),
     "models.ordinal": ("OrdinalRegression",),
     "models.output_code": ("OutputCode",),
+    "models.own": ("Model",),
     "models.perceptron": ("Perceptron",),
     "models.pipeline": ("Pipeline",),
     "models.polynomial": ("PolynomialRegression",),

@@ -13,7 +13,8 @@ class Entry(NamedTuple):
 
     `response` is "real", "positive", "count", "inflated", "binary", "multiclass" or "separable"
     (three classes). A model with no traceable number has `tunable=False`. Where a weight is not a
-    repeat count, `repeats=False` tests zero weights alone.
+    repeat count, `repeats=False` tests zero weights alone. The user's own numbers have no domain,
+    so `checks_numbers=False`.
     """
 
     model: Callable
@@ -21,6 +22,7 @@ class Entry(NamedTuple):
     n_features: int = 3
     tunable: bool = True
     repeats: bool = True
+    checks_numbers: bool = True
     slow: bool = False
 
 
@@ -30,6 +32,18 @@ def bent_line(params, X):
 
 def pseudo_huber(score, y):
     return jnp.sqrt(1 + (score - y) ** 2)
+
+
+class ShrunkenMeans(sl.Model):
+    kind = "multiclass"
+    shrinkage: float = 0.0
+
+    def learn(self, X, y, weight, key):
+        members = weight[:, None] * y
+        return (1 - self.shrinkage) * members.T @ X / members.sum(axis=0)[:, None]
+
+    def scores(self, means, X):
+        return -jnp.sum((X[:, None] - means[None]) ** 2, axis=2)
 
 
 ENTRIES = {
@@ -74,6 +88,13 @@ ENTRIES = {
             bent_line, {"level": 0.0, "slopes": jnp.zeros(3)}, sl.losses.Logistic(), l2=h
         ),
         "binary",
+    ),
+    "own model": Entry(ShrunkenMeans, "multiclass", checks_numbers=False),
+    "kernel ridge": Entry(lambda h: sl.KernelMachine(sl.LinearRegression(l2=h)), "real"),
+    "kernel svm": Entry(
+        lambda h: sl.KernelMachine(sl.Linear(sl.losses.Hinge(), l2=0.01), bandwidth=1 + h),
+        "binary",
+        slow=True,
     ),
     "lda": Entry(lambda h: sl.LDA(shrinkage=h), "multiclass"),
     "qda": Entry(lambda h: sl.QDA(shrinkage=h), "multiclass"),

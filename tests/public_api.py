@@ -43,7 +43,15 @@ RETURNED = (
     ShapeMatch,
 )
 # Users build these and pass them in. Their other methods are the library's own protocols.
-PASSED_IN = (Model, sl.losses.Loss, Solver, LineSearch, Transform, Distance)
+PASSED_IN = (
+    Model,
+    sl.losses.Loss,
+    Solver,
+    LineSearch,
+    Transform,
+    Distance,
+    sl.features.PolynomialKernel,
+)
 SHOWN_METHODS = {sl.OneVsRest: ["claims"], sl.distances.ShapeContext: ["match"]}
 BUILT_AND_READ = (sl.LinearParams, sl.selection.Splits)
 INTRODUCTION = """# API reference

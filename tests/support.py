@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from jax.extend.core import jaxprs_in_params
 
 import jaxsl as sl
 
@@ -69,3 +70,17 @@ def count_compilations():
 
 def with_formula(formula, model):
     return sl.Pipeline([sl.features.Formula(formula)], model)
+
+
+def equations_of(jaxpr):
+    """Its own, and those of every loop, branch and call within it."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from equations_of(inner)
+
+
+def largest_array(function, *args):
+    """How many numbers are in the largest array that a trace of `function` makes."""
+    equations = equations_of(jax.make_jaxpr(function)(*args))
+    return max(getattr(out.aval, "size", 0) for each in equations for out in each.outvars)

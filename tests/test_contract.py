@@ -4,10 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
 
 import jaxsl as sl
 from jaxsl.core.model import Model
-from tests.contract_entries import ENTRIES, bent_line, pseudo_huber
+from tests.contract_entries import ENTRIES, ShrunkenMeans, bent_line, pseudo_huber
 from tests.support import assert_close, count_compilations
 
 pytestmark = pytest.mark.slow_in_float64
@@ -65,7 +66,7 @@ def trial(request, dtype):
 
 def test_every_public_model_is_entered():
     public = {getattr(sl, name) for name in sl.__all__ if isinstance(getattr(sl, name), type)}
-    entered = {type(entry.model(0.1)) for entry in ENTRIES.values()}
+    entered = {kind for entry in ENTRIES.values() for kind in type(entry.model(0.1)).__mro__}
     assert {model for model in public if issubclass(model, Model)} <= entered
 
 
@@ -84,7 +85,7 @@ def test_other_sizes_share_the_programs_of_the_first(trial):
         scores = sl.decision_function(result, trial.queries[:5])
     assert len(scores) == 5
     # The user's own function may count its rows, so they are never padded.
-    assert bool(compilations) == isinstance(result.model, sl.Differentiable)
+    assert bool(compilations) == isinstance(result.model, sl.Differentiable | sl.Model)
 
 
 def test_vmap_equals_a_loop_and_a_bad_entry_fails_alone(trial):
@@ -92,7 +93,9 @@ def test_vmap_equals_a_loop_and_a_bad_entry_fails_alone(trial):
     with_nan, negative = trial.X.copy(), trial.ones.copy()
     with_nan[5, 0], negative[9] = np.nan, -1
     bad = [(0.1, with_nan, trial.y, trial.ones), (0.1, trial.X, trial.y, negative)]
-    bad += [(np.nan, trial.X, trial.y, trial.ones)] * trial.entry.tunable
+    bad += [(np.nan, trial.X, trial.y, trial.ones)] * (
+        trial.entry.tunable and trial.entry.checks_numbers
+    )
     batch = [jnp.asarray(np.stack(argument)) for argument in zip(*good, *bad, strict=True)]
     scores, status = jax.jit(jax.vmap(trial.run))(*batch)
     assert status.tolist() == [sl.Status.CONVERGED] * 2 + [sl.Status.INVALID_INPUT] * len(bad)
@@ -110,8 +113,20 @@ def test_a_new_hyperparameter_does_not_recompile(trial):
 
 def test_a_saved_fit_predicts_the_same_bits(trial, tmp_path):
     sl.save(tmp_path / "fit.npz", trial.fit(0.1, trial.X, trial.y, trial.ones))
-    loaded = sl.load(tmp_path / "fit.npz", functions=[bent_line, pseudo_huber])
+    loaded = sl.load(tmp_path / "fit.npz", functions=[bent_line, pseudo_huber, ShrunkenMeans])
     np.testing.assert_array_equal(sl.decision_function(loaded, trial.queries), trial.scores())
+
+
+def test_predictions_are_exported_for_any_number_of_rows(trial, dtype):
+    result = trial.fit(0.1, trial.X, trial.y, trial.ones)
+    rows = jax.ShapeDtypeStruct(export.symbolic_shape(f"n, {trial.entry.n_features}"), dtype)
+    predict = export.export(jax.jit(lambda X: sl.predict(result, X)))
+    if hasattr(result.params, "rows") and not isinstance(result.model, sl.KernelMachine):
+        with pytest.raises(TypeError, match="fixed number of rows"):
+            predict(rows)
+        return
+    program = export.deserialize(predict(rows).serialize())
+    assert_close(program.call(trial.queries), sl.predict(result, trial.queries), 1e-5, 1e-10)
 
 
 def test_weights_are_repeated_rows(trial):

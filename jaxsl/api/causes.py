@@ -37,11 +37,18 @@ def warn_of_trouble(result: Fit, data: Dataset, init: Any, key: Any, was_awkward
     if is_traced((info, data)):
         warn_unless_converged(info, model)
         return
+    if hasattr(model, "transforms") or hasattr(model, "bases"):
+        # A first fit of another model should not wait for the features to be imported.
+        from jaxsl.api.bandwidths import warn_of_bandwidths
+
+        warn_of_bandwidths(model, data)
     status = Status(int(info.status))
     if status == Status.CONVERGED:
         is_suspect = was_awkward and isinstance(model, Linear)
         if is_suspect and (cause := far_rows(data, result._schema, result.params.coef)):
             warn_caller(f"The fit has converged, but some of its predictions are noise. {cause}")
+    elif status == Status.UNCHECKED:
+        return
     elif status == Status.SEPARATED:
         warn_unless_converged(info, model, separating_levels(model, data, result._schema))
     elif status != Status.MAX_ITER or not has_fixed_steps(_solver_of(model)):
@@ -104,6 +111,8 @@ def separating_levels(model: Model, data: Dataset, schema: Schema | None) -> str
     y = np.asarray(data.y)[_is_live(data)]
     if model.task is Task.REGRESSION:
         outcomes = [y > 0, y < 1] if isinstance(getattr(model, "loss", None), Binomial) else [y > 0]
+    elif y.ndim > 1:
+        outcomes = [*(y > 0).T, *((y == 0).T if model.has_many_labels else ())]
     else:
         outcomes = [y == label for label in np.unique(y)]
     if values is None:

@@ -20,6 +20,7 @@ from jaxsl.api.padding import training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
+from jaxsl.core.modules import wrapped
 from jaxsl.core.padding import on_device
 from jaxsl.core.status import Info, Status, any_wants_fallback
 from jaxsl.inputs.arrays import as_numbers, working_dtype
@@ -50,7 +51,8 @@ def fit(
 
     Args:
         X: (n, d) numbers, as an array or a data frame. The fit has X's precision.
-        y: (n,) labels, or (n,) or (n, K) responses.
+        y: (n,) labels, or (n,) or (n, K) responses. For the `Softmax` loss it may be (n, K)
+            probabilities, and for `OneVsRest` (n, K) of 0 and 1, with many labels a row.
         sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds.
         offset: a known part of the score: a number, (n,) or (n, K).
         classes: every label, where y may lack some. A K-class model needs it if y is traced.
@@ -65,7 +67,7 @@ def fit(
     prepared = prepare_inputs(model, X, y, sample_weight, offset, classes)
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
-        init = read_params("init", params, prepared.data.X.dtype)
+        init = read_params("init", wrapped(params), prepared.data.X.dtype)
     result, was_awkward = _fit_noting_fallbacks(prepared, init, key)
     raise_if_invalid(result)
     warn_of_trouble(result, prepared.data, init, key, was_awkward)
@@ -78,6 +80,7 @@ def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
 
 def _fit_noting_fallbacks(prepared: Prepared, init: Any, key: Array | None) -> tuple[Fit, bool]:
     model, data, labels, schema = prepared
+    model = model.for_y(data.y)
     data = fittable(model, data)
     with for_one_eager_fit(is_eager()):
         outcome, was_awkward = noting_fallbacks(_fit, model, data, init, key)

@@ -12,6 +12,7 @@ from jaxsl.api.padding import query_padding, training_padding, without_rows
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
+from jaxsl.core.modules import unwrapped, wrapped
 from jaxsl.core.padding import Padding, can_pad
 from jaxsl.core.schema import Schema
 from jaxsl.inputs.arrays import arranged, rounded, working_dtype
@@ -37,7 +38,7 @@ def init_params(
 ) -> Any:
     """Parameters of the right shapes to start from: zeros, for a linear model."""
     model, data, _, _ = prepare_inputs(model, X, y, sample_weight, offset, classes)
-    return _init_params(model, data, key)
+    return unwrapped(_init_params(model, data, key))
 
 
 def apply(model: Model | Fit, params: Any, X: Any, *, offset: Any = None) -> Array:
@@ -46,8 +47,8 @@ def apply(model: Model | Fit, params: Any, X: Any, *, offset: Any = None) -> Arr
     require_aligned(X=X, offset=offset)
     X = arranged(model, read_table(X, schema, None, model)[0])
     dtype = working_dtype(X)
-    params = read_params("params", params, dtype, allow_nan=True)
-    offset = None if offset is None else rounded(read_offset(offset, len(X)), dtype)
+    params = read_params("params", wrapped(params), dtype, allow_nan=True)
+    offset = None if offset is None else rounded(read_offset(offset, X.shape[0]), dtype)
     return _apply(checked(model, dtype), params, as_columns(X, dtype), offset)
 
 
@@ -72,7 +73,8 @@ def objective(
     model, data, _, _ = prepare_inputs(
         model, *rows, allow_one_class=classes is not None, schema=schema
     )
-    return _objective(model, read_params("params", params, data.X.dtype, allow_nan=True), data)
+    params = read_params("params", wrapped(params), data.X.dtype, allow_nan=True)
+    return _objective(model, params, data)
 
 
 def _model_and_schema(given: Model | Fit) -> tuple[Model, Schema | None]:
@@ -84,7 +86,7 @@ def _model_and_schema(given: Model | Fit) -> tuple[Model, Schema | None]:
 
 @compiled
 def _init_params(model: Model, data: Dataset, key: Array | None) -> Any:
-    return model.init_params(data, key)
+    return model.for_y(data.y).init_params(data, key)
 
 
 def _pad_apply(model: Model, params: Any, X: Columns, offset: Array | None) -> Padded | None:
@@ -109,4 +111,4 @@ def _pad_objective(model: Model, params: Any, data: Dataset) -> Padded | None:
 
 @compiled_with(pad=_pad_objective)
 def _objective(model: Model, params: Any, data: Dataset) -> Array:
-    return nan_unless(data.valid, model.objective(params, data))
+    return nan_unless(data.valid, model.for_y(data.y).objective(params, data))

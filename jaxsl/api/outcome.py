@@ -14,6 +14,7 @@ from jaxsl.core.status import (
     SeparationWarning,
     Status,
     first_status,
+    is_usable,
 )
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
@@ -51,6 +52,8 @@ _EXPLANATIONS = {
 def check(result: Checked) -> Checked:
     """Return `result` if every fit in it converged, and raise `FitError` if not.
 
+    A fit that was asked for no test of convergence, and so is UNCHECKED, passes too.
+
     It runs on the host, so call it outside `jit` and `vmap`. It takes an `Info` too.
     """
     if not isinstance(result, Fit | Info):
@@ -60,7 +63,9 @@ def check(result: Checked) -> Checked:
     if is_traced(status):
         raise TypeError("check runs on the host; call it on the result, outside jit and vmap.")
     statuses = np.asarray(status)
-    failures = [(Status(code), statuses == code) for code in np.unique(statuses) if code]
+    failures = [
+        (Status(code), statuses == code) for code in np.unique(statuses[~is_usable(statuses)])
+    ]
     if not failures:
         return result
     if not statuses.ndim:
@@ -85,7 +90,7 @@ def raise_if_invalid(result: Fit) -> None:
 
 def warn_unless_converged(info: Info, model: Model | None = None, cause: str = "") -> None:
     """Warn the caller of a verb, if the status is known."""
-    if not is_traced(info.status) and (status := Status(int(info.status))) != Status.CONVERGED:
+    if not is_traced(info.status) and not is_usable(status := Status(int(info.status))):
         category = SeparationWarning if status == Status.SEPARATED else ConvergenceWarning
         warn_caller(f"{_explain(status, model)} {cause}".rstrip(), category)
 

@@ -29,7 +29,8 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
     """The mean response, or the likeliest of the user's own labels.
 
     Labels that JAX cannot hold, such as text, come back in NumPy. No label stands for a NaN score,
-    so one is an error; where it is traced and cannot raise, see `predict_index`.
+    so one is an error; where it is traced and cannot raise, see `predict_index`. A fit to many
+    labels a row gives (n, K) of 0 and 1.
     """
     require_fit(result)
     labels = result._labels
@@ -38,7 +39,10 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
         return _read(*queries, _mean)
     index, label = _read(*queries, _index_and_label)
     if not is_traced(index) and (not is_sharded(index) or index.min() < 0):
-        _refuse_undecided(np.asarray(on_host(index)))
+        on_rows = np.asarray(on_host(index))
+        _refuse_undecided(on_rows.min(axis=-1) if result.model.has_many_labels else on_rows)
+    if result.model.has_many_labels:
+        return index
     if labels.numbers is not None:
         return label
     if is_traced(index):
@@ -61,10 +65,32 @@ def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
     return _read(*prepare_queries(result, X, offset), _probabilities)
 
 
+def predict_log_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
+    """`log(predict_proba(result, X))`, taken from the scores, so that it does not round to -inf.
+
+    Args:
+        result: a classifier's fit, or a batch of them.
+        X: the rows to score.
+        offset: a known part of their scores.
+
+    Returns:
+        (n, K), with a column for each of `result.classes`.
+
+    >>> import jaxsl as sl
+    >>> params = sl.LinearParams(coef=np.array([1.0]), intercept=0.0)
+    >>> predict_log_proba(sl.from_params(sl.LogisticRegression(), params), [[500]])[0, 0].item()
+    -500.0
+    """
+    _require_classifier("predict_log_proba", result)
+    return _read(*prepare_queries(result, X, offset), _log_probabilities)
+
+
 @compiled_with("reading", pad=pad_queries)
 def _read(result: Fit, X: Columns, offset: Array | None, reading: Reading) -> Any:
     def read_one(result: Fit) -> Any:
         scores = result._scores(X, offset)
+        if not result._has_seen_X:
+            _require_a_score_for_each_class(result, scores)
         work = "The rows would have {} scores"
         remedy = "pass them in batches"
         check_row_memory(work, scores.shape, X, remedy, varies_with=scores)
@@ -85,13 +111,18 @@ def _probabilities(result: Fit, scores: Array) -> Array:
     return result.model.probabilities(scores)
 
 
+def _log_probabilities(result: Fit, scores: Array) -> Array:
+    return result.model.log_probabilities(scores)
+
+
 def _index(result: Fit, scores: Array) -> Array:
     return result.model.positions(scores)
 
 
 def _index_and_label(result: Fit, scores: Array) -> tuple[Array, Array | None]:
     index = _index(result, scores)
-    if result._labels is None or (classes := result._labels.numbers) is None:
+    classes = None if result._labels is None else result._labels.numbers
+    if classes is None or result.model.has_many_labels:
         return index, None
     label = classes[index.clip(0)]
     return index, jnp.where(index < 0, jnp.nan, label) if classes.dtype.kind == "f" else label
@@ -104,6 +135,18 @@ def _refuse_undecided(index: np.ndarray) -> None:
             f"The score of row {row}{f' under fit {entry}' if entry else ''} is NaN, so it has no "
             "label: either that row of X holds NaN or inf, or the fit failed (see check). "
             "predict_index gives -1 for such rows."
+        )
+
+
+def _require_a_score_for_each_class(result: Fit, scores: Array) -> None:
+    """Nothing else has compared given parameters with their classes."""
+    model = result.model
+    if result._labels is None:
+        return
+    count = 2 if scores.ndim == 1 else scores.shape[1] + model.orders_classes
+    if count != result._labels.count:
+        raise ValueError(
+            f"The parameters give scores for {count} classes, but there are {result._labels.count}."
         )
 
 

@@ -58,7 +58,8 @@ class Dataset(Pytree):
     """Training rows. A row of zero weight may hold anything, NaN included.
 
     Attributes:
-        y: the response, or each row's position in the classes (-1 if it has none).
+        y: the response; or each row's position in the classes (-1 if it has none); or a table with
+            a column for each class.
         y_remainder: what rounding took off a response.
         weight: the user's weights; None is a weight of one on every row.
         valid: False where traced input broke a rule that concrete input raises for.

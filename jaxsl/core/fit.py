@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from jax import Array
 from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
+from jaxsl.core.modules import trained, unwrapped, wrapped
 from jaxsl.core.padding import can_copy, on_device
 from jaxsl.core.pickling import keeping_width
 from jaxsl.core.pytree import static
@@ -19,6 +20,21 @@ from jaxsl.core.status import Info
 from jaxsl.core.tabular import Printable, Tabular
 from jaxsl.runtime.batching import over_batch
 from jaxsl.runtime.tracing import is_eager, is_traced
+
+# The shape of the origin of a fit that has seen no X, and so cannot check its width.
+UNSEEN = (0, 0)
+
+
+class _AsGiven:
+    """A field that is stored in a form that can cross `jit`, and read as the user gave it."""
+
+    def __get__(self, result: "Fit | None", owner: type) -> Any:
+        if result is None:
+            raise AttributeError  # Which tells the dataclass that it has no default.
+        return unwrapped(result._wrapped_params)
+
+    def __set__(self, result: "Fit", params: Any) -> None:
+        vars(result)["params"] = params
 
 
 class Fit(Tabular):
@@ -40,8 +56,19 @@ class Fit(Tabular):
         "ones and zeros, or carry result.params alone"
     )
 
+    if not TYPE_CHECKING:
+        params = _AsGiven()
+
     # Its solver's loop is over, and adds nothing to the work of a verb that takes it.
     relative_work: ClassVar[int] = 1
+
+    @property
+    def _wrapped_params(self) -> Any:
+        return vars(self)["params"]
+
+    @property
+    def _has_seen_X(self) -> bool:
+        return self._origin.shape[self.info.status.ndim :][1:] != UNSEEN[1:]
 
     @property
     def classes(self) -> Array | np.ndarray | None:
@@ -60,6 +87,7 @@ class Fit(Tabular):
         if "params" in fields:
             # The private state restates the old parameters, and would outvote the new ones.
             fields.setdefault("_state", None)
+            fields["params"] = wrapped(fields["params"])
         if "classes" in fields:
             labels = Labels.from_host(np.asarray(fields.pop("classes")))
             if self._labels is None or labels.count != self._labels.count:
@@ -117,7 +145,10 @@ class Fit(Tabular):
         given = {"weights": self._used_weights, "an offset": self._used_offset}
         extras = tuple(name for name, is_used in given.items() if is_used)
         classes = class_names(self._labels)
-        return FitReport(self.model, self.params, self.info, self._inputs(), classes, extras)
+        model, params = trained((self.model, self._wrapped_params))
+        return FitReport(
+            model, params, self.info, self._inputs(), classes, extras, self._has_seen_X
+        )
 
     def _table(self) -> Printable:
         return self._report().table()
@@ -127,7 +158,7 @@ class Fit(Tabular):
 
     def _scores(self, X: Columns, offset: Array | None) -> Array:
         """Of a single fit, on rows that have been checked."""
-        return add_offset(self.model.apply_fitted(self.params, self._state, X), offset)
+        return add_offset(self.model.apply_fitted(self._wrapped_params, self._state, X), offset)
 
     def _require_precision(self) -> None:
         if self._origin.dtype != jax.dtypes.canonicalize_dtype(self._origin.dtype):

@@ -42,6 +42,20 @@ class Model(Pytree):
         return FINITE
 
     @property
+    def table_support(self) -> Domain | None:
+        """What a classifier accepts in a y that has a column for each class, if it takes one."""
+        return None
+
+    @property
+    def has_many_labels(self) -> bool:
+        """Whether each class is decided apart from the others."""
+        return False
+
+    def for_y(self, y: Array) -> Self:
+        """The model that predicts what this kind of y holds."""
+        return self
+
+    @property
     def takes_sparse(self) -> bool:
         """Whether X may be `SparseColumns`."""
         return False
@@ -131,7 +145,9 @@ class Model(Pytree):
         return index.astype(jnp.int32)
 
     def positions(self, scores: Array) -> Array:
-        """`decide`, and -1 for a row with a NaN score."""
+        """`decide`, or with many labels a row 0 and 1 for each; and -1 where a score is NaN."""
+        if self.has_many_labels:
+            return jnp.where(jnp.isnan(scores), -1, (scores > 0).astype(jnp.int32))
         undecided = jnp.isnan(scores).any(axis=tuple(range(1, scores.ndim)))
         return jnp.where(undecided, -1, self.decide(scores))
 

@@ -23,8 +23,10 @@ NON_NEGATIVE = Domain("finite and not negative", lambda value: (value >= 0) & (v
 UNIT_INTERVAL = Domain("from 0 to 1", lambda value: (value >= 0) & (value <= 1))
 AT_LEAST_ONE = Domain("at least 1", lambda value: value >= 1)
 PROBABILITIES = Domain(
-    "probabilities that sum to 1", lambda value: (value >= 0) & (abs(value.sum() - 1) < 0.01)
+    "probabilities that sum to 1",
+    lambda value: (value >= 0) & (abs(value.sum(axis=-1, keepdims=True) - 1) < 0.01),
 )
+INDICATORS = Domain("0 or 1", lambda value: (value == 0) | (value == 1))
 
 
 def static(*, default: Any = dataclasses.MISSING, advice: str = "") -> Any:
@@ -41,9 +43,15 @@ def number(
     default: Any = dataclasses.MISSING,
     max_ndim: int = 0,
     to_fit: Domain | None = None,
+    or_function: bool = False,
 ) -> Any:
     """Declare a traceable hyperparameter, held to `domain` by every verb and `to_fit` by `fit`."""
-    metadata = {"domain": domain, "max_ndim": max_ndim, "to_fit": to_fit}
+    metadata = {
+        "domain": domain,
+        "max_ndim": max_ndim,
+        "to_fit": to_fit,
+        "or_function": or_function,
+    }
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -114,7 +122,9 @@ def _register(cls: type) -> None:
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         fixed = tuple(getattr(node, name) for name in structure)
-        return [getattr(node, name) for name in children], fixed + extra
+        # As they are stored, past any descriptor. A field that is never set has its default.
+        stored = vars(node)
+        return [stored[n] if n in stored else getattr(cls, n) for n in children], fixed + extra
 
     def flatten_with_keys(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         values, fixed = flatten(node)

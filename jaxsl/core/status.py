@@ -23,6 +23,8 @@ class Status(enum.IntEnum):
     NONFINITE = 3
     INVALID_INPUT = 4
     SEPARATED = 5
+    # No test of convergence was asked for: the epochs were run, or the parameters were given.
+    UNCHECKED = 6
 
 
 # A run that is still going has the status that it will keep if it runs out of steps.
@@ -71,6 +73,11 @@ class Info(Pytree):
         return self.status == Status.CONVERGED.value
 
 
+def is_usable(status: Any) -> Any:
+    """Whether a fit ended as it was asked to."""
+    return (status == Status.CONVERGED.value) | (status == Status.UNCHECKED.value)
+
+
 def first_status(*cases: tuple[Array, Status], otherwise: Status | Array = RUNNING) -> Array:
     """The status of the first case that holds."""
     status = jnp.int32(otherwise)
@@ -88,7 +95,7 @@ def wants_fallback(valid: Array, status: Array, numbers: Any) -> Array:
     """Whether `valid` input led to NaN among the `numbers`, or to a status that NaN leads to."""
     has_failed = (status == Status.STALLED.value) | (status == Status.NONFINITE.value)
     for leaf in jax.tree.leaves(numbers):
-        has_failed |= jnp.isnan(leaf).any()
+        has_failed |= jnp.issubdtype(jnp.result_type(leaf), jnp.floating) and jnp.isnan(leaf).any()
     return valid & has_failed
 
 

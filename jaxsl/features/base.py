@@ -1,6 +1,6 @@
 """What a transform is."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,6 +14,9 @@ from jaxsl.runtime.shards import row_at
 
 class Transform(Pytree):
     """A map from rows to rows, which may learn something from the training data first."""
+
+    # Whether spare rows among the queries are sure to do no harm.
+    pads_queries: ClassVar[bool] = True
 
     def learn(self, X: Columns, weights: Array, key: Array | None) -> Any:
         """What `apply` needs. X is finite, and the `weights` are the user's own, or ones."""

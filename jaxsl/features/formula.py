@@ -307,7 +307,7 @@ def _crossed(a: Columns | None, b: Columns) -> Columns:
         return b
     values = b.dense()[:, :, None] * a.values[:, None] + b.values[:, :, None] * a.origin[None, None]
     origin = jnp.outer(b.origin, a.origin).ravel()
-    return Columns(values.reshape(len(values), len(origin)), origin)
+    return Columns(values.reshape(values.shape[0], len(origin)), origin)
 
 
 def _joined(sides: list[_Side], X: CodedColumns) -> Factor:

@@ -13,13 +13,12 @@ from jax.typing import ArrayLike
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import FINITE, POSITIVE, Pytree, number, require_count, static
 from jaxsl.features.base import Transform, mean_row, plain
+from jaxsl.features.gram import kernel_matrix, kernel_roundings, require_widths
 from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
+from jaxsl.linalg.sampling import typical_row
 from jaxsl.runtime.limits import check_matrix_memory, check_memory
 from jaxsl.runtime.precision import epsilon
 from jaxsl.runtime.shards import map_shards
-from jaxsl.runtime.tiles import map_rows
-
-_TILE_ELEMENTS = 2**22
 
 
 class RBF(Transform):
@@ -93,20 +92,14 @@ class Nystroem(Transform):
         landmarks = sampled_rows(X, weights, self.n_components, self.require_key(key))
         active = landmarks.active
         gram = jnp.where(active[:, None], _kernel(landmarks.rows, landmarks, self.bandwidth), 0)
-        # Cholesky, because an eigendecomposition has no derivative where eigenvalues meet.
-        jitter = 4 * epsilon(gram) * lax.stop_gradient(gram.sum(axis=1).max())
-        lower = jnp.linalg.cholesky(gram + jnp.diag(jnp.where(active, jitter, 1)))
-        identity = jnp.eye(len(gram), dtype=gram.dtype)
-        return NystroemBasis(
-            landmarks, jax.scipy.linalg.solve_triangular(lower, identity, lower=True).T
-        )
+        return NystroemBasis(landmarks, whitener_of(gram, landmarks))
 
     def padded_width(self, n_rows: int, n_columns: int) -> int | None:
         return self.n_components if self.n_components <= n_rows else None
 
     def apply(self, learned: NystroemBasis, X: Columns) -> Columns:
         self.check_memory(X, self.n_components, "use fewer components or rows", learned)
-        return plain(_kernel(X, learned.landmarks, self.bandwidth) @ learned.whitener)
+        return plain(_kernel(X, learned.landmarks, self.bandwidth, learned.whitener))
 
 
 class Waves(Pytree):
@@ -147,23 +140,34 @@ class RandomFourier(Transform):
         return plain(math.sqrt(2 / self.n_components) * waves)
 
 
-def _kernel(X: Columns, landmarks: Landmarks, bandwidth: ArrayLike) -> Array:
-    """By direct differences: expanding the square loses every digit far from the origin."""
+def whitener_of(gram: Array, landmarks: Landmarks) -> Array:
+    """The upper triangle W for which `k(X, landmarks) @ W` has the kernel's inner products."""
+    # Cholesky, because an eigendecomposition has no derivative where eigenvalues meet.
+    size = jnp.abs(gram).sum(axis=1).max() + kernel_roundings(landmarks.rows) * gram.max()
+    jitter = 4 * epsilon(gram) * lax.stop_gradient(size)
+    lower = lax.linalg.cholesky(
+        gram + jnp.diag(jnp.where(landmarks.active, jitter, 1)), symmetrize_input=False
+    )
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
+    return jax.scipy.linalg.solve_triangular(lower, identity, lower=True).T
+
+
+def _kernel(
+    X: Columns, landmarks: Landmarks, bandwidth: ArrayLike, whitener: Array | None = None
+) -> Array:
     centers = landmarks.rows
-    widths = _widths(bandwidth, X)
+    centre = typical_row(lax.stop_gradient(centers.values), landmarks.active.astype(X.dtype))
 
-    def one_row(row: Array) -> Array:
-        gaps = centers.relative_to(Columns(row, X.origin)) / widths[None]
-        return jnp.where(landmarks.active, jnp.exp(-jnp.sum(gaps**2, axis=1) / 2), 0)
+    def finish(tile: Array) -> Array:
+        tile = jnp.where(landmarks.active[None], tile, 0)
+        return tile if whitener is None else tile @ whitener
 
-    tile = max(1, _TILE_ELEMENTS // max(1, centers.values.size))
-    return map_shards(lambda rows: map_rows(one_row, rows, tile), X.values)
+    def on_shard(values: Array) -> Array:
+        return kernel_matrix(X.replace(values=values), centers, bandwidth, None, centre, finish)
+
+    return map_shards(on_shard, X.values)
 
 
 def _widths(bandwidth: ArrayLike, X: Columns) -> Array:
-    if jnp.shape(bandwidth) not in ((), X.shape[1:]):
-        raise ValueError(
-            f"bandwidth has {jnp.size(bandwidth)} entries, but X has {X.shape[1]} columns. To try "
-            "several bandwidths, use jax.vmap."
-        )
+    require_widths(bandwidth, X)
     return jnp.full(X.shape[1], bandwidth, X.dtype)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxsl.core.dataset import Columns, normalised
 from jaxsl.core.pytree import Pytree
@@ -27,12 +28,26 @@ def sampled_rows(X: Columns, weights: Array, count: int, key: Array) -> Landmark
         raise ValueError(
             f"{count:,} centers cannot be drawn from {len(weights):,} rows; ask for fewer."
         )
+    chosen, totals = _drawn(X, weights, count, key, X.dtype)
+    return Landmarks(X.replace(values=X.values[chosen]), totals > 0)
+
+
+def sampled_with_weights(X: Columns, weights: Array, count: int) -> tuple[Array, Array]:
+    """The positions of `count` rows that stand for all of them, the same in every run."""
+    chosen, totals = _drawn(X, weights, count, jax.random.key(0), jnp.float32)
+    # If rows were left out, the heavy ones have been favoured in the draw already.
+    return chosen, jnp.where(totals.min() > 0, 1, totals)
+
+
+def _drawn(
+    X: Columns, weights: Array, count: int, key: Array, dtype: DTypeLike
+) -> tuple[Array, Array]:
     order, totals, rank = _distinct_rows(*lax.stop_gradient((X.values, normalised(weights))))
-    noise = jax.vmap(
-        lambda index: jax.random.gumbel(jax.random.fold_in(key, index), dtype=X.dtype)
-    )(rank)
-    priority, chosen = lax.top_k(jnp.log(totals) + noise, count)
-    return Landmarks(X.replace(values=X.values[order[chosen]]), priority > -jnp.inf)
+    noise = jax.vmap(lambda index: jax.random.gumbel(jax.random.fold_in(key, index), dtype=dtype))(
+        rank
+    )
+    chosen = lax.top_k(jnp.log(totals) + noise, count)[1]
+    return order[chosen], totals[chosen]
 
 
 def _distinct_rows(values: Array, weights: Array) -> tuple[Array, Array, Array]:

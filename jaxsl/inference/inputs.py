@@ -110,6 +110,11 @@ def prepare_training_rows(
     require_fitted_offset(result, offset)
     classes = result.classes if classes is None else classes
     data = prepare_inputs(result.model, X, y, sample_weight, offset, classes).data
+    if data.n_classes is not None and data.y.ndim > 1:
+        raise ValueError(
+            "Inference needs one label for each row. Give each class a row of its own, with its "
+            "count as sample_weight, or use a bootstrap."
+        )
     choices["weights"] = weights or _reading_of_weights(model, data)
     if choices["weights"] == "sampling":
         data = data.replace(weight=None if data.weight is None else _of_mean_one(data.weight))

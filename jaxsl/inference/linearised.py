@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
+from jaxsl.core.modules import ravel_trained
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import Distribution
 from jaxsl.inference.inputs import Method, needs_fallback, pad_rows
@@ -82,7 +82,7 @@ class Chart(NamedTuple):
             own = model.as_linear(params, state)
             return model.from_linear(*self._moved(linear, own, state and state.anchor, dx, du))
         if isinstance(model, Differentiable):
-            flat, unravel = ravel_pytree(params)
+            flat, unravel = ravel_trained(params)
             return unravel(flat + dx[:, 0]), state
 
         change = (self.to_user @ dx).reshape(-1, *params.intercept.shape)

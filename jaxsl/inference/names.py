@@ -3,6 +3,7 @@
 import jax
 
 from jaxsl.core.fit import Fit
+from jaxsl.core.modules import trained
 from jaxsl.core.schema import Term
 from jaxsl.inference.view import served_model
 from jaxsl.models.differentiable import Differentiable
@@ -48,4 +49,4 @@ def _own_params(result: Fit) -> object:
     params = result.params
     while isinstance(params, PipelineParams):
         params = params.model
-    return params
+    return trained(params)

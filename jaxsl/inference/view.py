@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, Self, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.flatten_util import ravel_pytree
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
+from jaxsl.core.modules import ravel_trained
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import Status, first_status
 from jaxsl.linalg.coded import CodedColumns, Factor
@@ -155,6 +155,10 @@ def served_model(model: Model) -> Any:
         raise TypeError(
             "Inference needs curvature, which a kinked loss or l1 hides; use a bootstrap."
         )
+    if getattr(loss, "smoothing", None) is not None:
+        raise TypeError(
+            "Inference needs a likelihood, which smoothed labels lack; use a bootstrap."
+        )
     return model
 
 
@@ -204,7 +208,7 @@ def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:
     if isinstance(model, PolynomialRegression):
         return result._state.columns(X).high
     if isinstance(model, Differentiable):
-        flat, unravel = ravel_pytree(params)
+        flat, unravel = ravel_trained(params)
         return jax.jacfwd(lambda flat: model.apply(unravel(flat), X))(flat)
     X = X.written_out() if isinstance(X, CodedColumns) else X
     return X.dense() if centre is None else Design(X.relative_to(centre), intercept=True).dense()
@@ -250,7 +254,7 @@ def _linear_view(model: Linear, params: Any, anchor: Any, data: Dataset) -> View
 
 def _linearised_view(model: Differentiable, params: Any, data: Dataset) -> View:
     """A linear model on the scores' Jacobian, as in the method of Gauss and Newton."""
-    flat, unravel = ravel_pytree(params)
+    flat, unravel = ravel_trained(params)
     if data.y.ndim > 1:
         raise ValueError("Inference for a Differentiable model takes one response.")
     weights = data.normalised_weights

@@ -30,6 +30,12 @@ def _is_node(node: Any) -> bool:
     return isinstance(node, Pytree)
 
 
+def _is_number(field: Any, value: Any) -> bool:
+    return "domain" in field.metadata and not (
+        field.metadata.get("or_function") and callable(value)
+    )
+
+
 def _checked_node(node: Any, dtype: np.dtype) -> Any:
     if not _is_node(node):
         is_array = isinstance(node, Array | np.ndarray | np.generic)
@@ -39,7 +45,7 @@ def _checked_node(node: Any, dtype: np.dtype) -> Any:
     for field in fields_of(node):
         value = getattr(node, field.name)
         is_optional = field.default is None or "estimated" in field.metadata
-        if "domain" in field.metadata and (value is not None or not is_optional):
+        if _is_number(field, value) and (value is not None or not is_optional):
             vars(changed)[field.name] = _checked_number(field, value, dtype)
         elif not field.metadata.get("static"):
             vars(changed)[field.name] = checked(value, dtype)
@@ -67,7 +73,7 @@ def _domain_tests(tree: Any) -> Iterator[Array]:
     for node in filter(_is_node, jax.tree.leaves(tree, is_leaf=_is_node)):
         for field in fields_of(node):
             value = getattr(node, field.name)
-            if "domain" in field.metadata and value is not None:
+            if _is_number(field, value) and value is not None:
                 yield field.metadata["domain"].contains(value)
             elif not field.metadata.get("static"):
                 yield from _domain_tests(value)

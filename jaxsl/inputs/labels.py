@@ -19,6 +19,7 @@ from jaxsl.runtime.warning import warn_caller
 
 # Fractional labels, nearly all different and more than this many, are a regression's y.
 _MAX_FRACTIONAL_CLASSES = 20
+_FOR_SHARES = "If they are probabilities, fit Linear(losses.Binomial())."
 
 
 def encode_labels(
@@ -36,7 +37,7 @@ def encode_labels(
     """
     if y.ndim != 1:
         raise ValueError(f"y must hold one label for each row, but its shape is {y.shape}.")
-    labels = None if classes is None else _given_classes(classes, ordered)
+    labels = None if classes is None else given_classes(classes, ordered)
     if is_traced((y, labels)):
         labels = labels or _traced_classes(y, task, weight)
         index: AnyArray = _traced_positions(y, labels)
@@ -46,8 +47,24 @@ def encode_labels(
         raise ValueError(
             f"This model separates two classes, but there are {labels.count}: "
             f"{_preview(labels)}. Use SoftmaxRegression for more."
+            + (f" {_FOR_SHARES}" if _look_like_shares(labels) else "")
         )
     return index, labels
+
+
+def warn_of_shares(labels: Labels) -> None:
+    if labels.count == 2 and _look_like_shares(labels):
+        warn_caller(
+            f"y holds {_preview(labels)}, which are taken as the names of two classes. "
+            f"{_FOR_SHARES} If they are names, list them in classes=."
+        )
+
+
+def _look_like_shares(labels: Labels) -> bool:
+    if is_traced(labels) or labels.values.dtype.kind != "f":
+        return False
+    values = np.asarray(labels.values)
+    return bool(values.min() >= 0 and values.max() <= 1 and (values % 1).any())
 
 
 def own_order(y: Any, labels: AnyArray, live: np.ndarray | None) -> np.ndarray | None:
@@ -96,7 +113,7 @@ def group_numbers(name: str, groups: Any) -> np.ndarray:
     return np.unique(labels, return_inverse=True)[1].astype(np.int32)
 
 
-def _given_classes(classes: Any, ordered: bool) -> Labels:
+def given_classes(classes: Any, ordered: bool) -> Labels:
     array = read_labels("classes", classes)
     if array.ndim != 1 or len(array) < 2:
         raise ValueError(f"classes must list two or more labels, but its shape is {array.shape}.")
@@ -151,7 +168,8 @@ def _found_classes(y: np.ndarray) -> Labels:
     if is_many and y.dtype.kind == "f" and (classes % 1).any():
         raise ValueError(
             f"y looks continuous, with {len(classes)} different values in {len(y)} rows. Use a "
-            "regression, or pass classes= if they are labels."
+            "regression, such as Linear(losses.Binomial()) for probabilities, or pass classes= if "
+            "they are labels."
         )
     return Labels.from_host(classes)
 

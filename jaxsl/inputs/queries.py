@@ -38,15 +38,16 @@ def prepare_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, Any
     require_fitted_offset(result, offset)
     batch_ndim = result.info.status.ndim
     dtype = np.dtype(result._origin.dtype)
-    origin = None if is_traced(result._origin) else np.asarray(result._origin)[(0,) * batch_ndim]
+    is_known = result._has_seen_X and not is_traced(result._origin)
+    origin = np.asarray(result._origin)[(0,) * batch_ndim] if is_known else None
     if offset is not None:
-        offset = result.model.arrange_offset(rounded(read_offset(offset, len(X)), dtype))
+        offset = result.model.arrange_offset(rounded(read_offset(offset, X.shape[0]), dtype))
     return for_scoring(result), as_columns(X, dtype, origin=origin), offset
 
 
 def require_fitted_columns(result: Fit, X: Any) -> None:
     expected = result._origin.shape[result.info.status.ndim :]
-    if X.shape[1:] != expected:
+    if result._has_seen_X and X.shape[1:] != expected:
         given, fitted = (" x ".join(map(str, shape)) or "1" for shape in (X.shape[1:], expected))
         raise ValueError(f"X has {given} columns, but the model was fitted on {fitted}.")
 
@@ -66,4 +67,6 @@ def for_scoring(result: Fit) -> Fit:
         labels = Labels(None, tuple(range(labels.count)), "int32")
     state = result._state
     origin = result._origin
-    return Fit(result.model, result.params, info, None, labels, state, origin, False, False)
+    return Fit(
+        result.model, result._wrapped_params, info, None, labels, state, origin, False, False
+    )

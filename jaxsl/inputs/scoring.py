@@ -9,8 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.model import Task
-from jaxsl.core.pytree import FINITE, Pytree, static
-from jaxsl.inputs.arrays import AnyArray, remainder, rounded, working_dtype
+from jaxsl.core.pytree import FINITE, INDICATORS, PROBABILITIES, UNIT_INTERVAL, Pytree, static
+from jaxsl.inputs.arrays import AnyArray, as_numbers, remainder, rounded, working_dtype
+from jaxsl.inputs.label_tables import is_label_table, read_label_table
 from jaxsl.inputs.labels import encode_labels, plain_labels
 from jaxsl.inputs.training import read_weight, within
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
@@ -19,6 +20,8 @@ from jaxsl.runtime.tracing import is_traced
 
 class Scored(Pytree):
     """Responses beside their predictions. Labels are positions in the classes, or -1 for none.
+
+    y may be an (n, K) table instead: of probabilities, or with `has_many_labels` of 0 and 1.
 
     Attributes:
         y_remainder, remainder: what rounding took off y, and off the prediction.
@@ -33,6 +36,13 @@ class Scored(Pytree):
     y_remainder: Array | None = None
     remainder: Array | None = None
     linked: Array | None = None
+    has_many_labels: bool = static(default=False)
+
+    def by_class(self, labels: Array) -> Array:
+        """Positions as a table of 0 and 1. A table stays as it is."""
+        if labels.ndim == 2:
+            return labels.astype(self.weight.dtype)
+        return jax.nn.one_hot(labels, self.n_classes, dtype=self.weight.dtype)
 
     @property
     def residuals(self) -> Array:
@@ -63,11 +73,8 @@ def prepare_scored(
     y = (read_numbers if needs == "mean" else read_labels)("y", y)
     prediction = (read_labels if needs == "labels" else read_numbers)("prediction", prediction)
     is_table = needs in ("probabilities", "scores") and prediction.ndim == 2
-    if (
-        not y.size
-        or y.ndim == 0
-        or y.shape != (prediction.shape[:1] if is_table else prediction.shape)
-    ):
+    shapes = (prediction.shape, prediction.shape[:1]) if is_table else (prediction.shape,)
+    if not y.size or y.ndim == 0 or y.shape not in shapes:
         raise ValueError(
             f"y has shape {y.shape}, and prediction {prediction.shape}: they must have an entry "
             "for each of the same rows. To score a batch of predictions, use jax.vmap."
@@ -75,16 +82,30 @@ def prepare_scored(
     dtype = working_dtype(prediction if needs != "labels" else np.zeros(0))
     weight = read_weight(sample_weight, len(y), dtype)
     weights: Any = np.ones(len(y), dtype) if weight is None else weight
+    required = np.zeros(len(y), bool) if is_traced(weights) else np.asarray(weights) > 0
+    if needs == "labels" and is_label_table(y):
+        y, guess = (
+            within(INDICATORS, name, as_numbers(name, table), dtype, required)
+            for name, table in (("y", y), ("prediction", prediction))
+        )
+        return Scored(y, guess, weights, y.shape[1], has_many_labels=True)  # type: ignore[arg-type]
     if needs == "labels":
-        index, guess, n_classes = _encode_both(y, prediction, weight, classes, counts_classes)
-        return Scored(index, guess, weights, n_classes)
+        truth, guess, n_classes = _encode_both(y, prediction, weight, classes, counts_classes)
+        return Scored(truth, guess, weights, n_classes)
     held: Any = rounded(prediction, dtype)
     lost: Any = remainder(prediction, held)
     if needs == "mean":
-        required = np.zeros(len(y), bool) if is_traced(weights) else np.asarray(weights) > 0
         response: Any = within(FINITE, "y", y, dtype, required)
         return Scored(response, held, weights, 0, remainder(y, response), lost)  # type: ignore[arg-type]
-    index, n_classes = _encode_columns(y, held, weight, classes)
+    index: Any
+    if is_label_table(y):
+        support = UNIT_INTERVAL if needs == "scores" else PROBABILITIES
+        index, labels = read_label_table(y, classes, support, required, dtype)
+        n_classes = labels.count
+        if needs == "scores":  # Each column is ranked by itself, whichever kind of table it is.
+            return Scored(index, held, weights, n_classes, remainder=lost, has_many_labels=True)
+    else:
+        index, n_classes = _encode_columns(y, held, weight, classes)
     if needs == "scores" or lost is None:
         return Scored(index, held, weights, n_classes, remainder=lost)
     return Scored(index, held, weights, n_classes, linked=_logarithms(prediction, dtype))

@@ -22,7 +22,8 @@ from jaxsl.inputs.arrays import (
 from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
-from jaxsl.inputs.labels import encode_labels, own_order, require_two_classes
+from jaxsl.inputs.label_tables import is_label_table, read_label_table
+from jaxsl.inputs.labels import encode_labels, own_order, require_two_classes, warn_of_shares
 from jaxsl.inputs.noise import without_noise
 from jaxsl.inputs.sharded import across_devices
 from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
@@ -83,13 +84,17 @@ def prepare_inputs(
         if classes is not None:
             raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
         y, y_remainder = _read_response(y, model.support, required, dtype)
+    elif is_label_table(given := read_labels("y", y, are_classes=classes is None)):
+        y, labels = read_label_table(y, classes, _table_support(model, given), required, dtype)
     else:
-        given = one_for_each_row("y", read_labels("y", y, are_classes=classes is None), len(X))
+        given = one_for_each_row("y", given, len(X))
         if model.orders_classes and classes is None:
             classes = own_order(y, given, live)
         y, labels = encode_labels(given, classes, model.task, weight, ordered=model.orders_classes)
         if not is_traced(y) and not allow_one_class:
             require_two_classes(np.asarray(y), labels, live)
+        if classes is None:
+            warn_of_shares(labels)
     if offset is not None:
         given = read_offset(offset, len(X))
         offset = model.arrange_offset(within(FINITE, "offset", given, dtype, required))
@@ -112,8 +117,8 @@ def one_for_each_row(name: str, array: AnyArray, n_rows: int, max_ndim: int = 1)
     if not 1 <= array.ndim <= max_ndim or not array.size:
         allowed = f"({n_rows},) or ({n_rows}, K)" if max_ndim > 1 else f"({n_rows},)"
         raise ValueError(f"{name} must have shape {allowed}, but its shape is {array.shape}.")
-    if len(array) != n_rows:
-        raise ValueError(f"X has {n_rows} rows, but {name} has {len(array)}.")
+    if array.shape[0] != n_rows:
+        raise ValueError(f"X has {n_rows} rows, but {name} has {array.shape[0]}.")
     return array
 
 
@@ -125,6 +130,15 @@ def read_weight(sample_weight: Any, n_rows: int, dtype: np.dtype) -> AnyArray | 
     if not is_traced(weight) and weight.max() < np.finfo(dtype).tiny:
         raise ValueError(f"sample_weight is zero in every row (as {dtype}), which leaves no data.")
     return weight
+
+
+def _table_support(model: Model, y: AnyArray) -> Domain:
+    if model.table_support is None:
+        raise ValueError(
+            f"y must have shape ({len(y)},), but its shape is {y.shape}. A column for each class "
+            "is for the Softmax loss, as probabilities, or for OneVsRest, as many labels a row."
+        )
+    return model.table_support
 
 
 def _read_response(
@@ -151,7 +165,9 @@ def within(
 def audit(model: Model, data: Dataset, finite: AnyArray | None, allow_one_class: bool) -> Any:
     """The rules above, as one flag. It is traceable, and stays in NumPy if its arguments are."""
     is_valid = finite_rows(data.X.values) if finite is None else finite
-    response = model.support.contains(data.y) if data.n_classes is None else data.y >= 0
+    holds_positions = data.n_classes is not None and data.y.ndim == 1
+    support: Any = model.support if data.n_classes is None else model.table_support
+    response = data.y >= 0 if holds_positions else support.contains(data.y)
     for holds in (response, None if data.offset is None else FINITE.contains(data.offset)):
         is_valid = (
             is_valid if holds is None else is_valid & holds.reshape(len(is_valid), -1).all(axis=1)
@@ -161,7 +177,7 @@ def audit(model: Model, data: Dataset, finite: AnyArray | None, allow_one_class:
     valid = ((is_valid | ~live) & NON_NEGATIVE.contains(weight)).all() & live.any()
     if is_traced(model):
         valid &= in_domain(model)
-    if data.n_classes is None or allow_one_class:
+    if not holds_positions or allow_one_class:
         return valid
     return valid & (
         data.y.min(where=live, initial=data.n_classes) < data.y.max(where=live, initial=0)

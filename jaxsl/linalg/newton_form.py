@@ -34,7 +34,7 @@ class NewtonBasis(Pytree):
     def columns(self, x: Array) -> Doubled:
         """(rows, degree + 1), from the constant up."""
         work = "The polynomial would have {} powers"
-        shape = (len(x), len(self.nodes) + 1)
+        shape = (x.shape[0], len(self.nodes) + 1)
         check_row_memory(work, shape, x, "lower the degree", copies=4, varies_with=self)
 
         def raise_degree(column: Doubled, factor: NewtonBasis) -> tuple[Doubled, Doubled]:

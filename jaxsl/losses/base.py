@@ -110,9 +110,14 @@ class Binary(Loss):
 
 
 class Multiclass(Loss):
-    """A loss on K scores, where y is the index of the true class."""
+    """A loss on K scores, where y is the index of the true class.
+
+    Define `probabilities(score)` to allow `predict_proba`.
+    """
 
     task: ClassVar[Task] = Task.MULTICLASS
+    # Whether y may also be a row of K probabilities.
+    takes_probabilities: ClassVar[bool] = False
 
     def margins(self, score: Array, y: Array) -> Array | None:
         rivals = (y + jnp.arange(1, len(score), dtype=y.dtype)) % len(score)

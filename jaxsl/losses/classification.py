@@ -1,14 +1,14 @@
 """Negative log-likelihoods of class labels."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.pytree import POSITIVE, number
+from jaxsl.core.pytree import POSITIVE, UNIT_INTERVAL, number
 from jaxsl.losses.base import Binary, Multiclass
 from jaxsl.losses.special import log_normal_cdf, log_softmax, normal_cdf, sigmoid, softplus
 
@@ -51,25 +51,62 @@ class Probit(Binary):
 
 
 class Softmax(Multiclass):
-    """`-log(softmax(score / temperature)[y])`."""
+    """The cross-entropy `-sum(p * log(softmax(score / temperature)))`.
+
+    `p` is one at the true class, or else y itself, where that is a row of K probabilities.
+
+    Args:
+        temperature: what the scores are divided by.
+        smoothing: puts `(1 - smoothing) * p + smoothing / K` in place of p. None is none.
+
+    Returns:
+        A loss, for `Linear` or `Differentiable`.
+
+    >>> score = jnp.log(jnp.array([0.5, 0.25, 0.25]))
+    >>> print(f"{Softmax()(score, 0):.4f} {Softmax(smoothing=0.3)(score, 0):.4f}")
+    0.6931 0.8318
+    """
 
     _: KW_ONLY
     temperature: ArrayLike = number(POSITIVE, default=1.0)
+    smoothing: ArrayLike | None = number(UNIT_INTERVAL, default=None)
 
     is_likelihood: ClassVar[bool] = True
+    takes_probabilities: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
+        logits = score / self.temperature
+        if self._is_soft(y):
+            return -jnp.sum(self._shares(score, y) * log_softmax(logits))
         # On the odds against the true class, so that a confident row keeps its small gradient.
         is_true = jnp.arange(len(score), dtype=jnp.int32) == y
-        logits = score / self.temperature
         rivals = jax.nn.logsumexp(jnp.where(is_true, -jnp.inf, logits))
         return softplus(rivals - jnp.where(is_true, logits, 0).sum())
+
+    def margins(self, score: Array, y: Array) -> Array | None:
+        if not self._is_soft(y):
+            return super().margins(score, y)
+        # The classes that share a row may rise only together, which the last margin sees to.
+        shares = self._shares(score, y)
+        top = shares.argmax().astype(jnp.int32)
+        leads: Any = super().margins(score, top)
+        within = jnp.where(shares > 0, score - score[top], 0).sum()
+        return jnp.append(leads, jnp.where(jnp.sum(shares > 0) > 1, within, leads[0]))
 
     def probabilities(self, score: Array) -> Array:
         return jax.nn.softmax(score / self.temperature)
 
     def log_probabilities(self, score: Array) -> Array:
         return log_softmax(score / self.temperature)
+
+    def _is_soft(self, y: Array) -> bool:
+        return self.smoothing is not None or jnp.ndim(y) > 0
+
+    def _shares(self, score: Array, y: Array) -> Array:
+        shares = y if jnp.ndim(y) else jax.nn.one_hot(y, len(score), dtype=score.dtype)
+        if self.smoothing is None:
+            return shares
+        return shares + self.smoothing * (1 / len(score) - shares)
 
 
 def _log_odds(y: Array, weights: Array) -> Array:

@@ -1,5 +1,8 @@
 """Measures of probabilities and scores: (n, K), or (n,) for the later of two classes."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,12 +11,18 @@ from jaxsl.inputs.scoring import Scored
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.metrics.base import built_in
 from jaxsl.runtime.batching import select
+from jaxsl.runtime.precision import safe_divide
 
 
 @built_in("probabilities", greater_is_better=False)
 def log_loss(scored: Scored) -> Array:
-    """The mean of `-log(probability of the true class)`. Nothing is clipped, so it can be inf."""
+    """The mean of `-log(probability of the true class)`. Nothing is clipped, so it can be inf.
+
+    Where y holds probabilities, it is the cross-entropy.
+    """
     chances = scored.prediction
+    if scored.y.ndim == 2:
+        return scored.average(_cross_entropy(scored))
     if scored.linked is not None:
         return scored.average(-_of_true_class(scored, scored.linked))
     if chances.ndim == 2:
@@ -27,8 +36,9 @@ def log_loss(scored: Scored) -> Array:
 @built_in("probabilities", greater_is_better=False)
 def brier_score(scored: Scored) -> Array:
     """The mean squared error of the probabilities: of one class out of two, or summed over more."""
-    chances = _by_class(scored)
-    squares = (chances - jax.nn.one_hot(scored.y, scored.n_classes, dtype=chances.dtype)) ** 2
+    squares = (_by_class(scored) - scored.by_class(scored.y)) ** 2
+    if scored.has_many_labels:
+        return scored.average(squares.mean(axis=1))
     return scored.average(squares[:, 1] if scored.n_classes == 2 else squares.sum(axis=1))
 
 
@@ -38,17 +48,40 @@ def roc_auc(scored: Scored) -> Array:
 
     For K classes it is the mean of each against the rest. It is NaN if a class has no rows.
     """
-    scores = Doubled.of(scored.prediction)
-    scores = scores if scored.remainder is None else scores.replace(low=scored.remainder)
-    if scored.n_classes == 2:
-        scores = scores if scores.high.ndim == 1 else _difference(scores[:, 1], scores[:, 0])
-        return _area(scores, scored.y == 1, scored.weight)
-    members = scored.y[None] == jnp.arange(scored.n_classes, dtype=jnp.int32)[:, None]
-    return jax.vmap(_area, (1, 0, None))(scores, members, scored.weight).mean()
+    return _over_classes(_roc_area, scored)
+
+
+@built_in("scores", greater_is_better=True)
+def average_precision(scored: Scored) -> Array:
+    """`sum((recall[t] - recall[t - 1]) * precision[t])` over the distinct scores t, from the top.
+
+    Args:
+        y: the true labels, or (n, K) of 0 and 1.
+        prediction: scores or probabilities: (n, K), or (n,) for the later of two classes.
+
+    Returns:
+        The area under the precision-recall curve. For K classes it is the mean of each against the
+        rest, and NaN if one has no rows.
+
+    >>> round(float(average_precision([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])), 4)
+    0.8333
+    """
+    return _over_classes(_precision_area, scored)
 
 
 def _of_true_class(scored: Scored, table: Array) -> Array:
     return jnp.take_along_axis(table, scored.y[:, None], axis=1)[:, 0]
+
+
+def _cross_entropy(scored: Scored) -> Array:
+    """Of each row of a table. With many labels a row, it is the mean of theirs."""
+    y = scored.y
+    logs = scored.linked
+    logs = jnp.log(jnp.where(y > 0, scored.prediction, 1)) if logs is None else logs
+    terms = y * jnp.where(y > 0, logs, 0)
+    if not scored.has_many_labels:
+        return -terms.sum(axis=1)
+    return -(terms + jnp.log(-jnp.expm1(jnp.where(y > 0, -jnp.inf, logs)))).mean(axis=1)
 
 
 def _by_class(scored: Scored) -> Array:
@@ -62,13 +95,49 @@ def _difference(later: Doubled, earlier: Doubled) -> Doubled:
     return select(jnp.isfinite(plain), later - earlier, Doubled.of(plain))
 
 
-def _area(scores: Doubled, is_positive: Array, weight: Array) -> Array:
-    signed = jnp.where(is_positive, weight, -weight) / weight.max()
-    high, low, signed = lax.sort((scores.high, scores.low, signed), num_keys=2)
-    positives = jnp.maximum(signed, 0)
-    below = jnp.pad(jnp.cumsum(jnp.maximum(-signed, 0)), (1, 0))
-    # A row beats the negatives before its run of ties, and half of those within it.
-    is_boundary = jnp.pad((high[1:] != high[:-1]) | (low[1:] != low[:-1]), 1, constant_values=True)
-    before = lax.cummax(jnp.where(is_boundary, below, 0))[:-1]
-    through = lax.cummin(jnp.where(is_boundary, below, below[-1]), reverse=True)[1:]
-    return jnp.sum(positives * (before + through) / 2) / (positives.sum() * below[-1])
+class _Ranking(NamedTuple):
+    """The rows' weights as positives and negatives, from the highest score down."""
+
+    positives: Array
+    negatives: Array
+    is_boundary: Array
+
+    @classmethod
+    def of(cls, scores: Doubled, share: Array, weight: Array) -> "_Ranking":
+        weight = weight / weight.max()
+        parts = -scores.high, -scores.low, weight * share, weight * (1 - share)
+        high, low, positives, negatives = lax.sort(parts, num_keys=2)
+        differs = (high[1:] != high[:-1]) | (low[1:] != low[:-1])
+        return cls(positives, negatives, jnp.pad(differs, 1, constant_values=True))
+
+    def totals(self, weights: Array) -> tuple[Array, Array]:
+        """For each row, the sum before its run of ties, and to the end of that run."""
+        sums = jnp.pad(jnp.cumsum(weights), (1, 0))
+        before = lax.cummax(jnp.where(self.is_boundary, sums, 0))[:-1]
+        return before, lax.cummin(jnp.where(self.is_boundary, sums, sums[-1]), reverse=True)[1:]
+
+
+def _over_classes(area: Callable[[_Ranking], Array], scored: Scored) -> Array:
+    def of_class(scores: Doubled, share: Array) -> Array:
+        return area(_Ranking.of(scores, share, scored.weight))
+
+    scores = Doubled.of(scored.prediction)
+    scores = scores if scored.remainder is None else scores.replace(low=scored.remainder)
+    shares = scored.by_class(scored.y)
+    if scored.n_classes == 2 and not scored.has_many_labels:
+        scores = scores if scores.high.ndim == 1 else _difference(scores[:, 1], scores[:, 0])
+        return of_class(scores, shares[:, 1])
+    return jax.vmap(of_class, 1)(scores, shares).mean()
+
+
+def _roc_area(ranking: _Ranking) -> Array:
+    # A negative row loses to the positives before its run of ties, and to half of those within it.
+    before, through = ranking.totals(ranking.positives)
+    negatives = ranking.negatives
+    return jnp.sum(negatives * (before + through) / 2) / (negatives.sum() * through[-1])
+
+
+def _precision_area(ranking: _Ranking) -> Array:
+    hits = ranking.totals(ranking.positives)[1]
+    misses = ranking.totals(ranking.negatives)[1]
+    return jnp.sum(ranking.positives * safe_divide(hits, hits + misses)) / ranking.positives.sum()

@@ -1,23 +1,29 @@
 """Any differentiable function of any pytree, under any loss."""
 
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Solution, Task
+from jaxsl.core.modules import trained, unwrapped, with_trained, wrapped
 from jaxsl.core.pytree import NON_NEGATIVE, number, static
 from jaxsl.losses.base import Loss, unusable_rows
 from jaxsl.losses.unknowns import require_known
+from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.loss_based import LossBased, missing_class_hint
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.dispatch import guard_kinks, minimize_tree, require_served
+from jaxsl.solvers.optax import runs_epochs
 
 
 class Differentiable(LossBased):
@@ -25,10 +31,20 @@ class Differentiable(LossBased):
 
     Args:
         apply: `apply(params, X)` gives scores, (n,) or (n, K). X may have any number of axes.
-        init: the first parameters, as any pytree, or `init(key, X)`, which makes them.
+        init: the first parameters, as any pytree, or `init(key, X)`, which makes them. Of an
+            equinox or flax module the float arrays are trained, and the rest is held fixed.
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
-        l2: a penalty on every leaf.
+        l2: a penalty on everything that is trained.
         solver: one of `jaxsl.solvers`; None is `Auto()`. It finds a local minimum.
+        integers: whether `apply` and `init` get X as int32, as an embedding needs, and not floats.
+
+    Returns:
+        A model, for `fit`. Its parameters have the structure of `init`.
+
+    >>> import jaxsl as sl
+    >>> table = Differentiable(lambda p, X: p[X], jnp.zeros(2), sl.losses.Squared(), integers=True)
+    >>> sl.fit(table, [0, 0, 1], [1.0, 3.0, 5.0]).params.round(3).tolist()
+    [2.0, 5.0]
     """
 
     function: Callable[[Any, Array], Array] = static()
@@ -36,6 +52,7 @@ class Differentiable(LossBased):
     loss: Loss
     l2: ArrayLike = number(NON_NEGATIVE)
     solver: Solver | None
+    integers: bool = static(default=False)
     relative_work: ClassVar[int] = 20
 
     def __init__(
@@ -46,8 +63,10 @@ class Differentiable(LossBased):
         *,
         l2: ArrayLike = 0.0,
         solver: Solver | None = None,
+        integers: bool = False,
     ) -> None:
         vars(self).update(function=apply, init=init, loss=loss, l2=l2, solver=solver)
+        vars(self).update(integers=integers)
         self.__post_init__()
 
     def __post_init__(self) -> None:
@@ -58,6 +77,7 @@ class Differentiable(LossBased):
         # A callable with leaves of its own is a module, and so the parameters themselves.
         if callable(self.init) and jax.tree_util.all_leaves([self.init]):
             vars(self)["init"] = Partial(self.init)
+        vars(self)["init"] = wrapped(self.init)
 
     def replace(self, **fields: Any) -> "Differentiable":
         renamed = {"function" if name == "apply" else name: v for name, v in fields.items()}
@@ -68,6 +88,18 @@ class Differentiable(LossBased):
             raise ValueError("X must have one entry for each row, but it is a single number.")
         return X
 
+    def check_rows(self, X: Any, required: np.ndarray) -> None:
+        if not self.integers:
+            return
+        given = np.asarray(X)
+        values = given.reshape(len(given), math.prod(given.shape[1:])).astype(float)
+        limit = _integer_limit(jnp.result_type(float))
+        if (bad := ~_is_integer(values, limit) & required[:, None]).any():
+            raise ValueError(
+                f"With integers=True, X must hold whole numbers of size under {limit:,}, but row "
+                f"{bad.any(axis=1).argmax()} holds {values.flat[bad.argmax()]}."
+            )
+
     @property
     def pads_queries(self) -> bool:
         return False  # `apply` sees all the rows at once, and may count them.
@@ -77,23 +109,33 @@ class Differentiable(LossBased):
         if isinstance(params, Partial):
             if key is None:
                 raise ValueError("init is a function of a key, so pass key=jax.random.key(0).")
-            params = params(key, data.mask_deleted_rows().dense())
-        return jax.tree.map(lambda leaf: jnp.asarray(leaf, data.X.dtype), params)
+            params = params(key, self._inputs(data.mask_deleted_rows()))
+        return _cast(params, data.X.dtype)
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
-        start = self.init_params(data, key) if init is None else init
-        start = jax.tree.map(lambda leaf: jnp.asarray(leaf, data.X.dtype), start)
+        start = self.init_params(data, key) if init is None else _cast(init, data.X.dtype)
         require_served(self.loss, self.solver or Auto(), is_linear=False)
-        found = minimize_tree(lambda p: self.objective(p, data), start, self.solver, data.valid)
-        return Solution(*guard_kinks(self.loss, found))
+        if runs_epochs(self.solver):
+            self._scores(start, data.X, data)  # For its message about shapes.
+            return fit_in_epochs(self, start, data, key)
+
+        def objective(numbers: Any) -> Array:
+            return self.objective(with_trained(start, numbers), data)
+
+        found = minimize_tree(objective, trained(start), self.solver, data.valid)
+        numbers, info = guard_kinks(self.loss, found)
+        return Solution(with_trained(start, numbers), info)
 
     def apply(self, params: Any, X: Columns) -> Array:
-        scores = jnp.asarray(self.function(params, X.dense()), X.dtype)
-        if scores.ndim not in (1, 2) or len(scores) != X.shape[0]:
+        scores = jnp.asarray(self.function(unwrapped(params), self._inputs(X)), X.dtype)
+        if scores.ndim not in (1, 2) or scores.shape[0] != X.shape[0]:
             raise ValueError(
                 f"apply must return ({X.shape[0]},) or ({X.shape[0]}, K) scores, one row for each "
                 f"row of X, not shape {scores.shape}."
             )
+        if self.integers:
+            is_whole = _is_integer(X.dense(), _integer_limit(X.dtype))
+            scores = jax.vmap(nan_unless)(is_whole.all(axis=tuple(range(1, is_whole.ndim))), scores)
         return scores[:, 0] if self.task is Task.BINARY and scores.shape[1:] == (1,) else scores
 
     def objective(self, params: Any, data: Dataset) -> Array:
@@ -103,8 +145,14 @@ class Differentiable(LossBased):
             scores = add_offset(self._scores(lax.stop_gradient(params), X, data), data.offset)
             unusable = unusable_rows(self.loss, scores, self.target(data), data.normalised_weights)
             X = X.replace(values=replace_rows(unusable, X.values, data.normalised_weights))
-        squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(params))
-        return self.mean_loss(self._scores(params, X, data), data) + self.l2 * squares / 2
+        return self.mean_loss(self._scores(params, X, data), data) + self.penalty(params, data)
+
+    def penalty(self, params: Any, data: Dataset) -> Array:
+        squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained(params)))
+        return jnp.asarray(self.l2 * squares / 2)
+
+    def _inputs(self, X: Columns) -> Array:
+        return X.dense().astype(jnp.int32) if self.integers else X.dense()
 
     def _scores(self, params: Any, X: Columns, data: Dataset) -> Array:
         scores = self.apply(params, X)
@@ -115,3 +163,16 @@ class Differentiable(LossBased):
                 f"{scores.shape}.{missing_class_hint(scores.shape[1:], data)}"
             )
         return scores
+
+
+def _cast(params: Any, dtype: jnp.dtype) -> Any:
+    return with_trained(params, jax.tree.map(lambda n: jnp.asarray(n, dtype), trained(params)))
+
+
+def _integer_limit(dtype: jnp.dtype) -> int:
+    """X passes through the fit's floats on its way to int32."""
+    return min(2 ** (jnp.finfo(dtype).nmant + 1), 2**31)
+
+
+def _is_integer(values: Any, limit: int) -> Any:
+    return (abs(values) < limit) & (values == values.round())

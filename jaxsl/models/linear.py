@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
+from jaxsl.core.modules import Fixed, unwrapped, with_trained
 from jaxsl.core.padding import Padding, padded_size, padded_width
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Info, Status, first_status, translated
@@ -25,8 +26,10 @@ from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.base import FunctionLoss, Loss, mean_loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
 from jaxsl.losses.inflated import ZeroInflated
+from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.losses.regression import Squared
-from jaxsl.losses.unknowns import coordinates_of, fitted_loss, unknowns, values_at
+from jaxsl.losses.unknowns import coordinates_of, fitted_loss, require_known, unknowns, values_at
+from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.chunks import in_chunks
@@ -40,13 +43,15 @@ from jaxsl.solvers.dispatch import (
     solve_linear,
 )
 from jaxsl.solvers.glm.certificates import fades
+from jaxsl.solvers.glm.interior_point import InteriorPoint
+from jaxsl.solvers.glm.kinks import solve_through_kinks
 from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm
 from jaxsl.solvers.glm.least_squares import WIDE_COLUMNS
 from jaxsl.solvers.glm.problem import Centring, LinearProblem
 from jaxsl.solvers.glm.rows import RowLoss
 from jaxsl.solvers.gradient_descent import GradientDescent
 from jaxsl.solvers.implicit import solve_differentiably
-from jaxsl.solvers.optax import Optax
+from jaxsl.solvers.optax import Optax, runs_epochs
 from jaxsl.solvers.profile import JointProblem, Likelihood, profile_newton
 
 _DESIGNS: dict[type, Any] = {
@@ -124,6 +129,8 @@ class Linear(LossBased):
         return self.fit_intercept and self.loss.depends_on_residual and not shows_steps
 
     def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        if runs_epochs(self.solver):
+            return None  # Spare rows would change the minibatches.
         if n_columns > WIDE_COLUMNS and n_columns > n_rows:
             return None  # Wide data is solved in the space of its rows, which would grow.
         # Other solvers are asked for by their steps, which optax may draw at random.
@@ -161,6 +168,8 @@ class Linear(LossBased):
         return JointParams(*zeros, values_at(self.loss, self._first_guess(data)))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        if runs_epochs(self.solver):
+            return self._in_epochs(data, init, key)
         problem = self.problem(data)
         start = self.start(problem, data, init)
         if not unknowns(self.loss):
@@ -172,6 +181,16 @@ class Linear(LossBased):
         return Solution(
             JointParams(params.coef, params.intercept, values_at(self.loss, u)), info, anchor
         )
+
+    def _in_epochs(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        require_known(self.loss, "A fit by epochs")
+        require_served(self.loss, self.solver or Auto(), has_l1=self.l1 is not None)
+        start = self.init_params(data, key) if init is None else self.checked(init, data)
+        if not self.fit_intercept:
+            start = start.replace(intercept=Fixed(jnp.zeros_like(start.intercept)))
+        params, info, _ = fit_in_epochs(self, start, data, key)
+        history = translated(info.history, lambda own: unwrapped(with_trained(start, own)))
+        return Solution(unwrapped(params), info.replace(history=history))
 
     def start(self, problem: LinearProblem, data: Dataset, init: Any) -> Array | None:
         """The user's parameters in the problem's coordinates."""
@@ -198,6 +217,8 @@ class Linear(LossBased):
             design = (is_mapped if self.l1 is None else is_mapped.smooth).design
             return problem.chunk_size(shares_design=not any(jax.tree.leaves(design.values)))
 
+        if isinstance(self.loss, PiecewiseLinear) and isinstance(solver, Auto | InteriorPoint):
+            return solve_through_kinks(solve_linear, most, solver, problem, start)
         if self.l1 is None:
             guarded = guard_kinks(self.loss, problem)
             return solve_differentiably(in_chunks(solve_linear, most), solver, guarded, start)
@@ -262,7 +283,7 @@ class Linear(LossBased):
         return LassoProblem(problem, jnp.pad(l1, (first, 0)))
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
-        _require_params(params, X.shape[1])
+        require_params(params, X.shape[1])
         return X.values @ params.coef + (params.intercept + X.origin @ params.coef)[None]
 
     def apply_fitted(self, params: LinearParams, state: Anchor | None, X: Columns) -> Array:
@@ -273,15 +294,19 @@ class Linear(LossBased):
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self.checked(params, data)
         scores = self.apply(params, data.X.finite())
-        coef = params.coef.reshape(len(params.coef), params.intercept.size)
-        penalty = self._l2(data) @ (coef**2).sum(axis=1) / 2
-        if self.l1 is not None:
-            penalty += l1_norm(_for_each_feature("l1", self.l1, len(coef), coef.dtype), coef)
+        penalty = self.penalty(params, data)
         if not unknowns(self.loss):
             return self.mean_loss(scores, data) + penalty
         whole = Likelihood(fitted_loss(self.loss, params))
         scores = add_offset(scores, data.offset)
         return mean_loss(whole, scores, self.target(data), data.normalised_weights) + penalty
+
+    def penalty(self, params: LinearParams, data: Dataset) -> Array:
+        coef = params.coef.reshape(len(params.coef), params.intercept.size)
+        ridge = self._l2(data) @ (coef**2).sum(axis=1) / 2
+        if self.l1 is None:
+            return ridge
+        return ridge + l1_norm(_for_each_feature("l1", self.l1, len(coef), coef.dtype), coef)
 
     def problem(self, data: Dataset) -> LinearProblem:
         """The objective, less any L1 penalty, on centred columns, for solvers and inference."""
@@ -334,7 +359,7 @@ class Linear(LossBased):
 
     def checked(self, params: Any, data: Dataset) -> LinearParams:
         hint = missing_class_hint(jnp.shape(getattr(params, "intercept", 0)), data)
-        _require_params(params, data.X.shape[1], self.score_shape(data), hint)
+        require_params(params, data.X.shape[1], self.score_shape(data), hint)
         return params
 
 
@@ -380,7 +405,7 @@ def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp
     return jnp.full(n_features, penalty, dtype)
 
 
-def _require_params(
+def require_params(
     params: Any, n_features: int, shape: tuple[int, ...] | None = None, hint: str = ""
 ) -> None:
     if not isinstance(params, LinearParams):

@@ -18,7 +18,7 @@ from jaxsl.distances.base import safe_sqrt
 from jaxsl.linalg.local_polynomial import count_terms, polynomial_at
 from jaxsl.linalg.order import median, radii_on_line, ranked, trimmed_deviation
 from jaxsl.models.direct import Direct, solved
-from jaxsl.models.memory import Memory
+from jaxsl.models.memory import Memory, require_fixed_rows
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 from jaxsl.runtime.tiles import map_rows, tile_size
@@ -125,6 +125,7 @@ class LocalRegression(Direct):
 
     def apply(self, params: LocalParams, X: Columns) -> Array:
         self.require_params(params, LocalParams)
+        require_fixed_rows(X)
         return self._smooth(params, params.rows.relative(X))
 
     def smoother(self, params: LocalParams, queries: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset, add_offset
 from jaxsl.core.model import Model, Task
-from jaxsl.core.pytree import Domain
+from jaxsl.core.pytree import PROBABILITIES, Domain
 from jaxsl.losses.base import Loss, as_loss, mean_loss
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.runtime.tracing import is_traced
@@ -38,6 +38,10 @@ class LossBased(Model):
     @property
     def support(self) -> Domain:
         return self.loss.support
+
+    @property
+    def table_support(self) -> Domain | None:
+        return PROBABILITIES if getattr(self.loss, "takes_probabilities", False) else None
 
     def mean(self, scores: Array) -> Array:
         return self.loss.mean(scores)

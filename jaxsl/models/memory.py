@@ -9,6 +9,7 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.tracing import is_open
 
 
 class Memory(Pytree):
@@ -22,6 +23,10 @@ class Memory(Pytree):
     def of(cls, data: Dataset) -> Self:
         y = jnp.where(jnp.isfinite(data.y), data.y, 0)
         return cls(data.mask_deleted_rows(), y, data.row_weights)
+
+    @property
+    def _n_kept(self) -> int:
+        return self.weight.shape[-1]
 
     def padded(self, padding: Padding) -> Self:
         X = self.X.replace(values=padding.of_rows(self.X.values))
@@ -37,7 +42,15 @@ class Memory(Pytree):
         return queries.values + (queries.origin - self.X.origin)[None]
 
 
+def require_fixed_rows(X: Columns) -> None:
+    if is_open(X.shape[0]):
+        raise TypeError(
+            "A search of the training rows is cut into tiles of queries, so it needs to know their "
+            "number. Export it for a fixed number of rows."
+        )
+
+
 def count_kept_rows(params: Any) -> int:
     """How many training rows any model's parameters hold."""
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: isinstance(node, Memory))
-    return next((node.weight.shape[-1] for node in nodes if isinstance(node, Memory)), 0)
+    nodes = jax.tree.leaves(params, is_leaf=lambda node: hasattr(type(node), "_n_kept"))
+    return next((node._n_kept for node in nodes if hasattr(type(node), "_n_kept")), 0)

@@ -18,7 +18,7 @@ from jaxsl.core.status import Info
 from jaxsl.distances.base import Distance, as_distance
 from jaxsl.distances.vector import Euclidean
 from jaxsl.models.direct import Direct, solved
-from jaxsl.models.memory import Memory
+from jaxsl.models.memory import Memory, require_fixed_rows
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.search.nearest import Catalogue, Neighbors
 
@@ -132,6 +132,7 @@ class KNN(Direct):
     def _search(
         self, params: KNNParams, X: Columns, k: int, labels: Array | None = None
     ) -> Neighbors:
+        require_fixed_rows(X)
         self.require_params(params, KNNParams)
         rows = params.rows
         self._require_rows(k, len(rows.y))

@@ -1,11 +1,15 @@
 """One two-class model for each class."""
 
+from dataclasses import field
+from typing import Self
+
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Dataset, add_offset
 from jaxsl.core.model import require_model
+from jaxsl.core.pytree import INDICATORS, Domain
 from jaxsl.losses.special import log_softmax
 from jaxsl.models import codes
 from jaxsl.models.members import map_members, positive_log_probability
@@ -18,6 +22,9 @@ class OneVsRest(Reduction):
     `base` is one model, or a list with one for each of the sorted classes. A regression is fitted
     to -1 and +1. The probabilities are the members', divided by their sum.
 
+    y may also be (n, K) of 0 and 1, with many labels a row. Member k then decides label k alone:
+    `predict` gives (n, K) of 0 and 1, and the probabilities are the members' own.
+
     >>> import jaxsl as sl
     >>> X, y = [[0, 0], [4, 0], [0, 4]], ["a", "b", "c"]
     >>> result = sl.fit(sl.OneVsRest(sl.LinearRegression()), X, y)
@@ -26,11 +33,24 @@ class OneVsRest(Reduction):
     [1, 0, 2]
     """
 
+    _many_labels: bool = field(default=False, init=False, metadata={"static": True})
+
     def __post_init__(self) -> None:
         if isinstance(self.base, list | tuple):
             vars(self)["base"] = tuple(self.base)
         for base in self.bases:
             require_model(base, "base")
+
+    @property
+    def table_support(self) -> Domain:
+        return INDICATORS
+
+    @property
+    def has_many_labels(self) -> bool:
+        return self._many_labels
+
+    def for_y(self, y: Array) -> Self:
+        return self if self._many_labels == (y.ndim > 1) else self.replace(_many_labels=y.ndim > 1)
 
     @staticmethod
     def claims(scores: Array) -> Array:
@@ -57,10 +77,12 @@ class OneVsRest(Reduction):
         return jnp.exp(self.log_probabilities(scores))
 
     def log_probabilities(self, scores: Array) -> Array:
-        is_absent = scores == -jnp.inf
-        finite = jnp.where(is_absent, 0, scores).T
+        is_certain = jnp.isinf(scores) if self._many_labels else scores == -jnp.inf
+        finite = jnp.where(is_certain, 0, scores).T
         claims = self._gathered(map_members(positive_log_probability, self.base, finite)).T
-        claims = jnp.where(is_absent, -jnp.inf, claims)
+        claims = jnp.where(is_certain, jnp.minimum(scores, 0), claims)
+        if self._many_labels:
+            return claims
         # No member may claim a row at all, as when each one's neighbours all vote against.
         is_unclaimed = (claims == -jnp.inf).all(axis=1, keepdims=True)
         return log_softmax(jnp.where(is_unclaimed, scores, claims))

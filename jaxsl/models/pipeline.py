@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
-from jaxsl.core.model import Model, Solution, Task, require_model
+from jaxsl.core.model import Model, Solution, require_model
 from jaxsl.core.padding import Padding
-from jaxsl.core.pytree import Domain, Pytree
-from jaxsl.core.status import Info, Status, first_status
+from jaxsl.core.status import Status, first_status
 from jaxsl.features.base import Transform
 from jaxsl.features.formula import Formula
 from jaxsl.linalg.coded import CodedColumns, Factor, is_worth_coding
 from jaxsl.models.absorbed import fit_absorbed, require_absorbing
+from jaxsl.models.on_features import OnFeatures, OuterParams
 from jaxsl.runtime.precision import nan_unless
 
 
-class PipelineParams(Pytree):
+class PipelineParams(OuterParams):
     """What each transform learned, and the parameters of the model on the last one's columns.
 
     Attributes:
@@ -33,22 +33,8 @@ class PipelineParams(Pytree):
     effects: dict[str, Array] | None = None
     n_set_aside: Array | None = None
 
-    @property
-    def coef(self) -> Array:
-        return self.model.coef
 
-    @property
-    def intercept(self) -> Array:
-        return self.model.intercept
-
-    def __getattr__(self, name: str) -> Any:
-        """Whatever else the model's own parameters have, such as `alpha` or `cutpoints`."""
-        if name.startswith("_") or "model" not in vars(self):
-            raise AttributeError(name)
-        return getattr(self.model, name)
-
-
-class Pipeline(Model):
+class Pipeline(OnFeatures):
     """Fit `model` to the columns that `transforms`, from `jaxsl.features`, make of X in turn."""
 
     transforms: Sequence[Transform]
@@ -82,25 +68,6 @@ class Pipeline(Model):
     def absorbs(self) -> bool:
         return self.formula is not None and self.formula.absorbs
 
-    @property
-    def task(self) -> Task:
-        return self.model.task
-
-    @property
-    def support(self) -> Domain:
-        return self.model.support
-
-    @property
-    def shifts_with_y(self) -> bool:
-        return self.model.shifts_with_y
-
-    @property
-    def orders_classes(self) -> bool:
-        return self.model.orders_classes
-
-    def arrange_offset(self, offset: Any) -> Any:
-        return self.model.arrange_offset(offset)
-
     def check_rows(self, X: Any, required: np.ndarray) -> None:
         if self.formula:
             self.formula.check_rows(X, required)
@@ -114,7 +81,7 @@ class Pipeline(Model):
 
     @property
     def pads_queries(self) -> bool:
-        return self.model.pads_queries
+        return self.model.pads_queries and all(step.pads_queries for step in self.transforms)
 
     def padded_solution(
         self, params: PipelineParams, state: Any, padding: Padding
@@ -158,24 +125,6 @@ class Pipeline(Model):
     def objective(self, params: PipelineParams, data: Dataset) -> Array:
         features = self.features_and_effects(params, data)
         return nan_unless(features.valid, self.model.objective(params.model, features))
-
-    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
-        return self.model.explain_invalid(state, info, classes)
-
-    def explain_stop(self, status: Status) -> str | None:
-        return self.model.explain_stop(status)
-
-    def mean(self, scores: Array) -> Array:
-        return self.model.mean(scores)
-
-    def decide(self, scores: Array) -> Array:
-        return self.model.decide(scores)
-
-    def probabilities(self, scores: Array) -> Array:
-        return self.model.probabilities(scores)
-
-    def log_probabilities(self, scores: Array) -> Array:
-        return self.model.log_probabilities(scores)
 
     def absorbed(self, X: Columns) -> dict[str, Factor]:
         return self.formula.absorbed(X) if self.formula else {}

@@ -61,7 +61,7 @@ class PolynomialRegression(Model):
                 f"PolynomialRegression takes one input, but X has shape {X.shape}. For several, "
                 "use Pipeline([features.Polynomial(degree)], LinearRegression())."
             )
-        return X.reshape(len(X), 1)
+        return X.reshape(X.shape[0], 1)
 
     @property
     def shifts_with_y(self) -> bool:
@@ -110,7 +110,7 @@ class PolynomialRegression(Model):
         if jnp.shape(params.coef)[:1] != (self.degree,):
             raise ValueError(f"coef must have {self.degree} rows, not shape {params.coef.shape}.")
         x = jnp.expand_dims(X.dense()[:, 0], range(1, params.coef.ndim))
-        zeros = jnp.zeros((len(x), *params.coef.shape[1:]), x.dtype)
+        zeros = jnp.zeros((x.shape[0], *params.coef.shape[1:]), x.dtype)
         terms = lax.scan(
             lambda value, c: ((value + c[None]) * x, None), zeros, params.coef, reverse=True
         )
@@ -120,7 +120,7 @@ class PolynomialRegression(Model):
         if state is None:
             return self.apply(params, X)
         scores = (state.columns(X)[:, :, None] * state.coef[None]).sum(axis=1).high
-        return scores.reshape(len(scores), *params.intercept.shape)
+        return scores.reshape(scores.shape[0], *params.intercept.shape)
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         scores = add_offset(self.apply(params, data.mask_deleted_rows()), data.offset)

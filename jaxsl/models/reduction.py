@@ -23,6 +23,7 @@ _WORST_FIRST = (
     Status.SEPARATED,
     Status.STALLED,
     Status.MAX_ITER,
+    Status.UNCHECKED,
 )
 
 
@@ -32,7 +33,8 @@ class ReductionParams(Pytree):
     Attributes:
         members: the base's parameters with a first axis over the members, or for a list of bases,
             a tuple of each one's.
-        present: (K,) ones, and zeros for the classes that had no rows.
+        present: (K,) ones, and zeros for the classes that had no rows. With many labels a row, it
+            is -1 for one that every row had.
     """
 
     members: Any
@@ -157,7 +159,7 @@ class Reduction(Model):
             common = [info.replace(history=None, rank=None, members=None) for info in infos]
             solved = Solution(learned, stacked(common), states)
         params = self._params(solved.params, data)
-        one_sided = ~_two_sided(params.code, params.present)
+        one_sided = ~self._has_say(params.code, params.present)
         status = first_status((one_sided, Status.SEPARATED), otherwise=solved.info.status)
         return Solution(params, _overall(solved.info.replace(status=status)), solved.state)
 
@@ -171,10 +173,11 @@ class Reduction(Model):
         _require_params(params)
         self._check_memory(X, params.code, "pass the rows in batches")
         scores = self._gathered(map_members(score, self.base, None, params.members, state)).T
-        has_say = _two_sided(params.code, params.present)[None]
+        has_say = self._has_say(params.code, params.present)[None]
         code = jnp.asarray(params.code, scores.dtype)
         decoded = self.decode(jnp.where(has_say, scores, 0), code)
-        return jnp.where(params.present[None] == 0, -jnp.inf, decoded)
+        certain = jnp.where(params.present == 0, -jnp.inf, jnp.inf).astype(decoded.dtype)
+        return jnp.where(params.present[None] <= 0, certain[None], decoded)
 
     def objective(self, params: ReductionParams, data: Dataset) -> Array:
         """The sum of the members' objectives."""
@@ -187,7 +190,7 @@ class Reduction(Model):
         code = self.code_for(data.n_classes or 0)
         self._check_memory(data.X, code, "use fewer rows or classes, or LDA")
         # A member with one side empty has nothing to learn, and some bases would fail on it.
-        usable = _two_sided(code, _present(data))
+        usable = self._has_say(code, _present(data))
         sides = jnp.where(usable[:, None], code.T, jnp.asarray(code.T)[usable.argmax()][None])
         keys = None if key is None else jax.random.split(key, len(sides))
 
@@ -197,6 +200,13 @@ class Reduction(Model):
             return function(base, rows, params, key)
 
         return map_members(on_member, self.base, (sides, self.member_offsets(data), keys), params)
+
+    def _has_say(self, code: np.ndarray, present: Array) -> Array:
+        """Which members have rows on both sides."""
+        counts = ~(lax.stop_gradient(present) <= 0)
+        if self.has_many_labels:
+            return counts
+        return (counts[:, None] & (code > 0)).any(axis=0) & (counts[:, None] & (code < 0)).any(0)
 
     def _check_memory(self, X: Columns, code: np.ndarray, remedy: str) -> None:
         work = f"{type(self).__name__} would hold {{}} numbers, one for each row and member"
@@ -229,7 +239,7 @@ def agreement(scores: Array, code: Array) -> Array:
 
 
 def _member_data(base: Model, data: Dataset, sides: Array, sees_all: np.bool_) -> Dataset:
-    side = sides[data.y]
+    side = sides[data.y] if data.y.ndim == 1 else 2 * data.y[:, sides.argmax()] - 1
     dtype = data.X.dtype
     if not sees_all:
         weight = data.row_weights
@@ -246,12 +256,10 @@ def _member_data(base: Model, data: Dataset, sides: Array, sees_all: np.bool_) -
 
 def _present(data: Dataset) -> Array:
     live = jnp.ones(len(data.y), bool) if data.weight is None else data.weight > 0
+    if data.y.ndim > 1:
+        some, others = (jnp.any(live[:, None] & (data.y == side), axis=0) for side in (1, 0))
+        return jnp.where(others, some, -1).astype(data.X.dtype)
     return jnp.zeros(data.n_classes, bool).at[data.y].max(live).astype(data.X.dtype)
-
-
-def _two_sided(code: np.ndarray, present: Array) -> Array:
-    counts = lax.stop_gradient(present)[:, None] != 0
-    return (counts & (code > 0)).any(axis=0) & (counts & (code < 0)).any(axis=0)
 
 
 def _overall(members: Info) -> Info:

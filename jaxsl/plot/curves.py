@@ -16,7 +16,7 @@ from jaxsl.inputs.queries import require_fit
 from jaxsl.losses.base import Loss
 from jaxsl.losses.unknowns import fitted_loss
 from jaxsl.models.differentiable import Differentiable
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import behind_features
 from jaxsl.plot.canvas import GUIDE, axes_for, caption, dots, literal, with_legend
 from jaxsl.plot.inputs import (
     fit_names,
@@ -159,7 +159,7 @@ def _response_name(y: Any, classes: tuple[Any, ...] | None) -> Any:
 
 
 def _unit_deviances(result: Fit, scores: np.ndarray, y: np.ndarray) -> np.ndarray:
-    loss = getattr(innermost(result.model), "loss", None)
+    loss = getattr(behind_features(result.model), "loss", None)
     if loss is None or not loss.is_likelihood:
         raise TypeError('kind="deviance" needs a GLM, such as Linear(losses.Poisson()).')
     by_row = scores if loss.score_names else scores.ravel()

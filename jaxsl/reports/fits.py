@@ -39,6 +39,7 @@ class FitReport(NamedTuple):
     inputs: Names
     classes: tuple[Any, ...] | None
     extras: tuple[str, ...]
+    has_seen_X: bool = True
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -96,7 +97,7 @@ class FitReport(NamedTuple):
         return Table(headings, rows)
 
     def _data(self) -> str:
-        parts = [counted(len(self.inputs), "column")]
+        parts = [counted(len(self.inputs), "column") if self.has_seen_X else "given parameters"]
         if self.classes:
             parts.append(f"{len(self.classes)} classes ({listed(map(repr, self.classes))})")
         return ", ".join([*parts, *self.extras])

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsl.core.model import Model
 from jaxsl.core.schema import Schema, Source, Term
+from jaxsl.models.kernel_machine import KernelMachine, KernelParams
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.local import LocalRegression
@@ -20,7 +21,7 @@ from jaxsl.models.pipeline import Pipeline, PipelineParams, innermost
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.qda import QDA, QDAParams
 from jaxsl.models.reduction import Reduction, ReductionParams
-from jaxsl.reports.text import counted
+from jaxsl.reports.text import counted, describe
 
 Names = tuple[str, ...]
 
@@ -181,6 +182,17 @@ def _after_transforms(model: Pipeline, params: PipelineParams, layout: Layout) -
     if n_set_aside := int(np.asarray(params.n_set_aside).max()):
         note += f" Set aside, with no finite effect: {counted(n_set_aside, 'group')}."
     return terms._replace(note=note)
+
+
+@terms_of.register
+def _on_kernel(model: KernelMachine, params: KernelParams, layout: Layout) -> Terms:
+    count = params.rows.values.shape[-2]
+    inputs = tuple(f"k(row {j})" for j in range(count)) if params.whitener is None else None
+    terms = terms_of(model.model, params.model, layout._replace(inputs=inputs))
+    note = f"It keeps {counted(count, 'row')}"
+    if not layout.batch:
+        note += f", and its bandwidth is {describe(params.bandwidth)}"
+    return terms._replace(note=f"{note}.")
 
 
 @terms_of.register

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxsl.core.modules import is_module
 from jaxsl.core.pytree import Pytree, fields_of
 
 _MAX_ITEMS = 4
@@ -37,6 +38,8 @@ def describe(value: Any) -> str:
     """A model or a hyperparameter as one would write it, less whatever is at its default."""
     if isinstance(value, Pytree):
         return f"{type(value).__name__}({', '.join(_arguments(value))})"
+    if is_module(value):
+        return type(value).__name__
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         is_small = value.size <= _MAX_ITEMS
         return describe(np.asarray(value).tolist()) if is_small else f"<array {value.shape}>"

@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 
 from jaxsl.runtime.contexts import byte_limit
 from jaxsl.runtime.shards import count_shards
-from jaxsl.runtime.tracing import tracers_in
+from jaxsl.runtime.tracing import is_open, tracers_in
 
 # Finding a basis and factorising in it holds about this many square matrices at once.
 _FACTORISATION_COPIES = 12
@@ -63,7 +63,8 @@ def check_memory(
     varies_with: Any = (),
 ) -> None:
     """Refuse `copies` arrays of `shape`, for each entry of any `vmap` over `varies_with`."""
-    _Demand(work, shape, remedy, copies * _n_bytes(shape, dtype)).check((), varies_with)
+    if not is_open(*shape):
+        _Demand(work, shape, remedy, copies * _n_bytes(shape, dtype)).check((), varies_with)
 
 
 def check_matrix_memory(
@@ -81,6 +82,8 @@ def check_row_memory(
 
     One that is no larger than X passes whatever the limit, since the user could hold X.
     """
+    if is_open(*shape):
+        return
     given = jax.tree.leaves(X)
     dtype = next(array.dtype for array in given if jnp.issubdtype(array.dtype, jnp.floating))
     needed, held = (

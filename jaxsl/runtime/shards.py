@@ -26,7 +26,7 @@ def count_shards(rows: Any) -> int:
         return 1
     mesh = jax.typeof(array).sharding.mesh
     count = math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
-    return 1 if len(array) % count else count
+    return 1 if count == 1 or len(array) % count else count
 
 
 def in_shards(rows: T, count: int) -> T:

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.runtime.tracing import is_open
+
 T = TypeVar("T")
 Carry = TypeVar("Carry")
 
@@ -14,8 +16,11 @@ Carry = TypeVar("Carry")
 def tile_size(count: int, cost: int, cpu_budget: int) -> int:
     """How many of `count` items, each of `cost` numbers, make up one of several even tiles.
 
-    A CPU wants a tile that stays in cache. An accelerator wants few launches.
+    A CPU wants a tile that stays in cache. An accelerator wants few launches. An open
+    number of items cannot be cut.
     """
+    if is_open(count):
+        return count
     budget = cpu_budget if jax.default_backend() == "cpu" else max(cpu_budget, 2**25)
     n_tiles = -(-count // max(1, budget // max(1, cost)))
     return max(1, -(-count // max(1, n_tiles)))
@@ -91,8 +96,8 @@ def map_rows(function: Callable[[Any], T], rows: Any, size: int) -> T:
 
     Unlike `lax.map`, it compiles no second copy of `function` for the last, short tile.
     """
-    count = len(jax.tree.leaves(rows)[0])
-    if count <= size:
+    count = jax.tree.leaves(rows)[0].shape[0]
+    if is_open(count) or count <= size:
         return jax.vmap(function)(rows)
     if size == 1:
         return lax.map(jax.checkpoint(function), rows)

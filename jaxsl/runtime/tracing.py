@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import find_top_trace
 
 _DERIVATIVES = ("JVPTrace", "LinearizeTrace")
@@ -52,3 +53,8 @@ def tracers_in(tree: Any) -> list[Any]:
 
 def is_traced(tree: Any) -> bool:
     return bool(tracers_in(tree))
+
+
+def is_open(*sizes: Any) -> bool:
+    """Whether some size is left open, as `jax.export` can leave the number of rows."""
+    return not all(isinstance(size, int | np.integer) for size in sizes)

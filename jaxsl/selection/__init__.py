@@ -9,6 +9,7 @@ from jaxsl.selection.scoreboard import Search
 from jaxsl.selection.search import grid_search
 from jaxsl.selection.splits import Splits, bootstrap, forward, group_kfold, kfold, stratified_kfold
 from jaxsl.selection.validation import CrossValidation, cross_validate
+from jaxsl.selection.weights import balanced
 
 __all__ = [
     "BootstrapInterval",
@@ -17,6 +18,7 @@ __all__ = [
     "Search",
     "Splits",
     "Tuned",
+    "balanced",
     "bootstrap",
     "bootstrap_interval",
     "cross_validate",

@@ -14,14 +14,14 @@ from jaxsl.api.outcome import warn_unless_converged
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, is_usable
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.base import mean_loss
 from jaxsl.losses.unknowns import fitted_loss, unknowns
 from jaxsl.metrics.base import Metric
-from jaxsl.metrics.probabilities import roc_auc
+from jaxsl.metrics.probabilities import average_precision, roc_auc
 from jaxsl.models.loss_based import LossBased
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import behind_features
 from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
@@ -110,11 +110,14 @@ def _require_tunable(model: Model, paths: tuple[str, ...], metric: Metric | None
             )
     if metric is not None:
         require_metric(metric)
-        if metric.needs == "labels" or metric.formula is roc_auc.formula:
+        if metric.needs == "labels" or metric.formula in (
+            roc_auc.formula,
+            average_precision.formula,
+        ):
             raise TypeError(
                 f"{metric} is flat between its jumps; use a smooth one, or grid_search."
             )
-    elif not isinstance(innermost(model), LossBased):
+    elif not isinstance(behind_features(model), LossBased):
         raise TypeError(f"{type(model).__name__} has no loss to hold out; pass metric=.")
     elif any("loss" in path.split(".") for path in paths):
         raise ValueError("A loss cannot judge its own hyperparameters; pass metric=.")
@@ -138,7 +141,7 @@ def _tune(
     def held_out(model: Model, split: Splits) -> Array:
         result = shared.fit(model, split.train)
         scores = shared.scores(result)
-        inner = innermost(model)
+        inner = behind_features(model)
         if metric is not None:
             value = shared.measure(metric, model, scores, split.test)
         else:
@@ -147,7 +150,7 @@ def _tune(
             loss = inner.loss
             loss = Likelihood(fitted_loss(loss, result.params)) if unknowns(loss) else loss
             value = mean_loss(loss, scores, inner.target(shared.data), weights)
-        return nan_unless(result.info.converged, value)
+        return nan_unless(is_usable(result.info.status), value)
 
     def objective(steps: dict[str, Array]) -> Array:
         return sign * jax.vmap(held_out, (None, 0))(moved(steps), splits).mean()

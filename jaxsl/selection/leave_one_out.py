@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Pytree, static
-from jaxsl.core.status import any_wants_fallback
+from jaxsl.core.status import any_wants_fallback, is_usable
 from jaxsl.inference.information import information_of
 from jaxsl.inference.leverage import deletions, is_near_one
 from jaxsl.inference.view import View, view_of
@@ -109,7 +109,7 @@ def _by_refit(common: tuple[SharedData, Model], row: Array) -> tuple[tuple[Array
     shared, model = common
     result = shared.fit(model, jnp.ones(shared.n_rows, shared.data.X.dtype).at[row].set(0))
     scores = shared.replace(data=shared.data.take(row[None])).scores(result)[0]
-    outcome = nan_unless(result.info.converged, scores), result.info.status
+    outcome = nan_unless(is_usable(result.info.status), scores), result.info.status
     return outcome, needs_fallback(result)
 
 
@@ -119,7 +119,7 @@ def _by_newton_step(shared: SharedData, model: Model) -> tuple[tuple[Array, Arra
     scores = shared.scores(result) + view_of(result, shared.data).per_output(_score_changes)
     status = result.info.status
     is_wanted = any_wants_fallback(shared.data.valid, status, scores)
-    return (nan_unless(result.info.converged, scores), status), is_wanted
+    return (nan_unless(is_usable(result.info.status), scores), status), is_wanted
 
 
 def _score_changes(view: View) -> Array:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
+from jaxsl.core.modules import wrapped
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels, own_order
@@ -45,7 +46,7 @@ def fit_many(
             A batch of data frames is a list, and all are encoded as the first is.
     """
     arguments = {"model": model, "X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
-    arguments |= {"init": init.params if isinstance(init, Fit) else init, "key": key}
+    arguments |= {"init": wrapped(init.params if isinstance(init, Fit) else init), "key": key}
     axes = dict(zip(arguments, in_axes, strict=False)) if isinstance(in_axes, tuple) else in_axes
     if not isinstance(axes, Mapping) or not (
         axes := {n: a for n, a in axes.items() if a is not None}
@@ -65,7 +66,8 @@ def fit_many(
             f"The batched arguments must have one number of entries, not {sorted(sizes)}."
         )
     labels = None
-    if "y" in batch and stack.first.task is not Task.REGRESSION and not is_traced((y, classes)):
+    has_labels = "y" in batch and stack.first.task is not Task.REGRESSION and batch["y"].ndim < 3
+    if has_labels and not is_traced((y, classes)):
         # Traced labels must be numbers, so encode them all here. A missing one fails its entry.
         flat = batch["y"].ravel()
         ordered = stack.first.orders_classes
@@ -129,8 +131,11 @@ def _stack_models(model: Any, axis: int) -> Stack:
 def _follow(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Array]:
     def step(start: Any, index: Array) -> tuple[Any, tuple[Fit, Array]]:
         result = shared.fit(models.entry(index), init=start)
-        return select(result.info.converged, result.params, start), (result, needs_fallback(result))
+        return select(result.info.converged, result._wrapped_params, start), (
+            result,
+            needs_fallback(result),
+        )
 
-    first = models.first.init_params(shared.data, shared.key)
+    first = models.first.for_y(shared.data.y).init_params(shared.data, shared.key)
     results, is_wanted = lax.scan(step, first, steps)[1]
     return results, any_entry(is_wanted.any())

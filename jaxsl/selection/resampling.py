@@ -11,8 +11,9 @@ from jax import Array
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
+from jaxsl.core.modules import trained
 from jaxsl.core.pytree import require_count, static
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, is_usable
 from jaxsl.core.tabular import Tabular
 from jaxsl.inputs.labels import group_numbers
 from jaxsl.inputs.training import one_for_each_row
@@ -78,14 +79,14 @@ class BootstrapInterval(Tabular):
 
         status = np.asarray(self.info.status)
         title = f"Percentile intervals from {counted(status.shape[-1], 'resample')}"
-        failures = int(np.count_nonzero(status))
+        failures = int(np.count_nonzero(~is_usable(status)))
         below = [f"{counted(failures, 'fit')} failed, and had no part."] if failures else []
         rows = sampled(len(columns["term"]), _MAX_ROWS, row)
         return Table(["", *headings[1:]], rows, [title], below)
 
 
 def _params(result: Fit) -> Any:
-    return result.params
+    return trained(result.params)
 
 
 def bootstrap_interval(
@@ -128,7 +129,7 @@ def bootstrap_interval(
     common = (
         shared,
         model,
-        whole.params,
+        whole._wrapped_params,
         jax.tree_util.Partial(statistic),
         _clusters(groups, X, shared),
     )
@@ -192,7 +193,7 @@ def _resample(common: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
     result = shared.fit(model, counts, init=start)
     with with_fallbacks():
         values = jax.tree.map(lambda leaf: jnp.asarray(leaf, counts.dtype), statistic(result))
-    return (nan_unless(result.info.converged, values), result.info), needs_fallback(result)
+    return (nan_unless(is_usable(result.info.status), values), result.info), needs_fallback(result)
 
 
 @compiled

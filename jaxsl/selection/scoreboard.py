@@ -8,7 +8,7 @@ import numpy as np
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import static
-from jaxsl.core.status import Status
+from jaxsl.core.status import Status, is_usable
 from jaxsl.core.tabular import Tabular
 from jaxsl.reports.table import Table, sampled
 from jaxsl.reports.text import counted, describe
@@ -79,7 +79,7 @@ class Search(Tabular):
 
 
 def eligible(scores: np.ndarray, status: np.ndarray) -> np.ndarray:
-    return np.where((status == Status.CONVERGED) & np.isfinite(scores), scores, np.nan)
+    return np.where(is_usable(status) & np.isfinite(scores), scores, np.nan)
 
 
 def standard_error(scores: np.ndarray) -> np.ndarray:

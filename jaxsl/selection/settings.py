@@ -50,7 +50,11 @@ class Stack(NamedTuple):
                 "so they cannot share a program; use grid_search, or a loop."
             )
         columns = enumerate(zip(*map(jax.tree.leaves, trees), strict=True))
-        stacked = {i: (jnp if is_traced(leaves) else np).stack(leaves) for i, leaves in columns}
+        stacked = {
+            i: (jnp if is_traced(leaves) else np).stack(leaves)
+            for i, leaves in columns
+            if any(leaf is not leaves[0] for leaf in leaves)
+        }
         return cls(
             trees[0], {i: a for i, a in stacked.items() if is_traced(a) or (a != a[:1]).any()}
         )

@@ -23,6 +23,7 @@ from jaxsl.core.status import (
     Info,
     SeparationWarning,
     Status,
+    is_usable,
     wants_fallback,
 )
 from jaxsl.inputs import arrays
@@ -31,7 +32,7 @@ from jaxsl.inputs.training import Prepared, audit, prepare_inputs
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import behind_features
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
@@ -98,12 +99,14 @@ class SharedData(Pytree):
     ) -> Array:
         data = self.weighted(weight)
         weight = data.row_weights
+        model = model.for_y(data.y)
         prediction = _prediction(metric, model, scores, data.n_classes)
         if not metric.is_own:
             metric = with_loss_of(model, metric)
             linked = _linked(metric, model, scores)
             n_classes = data.n_classes or 0
             scored = Scored(data.y, prediction, weight, n_classes, data.y_remainder, linked=linked)
+            scored = scored.replace(has_many_labels=model.has_many_labels)
             if metric.loss is not None and not metric.loss.depends_on_residual:
                 y = self.uncentred(data.y)
                 scored = scored.replace(y=y, prediction=self.uncentred(prediction))
@@ -111,8 +114,9 @@ class SharedData(Pytree):
         y = self.uncentred(data.y)
         prediction = self.uncentred(prediction)
         if self.labels is not None and self.labels.numbers is not None:
-            y = self.labels.numbers[y]
-            prediction = self.labels.numbers[prediction] if metric.needs == "labels" else prediction
+            y = self.labels.numbers[y] if y.ndim == 1 else y
+            if metric.needs == "labels" and not model.has_many_labels:
+                prediction = self.labels.numbers[prediction]
         value = jnp.asarray(metric(y, prediction, sample_weight=weight), scores.dtype)
         undecided = jnp.isnan(scores).reshape(self.n_rows, -1).any(axis=1)
         return jnp.where(jnp.any(undecided & (weight > 0)), jnp.nan, value)
@@ -122,14 +126,14 @@ def with_loss_of(model: Model, metric: Metric) -> Metric:
     """A deviance that names no family takes this model's."""
     if metric.formula is not deviance.formula or metric.loss is not None:
         return metric
-    return metric.using(loss=getattr(innermost(model), "loss", None))
+    return metric.using(loss=getattr(behind_features(model), "loss", None))
 
 
 def needs_fallback(result: Fit) -> Array:
     """Of a single fit. The input was valid unless its status says otherwise."""
     status = result.info.status
     is_valid = status != Status.INVALID_INPUT.value
-    return wants_fallback(is_valid, status, (result.params, result._state))
+    return wants_fallback(is_valid, status, (result._wrapped_params, result._state))
 
 
 def warn_of_failures(info: Info) -> None:
@@ -138,7 +142,8 @@ def warn_of_failures(info: Info) -> None:
         try:
             check(info)
         except FitError as error:
-            separated = np.isin(info.status, (Status.CONVERGED, Status.SEPARATED)).all()
+            status = np.asarray(info.status)
+            separated = np.all(is_usable(status) | (status == Status.SEPARATED))
             warnings.warn(
                 str(error), SeparationWarning if separated else ConvergenceWarning, stacklevel=3
             )
@@ -159,7 +164,7 @@ def _prediction(metric: Metric, model: Model, scores: Array, n_classes: int | No
         raise TypeError(f"{metric} needs {needs}, and this {type(model).__name__} is {kind}.")
     if needs == "labels":
         return model.positions(scores)
-    if needs == "scores" and not metric.is_own and scores.ndim == 2:
+    if needs == "scores" and not (metric.is_own or model.has_many_labels) and scores.ndim == 2:
         # Of K scores only the differences may mean anything, and log odds allow for that.
         with contextlib.suppress(TypeError):
             return _log_odds(model.log_probabilities(scores))
@@ -172,7 +177,7 @@ def _linked(metric: Metric, model: Model, scores: Array) -> Array | None:
     """The prediction on a scale where it is not rounded to the end of its range."""
     if metric.needs == "probabilities":
         return model.log_probabilities(scores)
-    own = getattr(innermost(model), "loss", None)
+    own = getattr(behind_features(model), "loss", None)
     if own is None or metric.loss is None or own.depends_on_residual:
         return None
     links = [(type(loss).mean, getattr(loss, "link", None)) for loss in (own, metric.loss)]

@@ -13,13 +13,13 @@ from jaxsl.losses.base import Loss
 from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.loss_based import LossBased
 from jaxsl.models.neighbours import KNN
+from jaxsl.models.on_features import behind_features
 from jaxsl.models.one_vs_rest import OneVsRest
-from jaxsl.models.pipeline import innermost
 from jaxsl.models.reduction import Reduction
 
 
 def has_probabilities(model: Any) -> bool:
-    model = innermost(model)
+    model = behind_features(model)
     if isinstance(model, OneVsRest):
         return all(map(has_probabilities, model.bases))
     if isinstance(model, LossBased):
@@ -29,7 +29,7 @@ def has_probabilities(model: Any) -> bool:
 
 def weights_are_repeats(model: Any) -> bool:
     """They are in every model but k-NN, where a weight scales the vote."""
-    model = innermost(model)
+    model = behind_features(model)
     if isinstance(model, Reduction):
         return all(map(weights_are_repeats, model.bases))
     return not isinstance(model, KNN)
@@ -45,7 +45,7 @@ def refuses_negative_y(model: Any) -> bool:
 
 def takes_many_outputs(model: Any) -> bool:
     """Of any real numbers. The user's own function fixes its number of outputs."""
-    is_fixed = isinstance(innermost(model), Differentiable)
+    is_fixed = isinstance(behind_features(model), Differentiable)
     return isinstance(model, Model) and model.support is FINITE and not is_fixed
 
 

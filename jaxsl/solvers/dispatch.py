@@ -101,7 +101,11 @@ def guard_kinks(loss: Loss, inputs: T) -> T:
     """`inputs` to a fit, which refuse differentiation if the implicit rule would be wrong."""
     if loss.smooth:
         return inputs
-    return without_derivatives(inputs, f"its minimum lies on the kinks of {type(loss).__name__}")
+    reason = (
+        f"its minimum lies on the kinks of {type(loss).__name__}, which only a linear model's "
+        "default solver finds exactly"
+    )
+    return without_derivatives(inputs, reason)
 
 
 class _Shortfall(Loss):

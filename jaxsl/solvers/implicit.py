@@ -13,7 +13,11 @@ from jaxsl.runtime.precision import full_precision, nan_unless
 
 
 class Smooth(Protocol):
-    """A pytree whose leaves are everything that the objective depends on."""
+    """A pytree whose leaves are everything that the objective depends on.
+
+    One that has `conditions(x)` keeps those at zero in place of the gradient, and its
+    `solve_hessian` solves with their Jacobian.
+    """
 
     @property
     def objective(self) -> Callable[[Array], Array]: ...
@@ -36,6 +40,11 @@ def solve_differentiably(
     Where it did not converge no rule is right, and the derivatives are NaN.
     """
     x, info = solve(*lax.stop_gradient((solver, problem, init)))
+    return differentiable_at(problem, x, info)
+
+
+def differentiable_at(problem: Smooth, x: Array, info: Info) -> tuple[Array, Info]:
+    """A solver's answer, with the derivatives that keep it stationary."""
     x, value = _at_minimum(problem, x, info.objective, info.converged)
     return x, info.replace(objective=value)
 
@@ -59,6 +68,8 @@ def _at_minimum_jvp(primals: Any, tangents: Any) -> Any:
 
     def value_and_gradient(moving: dict[int, Array]) -> tuple[Array, Array]:
         moved = jax.tree.unflatten(structure, [moving.get(*item) for item in enumerate(leaves)])
+        if hasattr(moved, "conditions"):
+            return moved.objective(x), moved.conditions(x)
         return jax.value_and_grad(moved.objective)(x)
 
     moving = {index: leaves[index] for index in changes}

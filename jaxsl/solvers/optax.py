@@ -1,5 +1,6 @@
 """The optimisers of optax, as solvers."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.pytree import static
+from jaxsl.core.pytree import require_count, static
 from jaxsl.solvers.base import Layout
 from jaxsl.solvers.first_order import FirstOrder
 from jaxsl.solvers.function import Evaluate, Point
@@ -21,11 +22,29 @@ class Optax(FirstOrder):
 
     Floats and arrays among the arguments are traceable; the others are static. The optimiser sees
     the parameters as you do, such as `LinearParams(coef, intercept)`, so masks and labels apply.
+
+    Args:
+        factory: makes the optimiser from the other arguments.
+        epochs: how many passes to make over the rows, in place of any test of convergence. The fit
+            then ends UNCHECKED, with no warning, and a history has a row for each epoch.
+        batch_size: with `epochs`, the rows in a step. Each epoch shuffles them, by the fit's `key`.
+
+    Returns:
+        A solver.
+
+    >>> import jaxsl as sl, optax
+    >>> solver = Optax(optax.sgd, learning_rate=0.2, batch_size=2, epochs=100)
+    >>> X, y = [[0.0], [1.0], [2.0], [-1.0]], [1.0, 3.0, 5.0, -1.0]
+    >>> result = sl.fit(sl.LinearRegression(solver=solver), X, y, key=jax.random.key(0))
+    >>> print(f"{result.params.coef[0]:.3f} after {result.info.n_iter} steps")
+    2.000 after 200 steps
     """
 
     factory: Callable[..., Any] = static()
     numbers: dict[str, Any]
     options: tuple[tuple[str, Any], ...] = static()
+    batch_size: int | None = static(default=None)
+    epochs: int | None = static(default=None)
 
     def __init__(
         self,
@@ -34,6 +53,8 @@ class Optax(FirstOrder):
         max_iter: int = 10_000,
         tol: ArrayLike | None = None,
         history: bool = False,
+        batch_size: int | None = None,
+        epochs: int | None = None,
         **arguments: Any,
     ) -> None:
         if not callable(factory):
@@ -41,10 +62,26 @@ class Optax(FirstOrder):
                 "Optax takes the optimiser's factory and its arguments apart: write "
                 "Optax(optax.adam, learning_rate=0.1), not Optax(optax.adam(0.1))."
             )
-        numbers, options = _parted(arguments)
+        budget = {"batch_size": batch_size, "epochs": epochs}
+        given = {name: value for name, value in budget.items() if value is not None}
+        # A factory of the user's own may have arguments of these names, as for its schedule.
+        claimed = given and given.keys() & inspect.signature(factory).parameters.keys()
+        numbers, options = _parted(arguments | {name: given[name] for name in claimed})
+        vars(self).update(budget if len(claimed) < len(given) else dict.fromkeys(budget))
         vars(self).update(max_iter=max_iter, tol=tol, history=history)
         vars(self).update(factory=factory, numbers=numbers, options=options)
         self.__post_init__()
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size, least=1)
+            if self.epochs is None:
+                raise TypeError("batch_size needs epochs=, the number of passes over the rows.")
+        if self.epochs is not None:
+            require_count("epochs", self.epochs, least=1)
+            if self.tol is not None:
+                raise TypeError("epochs takes the place of a test of convergence; leave tol out.")
 
     def __getattr__(self, name: str) -> Any:
         arguments = self.arguments if "options" in vars(self) else {}
@@ -66,6 +103,8 @@ class Optax(FirstOrder):
         return super().replace(**fields)
 
     def seeing(self, layout: Layout) -> "Optax":
+        if self.epochs is not None:
+            raise TypeError("epochs is for fitting Linear and Differentiable models; use max_iter.")
         solver = object.__new__(_OptaxOnTree)
         vars(solver).update(vars(self), layout=layout)
         return solver
@@ -74,7 +113,7 @@ class Optax(FirstOrder):
     def descends(self) -> bool:
         return False
 
-    def _optimiser(self) -> Any:
+    def optimiser(self) -> Any:
         import optax  # Slow to import, and only this solver needs it.
 
         return optax.with_extra_args_support(self.factory(**self.arguments))
@@ -84,8 +123,8 @@ class _OptaxOnTree(Optax):
     layout: Layout = static(default=None)
 
     def first_memory(self, point: Point) -> Any:
-        with _in_precision_of(point.x):
-            return self._optimiser().init(self.layout.to_tree(point.x))
+        with in_precision_of(point.x):
+            return self.optimiser().init(self.layout.to_tree(point.x))
 
     def step(
         self, evaluate: Evaluate, point: Point, memory: Any, active: Array
@@ -93,8 +132,8 @@ class _OptaxOnTree(Optax):
         to_tree, to_array = self.layout
         value = _differentiable_value(evaluate, jnp.result_type(float) == jnp.float64)
         gradient = to_tree(point.gradient)
-        with _in_precision_of(point.x):
-            update, memory = self._optimiser().update(
+        with in_precision_of(point.x):
+            update, memory = self.optimiser().update(
                 gradient,
                 memory,
                 to_tree(point.x),
@@ -105,7 +144,11 @@ class _OptaxOnTree(Optax):
         return evaluate(point.x + to_array(update)), memory
 
 
-def _in_precision_of(x: Array) -> AbstractContextManager[Any]:
+def runs_epochs(solver: Any) -> bool:
+    return isinstance(solver, Optax) and solver.epochs is not None
+
+
+def in_precision_of(x: Array) -> AbstractContextManager[Any]:
     """optax makes its scalars in the default precision, which would widen a float32 fit."""
     return jax.enable_x64(x.dtype == jnp.float64)
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxsl.core.modules import is_module, wrapped
 from jaxsl.storage.archive import Unreadable, damaged
 from jaxsl.storage.records import is_record, rebuild
 from jaxsl.storage.registry import TYPES, optimiser
@@ -73,7 +74,7 @@ class Decoder:
 
     def _like(self, name: str, leaves: tuple[Any, ...]) -> Any:
         example = self._own[name]
-        spare, structure = jax.tree.flatten(example)
+        spare, structure = jax.tree.flatten(wrapped(example) if is_module(example) else example)
         if isinstance(example, type) or len(spare) != len(leaves):
             raise Unreadable(
                 f"needs an instance of your {name!r} with {len(leaves)} leaves in functions=, "

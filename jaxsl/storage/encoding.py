@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
+from jaxsl.core.modules import holds_fixed, is_module
 from jaxsl.storage.own import Roll
 from jaxsl.storage.records import fields_to_save, is_record
 from jaxsl.storage.registry import NAMES, optimiser_name
@@ -58,7 +59,7 @@ class Encoder:
         is_bundle = isinstance(value, tuple) and all(map(callable, leaves))
         if leaves and (leaves[0] is value or is_bundle):
             return {"own": self.own.enter(value, place)}
-        if is_record(kind):
+        if is_record(kind) and not (is_module(value) and holds_fixed(value)):
             return {"class": self.own.enter(kind, place), "fields": self._fields(value, place)}
         name = self.own.enter(structure, place, kind.__name__)
         return {"like": name, "leaves": self.encode(tuple(leaves), place)}

@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str], *, functions: Any = (), max_bytes: float 
     Args:
         functions: your own functions and classes that the model holds: a list, matched by
             `__name__`, or a dict from the names in the file, which the error for a missing one
-            lists.
+            lists. For an equinox or flax module, pass one of the same structure.
         max_bytes: the largest file to read.
 
     Raises:

@@ -1,9 +1,13 @@
 """The user's own functions and classes. A file holds a name for each, and the caller the thing."""
 
 import collections
-from collections.abc import Iterable, Mapping
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import jax
+
+from jaxsl.core.modules import is_module
 from jaxsl.core.pytree import Pytree
 from jaxsl.storage.archive import Unreadable
 
@@ -51,7 +55,18 @@ def _by_name(functions: Any, places: Mapping[str, str]) -> dict[str, Any]:
     for thing in functions if is_listed else [functions]:
         named[_listed_name(thing, places)].append(thing)
     # Order is no evidence of which is which, so two of one name match nothing.
-    return {name: things[0] for name, things in named.items() if name and len(things) == 1}
+    found = {name: things[0] for name, things in named.items() if name and len(things) == 1}
+    return {name: part for thing in found.values() for name, part in _parts_of(thing)} | found
+
+
+def _parts_of(module: Any) -> Iterator[tuple[str, Any]]:
+    """The layers of a module and their functions, so that it need be the only thing passed."""
+    if not (is_module(module) and dataclasses.is_dataclass(module)):
+        return
+    yield type(module).__name__, module
+    fields = [getattr(module, field.name) for field in dataclasses.fields(module)]
+    for part in jax.tree.leaves(fields, is_leaf=is_module):
+        yield from [(name, part)] if (name := name_of(part)) else _parts_of(part)
 
 
 def _listed_name(thing: Any, names: Iterable[str]) -> str | None:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from jaxsl.core.pytree import Pytree
 from jaxsl.storage.archive import Unreadable, damaged
 from jaxsl.storage.registry import NAMES
 
@@ -14,7 +15,11 @@ def is_record(kind: Any) -> bool:
 
 
 def fields_to_save(record: Any) -> dict[str, Any]:
-    return {saved: getattr(record, name) for saved, name in _attributes(type(record)).items()}
+    stored = vars(record) if isinstance(record, Pytree) else {}
+    return {
+        saved: stored[name] if name in stored else getattr(record, name)
+        for saved, name in _attributes(type(record)).items()
+    }
 
 
 def rebuild(kind: Any, fields: dict[str, Any]) -> Any:

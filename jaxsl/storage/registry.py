@@ -10,6 +10,7 @@ from jaxsl import distances, features, losses, solvers
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
+from jaxsl.core.modules import Fixed
 from jaxsl.core.schema import Source
 from jaxsl.core.status import History, Info
 from jaxsl.distances.base import FunctionDistance
@@ -26,6 +27,7 @@ from jaxsl.losses.base import FunctionLoss
 from jaxsl.models import gaussian, linear
 from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.firth import FirthRegression
+from jaxsl.models.kernel_machine import KernelMachine, KernelParams
 from jaxsl.models.lda import LDA, LDAParams
 from jaxsl.models.local import LocalParams, LocalRegression
 from jaxsl.models.memory import Memory
@@ -50,6 +52,7 @@ TYPES: dict[str, type] = {
     "FirthRegression": FirthRegression,
     "KNNClassifier": KNNClassifier,
     "KNNRegressor": KNNRegressor,
+    "KernelMachine": KernelMachine,
     "LDA": LDA,
     "Linear": linear.Linear,
     "LinearRegression": linear.LinearRegression,
@@ -93,9 +96,11 @@ TYPES: dict[str, type] = {
     "solvers.Optax": solvers.Optax,
     "solvers.Wolfe": solvers.Wolfe,
     "features.Formula": features.Formula,
+    "features.Function": features.Function,
     "features.Spline": features.Spline,
     "features.Nystroem": features.Nystroem,
     "features.Polynomial": features.Polynomial,
+    "features.PolynomialKernel": features.PolynomialKernel,
     "features.RBF": features.RBF,
     "features.RandomFourier": features.RandomFourier,
     "features.Standardize": features.Standardize,
@@ -108,6 +113,7 @@ TYPES: dict[str, type] = {
     "distances.Whitened": _Whitened,
     "params.Joint": linear.JointParams,
     "params.KNN": KNNParams,
+    "params.Kernel": KernelParams,
     "params.LDA": LDAParams,
     "params.Linear": linear.LinearParams,
     "params.Local": LocalParams,
@@ -119,6 +125,7 @@ TYPES: dict[str, type] = {
     "state.Columns": Columns,
     "state.Doubled": Doubled,
     "state.Faults": gaussian.Faults,
+    "state.Fixed": Fixed,
     "state.Gaussian": gaussian.GaussianState,
     "state.Gaussians": gaussian.Gaussians,
     "state.Knots": Knots,

@@ -93,7 +93,7 @@ def test_two_traced_classes_are_found_and_a_third_is_invalid():
 
 @pytest.mark.parametrize(
     "labels",
-    [(False, True), (-1, 1), ("no", "yes"), (0.1, 0.2), (3_000_000_001, 3_000_000_002)],
+    [(False, True), (-1, 1), ("no", "yes"), (1.1, 1.2), (3_000_000_001, 3_000_000_002)],
     ids=str,
 )
 def test_labels_come_back_as_they_were_given(labels):

@@ -3,13 +3,12 @@
 import jax
 import numpy as np
 import pytest
-from jax.extend.core import jaxprs_in_params
 from scipy import sparse
 from sklearn.linear_model import Ridge
 
 import jaxsl as sl
 from tests.sparse_data import a9a, documents
-from tests.support import assert_close, expected
+from tests.support import assert_close, expected, largest_array
 
 _rng = np.random.default_rng(0)
 GROUPS = np.arange(60) % 4
@@ -55,14 +54,6 @@ def test_a_wrapper_is_cross_validated(rng):
         assert_close(score, np.mean(peer.predict(X[~train]).argmax(axis=1) == y[~train]))
 
 
-def largest_array(jaxpr):
-    sizes = [0]
-    for equation in jaxpr.eqns:
-        sizes += [getattr(variable.aval, "size", 0) for variable in equation.outvars]
-        sizes += map(largest_array, jaxprs_in_params(equation.params))
-    return max(sizes)
-
-
 @pytest.mark.parametrize(
     "model",
     [
@@ -79,7 +70,7 @@ def test_nothing_is_as_large_as_x_or_a_hessian(rng, model):
         result = sl.fit(model, X, y)
         return sl.decision_function(result, X), sl.objective(model, result.params, X, y)
 
-    assert largest_array(jax.make_jaxpr(use)(X).jaxpr) < 3000**2 / 50
+    assert largest_array(use, X) < 3000**2 / 50
 
 
 @pytest.mark.parametrize(

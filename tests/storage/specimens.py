@@ -58,6 +58,10 @@ def start(key, X):
     return {"layers": [Layer(jax.random.normal(key, X.shape[1:]) / 4, jnp.zeros(()))]}
 
 
+def squashed(params, X):
+    return params["squash"](X) @ params["weights"]
+
+
 class Exponential(losses.Binary):
     rate: float = 1.0
 
@@ -65,7 +69,7 @@ class Exponential(losses.Binary):
         return jnp.exp(-self.rate * y * score)
 
 
-OWN = [log_cosh, city_block, inverse_square, Layer, bent, start, Exponential]
+OWN = [log_cosh, city_block, inverse_square, Layer, bent, start, squashed, Exponential]
 
 
 class Specimen(NamedTuple):
@@ -133,7 +137,7 @@ SPECIMENS = {
     "binomial": of(sl.Linear(losses.Binomial(link="probit")), REAL / 6),
     "multiclass_hinge": of(sl.Linear(losses.MulticlassHinge(), l2=0.1), THREE),
     "own_loss": of(sl.Linear(log_cosh), REAL),
-    "own_class": of(sl.Linear(Exponential(rate=0.5), l2=0.1), TWO / 10),
+    "own_class": of(sl.Linear(Exponential(rate=0.5), l2=0.1), TWO / 10, classes=[0.0, 0.1]),
     "differentiable": of(sl.Differentiable(bent, start, losses.Squared(), l2=0.1), REAL),
     "perceptron": of(sl.Perceptron(max_iter=5, history=True), np.array([b"a", b"\xff"])[TWO]),
     "lda": of(sl.LDA(priors=[0.2, 0.3, 0.5]), THREE),
@@ -164,6 +168,20 @@ SPECIMENS = {
         FRAME,
     ),
     "kernels": piped(features.Nystroem(4), features.RandomFourier(6)),
+    "function": piped(features.Function(inverse_square)),
+    "kernel_machine": of(
+        sl.KernelMachine(sl.LinearRegression(l2=0.1), kernel=features.PolynomialKernel(2)), REAL
+    ),
+    "many_labels": of(sl.OneVsRest(sl.LogisticRegression(l2=0.1)), np.c_[TWO, ROWS % 2]),
+    "epochs": of(
+        sl.Differentiable(
+            squashed,
+            {"weights": np.zeros((2, 3)), "squash": inverse_square},
+            losses.Softmax(smoothing=0.1),
+            solver=solvers.Optax(optax.adam, learning_rate=0.1, batch_size=4, epochs=2),
+        ),
+        THREE,
+    ),
 }
 
 

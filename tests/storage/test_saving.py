@@ -25,7 +25,7 @@ from jaxsl.storage import archive, files, registry
 from tests.storage.specimens import HERE, OWN, REAL, SPECIMENS, Exponential, X, log_cosh
 
 FILES = sorted(HERE.glob("version*/*.npz"))
-BASES = {sl.losses.Loss, sl.losses.Binary, sl.losses.Multiclass}
+BASES = {sl.Model, sl.losses.Loss, sl.losses.Binary, sl.losses.Multiclass}
 
 
 def specimen(name):

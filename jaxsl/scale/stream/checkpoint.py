@@ -253,6 +253,8 @@ def _fingerprint(model: Model, layout: Layout | None) -> str:
     """The model's structure and numbers, and the program of a loss that is a plain function."""
     leaves, structure = jax.tree.flatten(checked(model, np.dtype(float)))
     text = f"{structure} {jax.dtypes.canonicalize_dtype(float)}"
+    # A softmax that is not smoothed reads as it does in the checkpoints that lack that field.
+    text = text.replace("Softmax[()], [*, None]", "Softmax[()], [*]")
     loss = getattr(model, "loss", None)
     if isinstance(loss, FunctionLoss) and layout is not None:
         row = jax.ShapeDtypeStruct(layout.y_shape, layout.dtype)

@@ -13,10 +13,10 @@ from jax import Array, lax
 
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status, first_status
-from jaxsl.linalg.basis import find_basis
+from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.losses.piecewise import PiecewiseLinear
-from jaxsl.runtime.batching import select
+from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Iterative, Run, iterate
@@ -30,6 +30,9 @@ _TO_BOUNDARY = 0.99
 _PATIENCE = 25
 # While the barrier is this share of the objective, to lower it is progress too.
 _FAR = 1e-3
+# Within this many tolerances of the minimum, a step is refined so many times.
+_NEAR = 30
+_REFINEMENTS = 3
 
 
 class _Iterate(NamedTuple):
@@ -45,6 +48,7 @@ class _State(NamedTuple):
     pieces: Array
     barrier: Array
     idle: Array
+    best_multipliers: Array
 
 
 class InteriorPoint(Iterative):
@@ -59,6 +63,11 @@ class InteriorPoint(Iterative):
     max_iter: int = static(default=200)
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        return self.solve_with_multipliers(problem, start)[:2]
+
+    def solve_with_multipliers(
+        self, problem: LinearProblem, start: Array | None
+    ) -> tuple[Array, Info, Array]:
         _require_program(problem)
         basis = find_basis(problem.design, problem.weights, problem.ridge)
         program = Program.of(problem, basis)
@@ -69,11 +78,11 @@ class InteriorPoint(Iterative):
 
         def advance(run: Run, active: Array) -> Run:
             last: _State = run.state
-            new = _step(program, last.iterate, last.pieces)
+            new = _step(program, last.iterate, last.pieces, run.optimality)
             scores = program.scores(new.u)
             pieces = program.pieces(scores)
             barrier = program.mean(new.slacks * new.multipliers)
-            value, gap = _relative_gap(program, new, scores, pieces, typical)
+            value, gap = _relative_gap(program, basis, new, scores, pieces, typical)
             # Far from the minimum, the objective can fall faster than the gap and so raise it.
             is_far = barrier > _FAR * value
             gains = (gap < run.optimality) | (is_far & (gap > tol) & (barrier < last.barrier))
@@ -87,12 +96,16 @@ class InteriorPoint(Iterative):
             latest = run.replace(x=basis.matrix @ new.u, value=value, optimality=gap)
             is_better = (gap <= run.optimality) | ((gap <= tol) & (value < run.value))
             best = select(is_better, latest, run)
-            return best.replace(status=status, state=_State(new, pieces, barrier, idle))
+            multipliers = select(is_better, new.multipliers, last.best_multipliers)
+            return best.replace(
+                status=status, state=_State(new, pieces, barrier, idle, multipliers)
+            )
 
         u = program.without_shifts(basis.inverse @ x)
         pieces = program.pieces(program.scores(u))
         run = self.begin(x, program.mean(largest(pieces)) + program.penalty(u))
-        state = _State(_centred(program, u, pieces), pieces, run.optimality, jnp.int32(0))
+        first = _centred(program, u, pieces)
+        state = _State(first, pieces, run.optimality, jnp.int32(0), first.multipliers)
         run = iterate(advance, run.replace(state=state), self.max_iter)
         status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
         info = run.replace(status=status).report(basis.rank)
@@ -100,7 +113,7 @@ class InteriorPoint(Iterative):
         last: _State = run.state
         unseen = program.imbalance(basis.matrix @ last.iterate.u, last.iterate.multipliers)
         is_in_doubt |= (run.value > 0) & (typical * unseen > _FAR * run.value)
-        return run.x, stalled_if(is_in_doubt, info)
+        return run.x, stalled_if(is_in_doubt, info), last.best_multipliers
 
 
 def _centred(program: Program, u: Array, pieces: Array) -> _Iterate:
@@ -122,25 +135,31 @@ def _lightness(program: Program) -> Array:
     return lightness / program.mean(lightness)
 
 
-def _step(program: Program, here: _Iterate, pieces: Array) -> _Iterate:
+def _step(program: Program, here: _Iterate, pieces: Array, gap: Array) -> _Iterate:
     u, slacks, multipliers = here
     stiffness = multipliers / slacks
     excess = functools.partial(_excess, _normalised(stiffness))
     hessian = program.hessian(jnp.sqrt(stiffness)[None] * jax.vmap(excess)(program.slopes()))
-    inverse = inverse_root(hessian, epsilon(u))
+    # A shift above the rounding keeps refinement from diverging.
+    inverse = inverse_root(hessian, 4 * epsilon(u))
 
-    def toward(products: Array, fraction: float) -> tuple[_Iterate, _Iterate]:
-        """Newton's step for `slacks * multipliers = products`, and where as much of it leads."""
+    def balanced(step: _Iterate) -> _Iterate:
+        """With what it takes to bring the Lagrangian's gradient to zero."""
+        gradient = program.gradient(u + step.u, multipliers + step.multipliers)
+        direction = program.without_shifts(-inverse.solve(gradient.ravel()).reshape(u.shape))
+        pull = excess(program.change(direction))
+        changes = step.slacks - pull, step.multipliers + multipliers * (pull / slacks)
+        return _Iterate(step.u + direction, *(jnp.where(program.live, c, 0) for c in changes))
+
+    def toward(products: Array) -> _Iterate:
+        """What brings `slacks * multipliers` to `products`, before it is balanced."""
         wanted = products / multipliers
         pull = excess(pieces) + excess(wanted)
-        gradient = program.gradient(u, multipliers * (1 + pull / slacks))
-        direction = program.without_shifts(-inverse.solve(gradient.ravel()).reshape(u.shape))
-        pull += excess(program.change(direction))
         changes = wanted - slacks - pull, multipliers * (pull / slacks)
-        step = _Iterate(direction, *(jnp.where(program.live, change, 0) for change in changes))
-        return step, _moved(program, here, step, fraction)
+        return _Iterate(jnp.zeros_like(u), *(jnp.where(program.live, c, 0) for c in changes))
 
-    step, predicted = toward(jnp.zeros_like(slacks), 1.0)
+    step = balanced(toward(jnp.zeros_like(slacks)))
+    predicted = _moved(program, here, step, 1.0)
     barrier = program.mean(slacks * multipliers)
     centring = (program.mean(predicted.slacks * predicted.multipliers) / barrier).clip(0, 1) ** 3
     target = centring * barrier / slacks[..., 0].size * _lightness(program)
@@ -148,7 +167,11 @@ def _step(program: Program, here: _Iterate, pieces: Array) -> _Iterate:
     correction = step.slacks * step.multipliers
     taken = (predicted.slacks - slacks) * (predicted.multipliers - multipliers)
     trust = jnp.sqrt(safe_divide(jnp.abs(taken).sum(), jnp.abs(correction).sum()))
-    return toward(target - trust * correction, _TO_BOUNDARY)[1]
+    step = toward(target - trust * correction)
+    # Near the end a solve leaves more of the gradient than the gap allows, so it is refined.
+    n_solves = jnp.where(any_entry(gap < _NEAR * gap_tolerance(u)), 1 + _REFINEMENTS, 1)
+    step = lax.fori_loop(0, n_solves, lambda _, step: balanced(step), step)
+    return _moved(program, here, step, _TO_BOUNDARY)
 
 
 def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) -> _Iterate:
@@ -166,7 +189,7 @@ def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) ->
 
 
 def _relative_gap(
-    program: Program, here: _Iterate, scores: Array, pieces: Array, typical: Array
+    program: Program, basis: Basis, here: _Iterate, scores: Array, pieces: Array, typical: Array
 ) -> tuple[Array, Array]:
     """The objective, and the gap as a sum of positive terms, in which nothing cancels."""
     losses = largest(pieces)
@@ -174,7 +197,13 @@ def _relative_gap(
     gap = program.mean(here.multipliers * (losses - pieces))
     # What the multipliers lack of being feasible costs at most this, over a typical move in score.
     reach = program.usual_spread(pieces, typical)
-    gap += reach * jnp.linalg.norm(program.gradient(here.u, here.multipliers))
+    gradient = program.gradient(here.u, here.multipliers)
+    # Where every feature has a ridge, that holds it to far less.
+    own = basis.inverse.T @ gradient
+    first = int(program.problem.design.intercept)
+    ridge = jnp.where(basis.rank == len(own), program.problem.ridge[first:, None], 0)
+    held = reach * jnp.linalg.norm(own[:first]) + jnp.sum(own[first:] ** 2 / (2 * ridge))
+    gap += jnp.fmin(reach * jnp.linalg.norm(gradient), held)
     return program.mean(losses) + penalty, program.relative(gap, scores, pieces, penalty, typical)
 
 

@@ -5,13 +5,11 @@ minimises the result. Its slopes are the next multipliers. They converge while t
 finite, so the Hessian stays fit for conjugate gradients, as an interior-point method's does not.
 """
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.status import Status, first_status
@@ -20,7 +18,7 @@ from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Run, iterate
 from jaxsl.solvers.glm.matrix_free import Rows, gradient_of, truncated_step
 from jaxsl.solvers.glm.newton import next_damping
-from jaxsl.solvers.glm.piecewise import Pieces, largest, over_pieces, spread
+from jaxsl.solvers.glm.piecewise import Pieces, largest, nearest_mixture, over_pieces, spread
 
 # The share of the gradient that a step may leave.
 _FORCING = 0.1
@@ -113,7 +111,7 @@ def method_of_multipliers(
     scores = program.scores(x)
     run = begin(x, program.mean(largest(program.pieces(scores))) + problem.penalty(x))
     descent = _Descent(x, jnp.ones_like(typical), jnp.zeros_like(scores))
-    rounding = _Rounding(_resting(program, scores), _first_width(program, typical), zero)
+    rounding = _Rounding(program.resting(scores), _first_width(program, typical), zero)
     state = _State(descent, rounding, run.optimality, zero)
     run = iterate(advance, run.replace(state=state), max_iter).replace(state=None)
     converged = run.optimality <= tol, Status.CONVERGED
@@ -126,10 +124,11 @@ def _standing(
     scores = program.scores(x)
     penalty = program.problem.penalty(x)
     pieces = program.pieces(scores)
-    mixture = _mixture(rounding, pieces)
+    mixture = nearest_mixture(rounding.multipliers, pieces, rounding.width)
     usual = program.usual_spread(pieces, typical)
-    slopes = _slopes(program, scores, mixture)
-    slack = _slack(program, scores, pieces, mixture)
+    slopes = program.mixed_slopes(scores, mixture)
+    rounding_of_scores = 4 * epsilon(scores) * jnp.abs(scores).max(axis=1)
+    slack = program.slack(pieces, mixture, rounding_of_scores)
     # A weak ridge may have far to move the coefficients of a fit that is all but exact.
     move = jnp.where(program.problem.ridge[:, None] > 0, jnp.maximum(usual, typical), usual)
     unsolved = _unsolved(program, x, slopes, safe_divide(move, reach))
@@ -166,9 +165,9 @@ def _descended(
 
     def model(scores: Array) -> tuple[Array, Array]:
         pieces = program.pieces(scores)
-        mixture = _mixture(rounding, pieces)
+        mixture = nearest_mixture(rounding.multipliers, pieces, rounding.width)
         losses = over_pieces(mixture * pieces - width / 2 * (mixture - multipliers) ** 2)
-        return losses.sum(axis=0), _slopes(program, scores, mixture)
+        return losses.sum(axis=0), program.mixed_slopes(scores, mixture)
 
     rows = Rows.at(model, scores, problem.weights)
     stiffness = jnp.maximum(rows.diagonal * width, _LINGERING * last.stiffness)
@@ -187,38 +186,6 @@ def _first_width(program: Pieces, typical: Array) -> Array:
     ratios = safe_divide(squares, problem.ridge)
     usual = jnp.exp(jnp.mean(jnp.log(ratios), where=ratios > 0))
     return jnp.fmax(typical, _FIRST_WIDTH * usual * jnp.sum(ratios > 0, dtype=usual.dtype))
-
-
-def _resting(program: Pieces, scores: Array) -> Array:
-    """Multipliers on a term's flat piece if it has one, since most rows end there; or else even."""
-    uneven = jnp.ones_like(scores).cumsum(axis=1)
-    is_flat = jax.jvp(program.pieces, (scores,), (uneven,))[1] == 0
-    chosen = (is_flat | ~is_flat.any(axis=0, keepdims=True)).astype(scores.dtype)
-    return chosen / chosen.sum(axis=0, keepdims=True)
-
-
-def _slopes(program: Pieces, scores: Array, mixture: Array) -> Array:
-    return jax.vjp(program.pieces, scores)[1](mixture)[0]
-
-
-def _mixture(rounding: _Rounding, pieces: Array) -> Array:
-    """The point of the simplex that is nearest to `multipliers + pieces / width`."""
-    multipliers, width, _ = rounding
-    if len(pieces) == 2:
-        second = (multipliers[1] + (pieces[1] - pieces[0]) / (2 * width)).clip(0, 1)
-        return jnp.stack([1 - second, second])
-    wishes = multipliers + (pieces - largest(pieces)) / width
-    ranked = -jnp.sort(-lax.stop_gradient(wishes), axis=0)
-    counts = jnp.arange(1, len(pieces) + 1, dtype=pieces.dtype)[:, None, None]
-    is_used = wishes > ((jnp.cumsum(ranked, axis=0) - 1) / counts).max(axis=0, keepdims=True)
-    total = functools.partial(jnp.sum, axis=0, keepdims=True, where=is_used)
-    return jnp.where(is_used, wishes - (total(wishes) - 1) / total(jnp.ones_like(wishes)), 0)
-
-
-def _slack(program: Pieces, scores: Array, pieces: Array, mixture: Array) -> Array:
-    """How far the mixture is below the loss, where that is more than a score's rounding."""
-    rounding = 4 * epsilon(scores) * jnp.abs(scores).max(axis=1)
-    return program.mean(mixture * (largest(pieces) - pieces - rounding[None, None]).clip(0))
 
 
 def _unsolved(program: Pieces, x: Array, slopes: Array, move: Array) -> Array:

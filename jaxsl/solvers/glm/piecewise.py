@@ -99,6 +99,27 @@ class Pieces(Pytree):
         size = jnp.maximum(size, rounding / gap_tolerance(gap))
         return safe_divide(jnp.minimum(gap, self.mean(losses) + penalty), size)
 
+    def resting(self, scores: Array) -> Array:
+        """Multipliers on a term's flat piece if it has one, as most rows end there; else even."""
+        uneven = jnp.ones_like(scores).cumsum(axis=1)
+        is_flat = jax.jvp(self.pieces, (scores,), (uneven,))[1] == 0
+        chosen = (is_flat | ~is_flat.any(axis=0, keepdims=True)).astype(scores.dtype)
+        return chosen / chosen.sum(axis=0, keepdims=True)
+
+    def slopes(self) -> Array:
+        """The derivative of every piece in each of its row's K scores, with K first."""
+        zero = jnp.zeros(self.problem.rows.n_outputs, self.problem.weights.dtype)
+        slopes = jax.vmap(jax.jacfwd(self._row_pieces), (None, 0), -1)(zero, self.problem.y)
+        return jnp.moveaxis(slopes, 2, 0)
+
+    def mixed_slopes(self, scores: Array, mixture: Array) -> Array:
+        """Each row's subgradient, where every term is this `mixture` of its pieces: (rows, K)."""
+        return jax.vjp(self.pieces, scores)[1](mixture)[0]
+
+    def slack(self, pieces: Array, mixture: Array, rounding: Array) -> Array:
+        """How far the mixture is below the loss, where that is more than a row's `rounding`."""
+        return self.mean(mixture * (largest(pieces) - pieces - rounding[None, None]).clip(0))
+
     def _row_pieces(self, score: Array, y: Array) -> Array:
         rows: Any = self.problem.rows
         pieces = rows.loss.pieces(score.reshape(rows.score_shape), y)
@@ -129,12 +150,6 @@ class Program(Pieces):
 
     def penalty(self, u: Array) -> Array:
         return jnp.sum((self.root @ u) ** 2) / 2
-
-    def slopes(self) -> Array:
-        """The derivative of every piece in each of its row's K scores, with K first."""
-        zero = jnp.zeros(self.problem.rows.n_outputs, self.root.dtype)
-        slopes = jax.vmap(jax.jacfwd(self._row_pieces), (None, 0), -1)(zero, self.problem.y)
-        return jnp.moveaxis(slopes, 2, 0)
 
     def change(self, direction: Array) -> Array:
         """What a step does to the pieces."""
@@ -225,6 +240,19 @@ def largest(pieces: Array) -> Array:
 
 def spread(pieces: Array) -> Array:
     return largest(pieces) + largest(-pieces)
+
+
+def nearest_mixture(multipliers: Array, pieces: Array, width: Array) -> Array:
+    """The point of the simplex that is nearest to `multipliers + pieces / width`."""
+    if len(pieces) == 2:
+        second = (multipliers[1] + (pieces[1] - pieces[0]) / (2 * width)).clip(0, 1)
+        return jnp.stack([1 - second, second])
+    wishes = multipliers + (pieces - largest(pieces)) / width
+    ranked = -jnp.sort(-lax.stop_gradient(wishes), axis=0)
+    counts = jnp.arange(1, len(pieces) + 1, dtype=pieces.dtype)[:, None, None]
+    is_used = wishes > ((jnp.cumsum(ranked, axis=0) - 1) / counts).max(axis=0, keepdims=True)
+    total = functools.partial(jnp.sum, axis=0, keepdims=True, where=is_used)
+    return jnp.where(is_used, wishes - (total(wishes) - 1) / total(jnp.ones_like(wishes)), 0)
 
 
 def gap_tolerance(like: Array) -> float:

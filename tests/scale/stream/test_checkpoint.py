@@ -124,6 +124,7 @@ VERSION_1 = {
     "first_pass": (sl.LogisticRegression(l2=1e-3), ["no", "yes"], 1),
     "newton_pass": (sl.LogisticRegression(l2=1e-3), ["no", "yes"], 19),
     "lasso_pass": (sl.LogisticRegression(l1=1e-3), [0, 1], 12),
+    "softmax_pass": (sl.SoftmaxRegression(l2=1e-3), ["no", "yes"], 1),
     "least_squares": (sl.LinearRegression(), [0.0, 1.0], 3),
     "discriminant": (sl.QDA(), ["no", "yes"], 3),
 }

@@ -213,7 +213,7 @@ def test_too_many_parameters_are_refused():
 @pytest.mark.parametrize(
     "model",
     [
-        lambda h: sl.Linear(Hinge(), l2=h),
+        lambda h: sl.Linear(Hinge(), l2=h, solver=GradientDescent()),
         lambda h: sl.Perceptron(step_size=h),
         lambda h: sl.Differentiable(
             lambda p, X: X @ p, np.zeros(3), Hinge(), l2=h, solver=GradientDescent()

@@ -1,0 +1,331 @@
+"""Any linear model, in the space of a kernel."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from jaxsl.core.dataset import Columns, Dataset, zero_unless_finite
+from jaxsl.core.model import Model, Solution, require_model
+from jaxsl.core.padding import Padding, padded_size
+from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
+from jaxsl.core.status import Info, Status, first_status
+from jaxsl.features.base import plain
+from jaxsl.features.gram import Kernel, kernel_matrix, median_distance
+from jaxsl.features.kernels import whitener_of
+from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
+from jaxsl.linalg.sampling import typical_row
+from jaxsl.models import dual
+from jaxsl.models.lda import LDA
+from jaxsl.models.linear import Linear
+from jaxsl.models.on_features import OnFeatures, OuterParams
+from jaxsl.models.ordinal import OrdinalRegression
+from jaxsl.models.perceptron import Perceptron
+from jaxsl.runtime.batching import pooled
+from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
+from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.shards import map_shards
+from jaxsl.solvers.kernel.system import MATRICES_HELD
+
+# Landmarks that are chosen unasked take this share of the memory limit for their features, and
+# their own matrices take the rest.
+_FEATURES_SHARE = 0.45
+_LANDMARK_MATRICES = 12
+_LEAST_PADDED_ROWS = 64
+
+
+class KernelParams(OuterParams):
+    """The score is `k(X, rows) @ coef + intercept`, where `coef` is that of `model`'s parameters.
+
+    Attributes:
+        rows: the training rows, or the landmarks; `rows.dense()` is their matrix.
+        bandwidth: the one that was given, or that was chosen.
+        model: the inner model's parameters.
+        whitener: for a model that has no dual form, what `k(X, rows)` is first multiplied by.
+    """
+
+    rows: Columns
+    bandwidth: Array
+    model: Any
+    whitener: Array | None = None
+
+    @property
+    def _n_kept(self) -> int:
+        return self.rows.values.shape[-2]
+
+
+class KernelMachine(OnFeatures):
+    """Minimise `sum(w * loss(f(x) + b, y)) / sum(w) + l2 / 2 * |f|^2` over a kernel's functions.
+
+    The answer is `f(x) = sum(coef[j] * k(x, rows[j]))`. The default kernel is the Gaussian,
+    `exp(-|a - b|^2 / (2 * bandwidth^2))`. Schölkopf and Smola, Learning with Kernels, 2002.
+
+    Args:
+        model: a linear model with `l2 > 0`, or a wrapper of one, whose members then share the
+            kernel matrix.
+        bandwidth: one number, or one for each column. None is the median distance between rows for
+            the Gaussian, and 1 for any other kernel.
+        kernel: `features.PolynomialKernel`, or any positive definite `k(a, b)` of two rows. It sees
+            the rows divided by the bandwidth.
+        n_components: how many training rows to draw as landmarks, with `key=`. None uses them all
+            while their matrix fits in the memory limit, and as many as fit beyond that.
+
+    Returns:
+        A model, for `fit`. Its parameters have `rows`, `bandwidth`, `coef` and `intercept`.
+
+    >>> import jaxsl as sl
+    >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
+    >>> svm = sl.KernelMachine(sl.Linear(sl.losses.Hinge(), l2=1e-3))
+    >>> sl.predict(sl.fit(svm, X, y), [[0.9, 0.8], [0.1, 0.9]]).tolist()
+    ['same', 'other']
+    """
+
+    model: Model
+    _: KW_ONLY
+    bandwidth: ArrayLike | None = number(POSITIVE, default=None, max_ndim=1)
+    kernel: Kernel | None = None
+    n_components: int | None = static(default=None)
+
+    # Its loops take many more steps than those of Newton's method on a few columns.
+    relative_work: ClassVar[int] = 4
+
+    def __post_init__(self) -> None:
+        require_model(self.model)
+        for member in dual.members(self.model):
+            _require_linear(member)
+        if self.n_components is not None:
+            require_count("n_components", self.n_components, least=1)
+        if self.kernel is None:
+            return
+        if not callable(self.kernel) or isinstance(self.kernel, type):
+            raise TypeError(
+                "kernel must be None for the Gaussian, features.PolynomialKernel(degree), or a "
+                f"function k(a, b) of two rows, not {self.kernel!r}."
+            )
+        if not isinstance(self.kernel, Pytree | Partial):
+            vars(self)["kernel"] = Partial(self.kernel)
+
+    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+        if self.n_components is not None:
+            if self.n_components >= n_rows:
+                return None
+            shape = self.model.padded_shape(n_rows, self.n_components, cost)
+            return shape and (shape[0], n_columns)
+        # Padding is paid for in every entry of the matrix, so it goes no further than a power of 2.
+        size = padded_size(n_rows, n_rows * cost, _LEAST_PADDED_ROWS)
+        size = min(size, max(_LEAST_PADDED_ROWS, 1 << (n_rows - 1).bit_length()))
+        stays_exact = _matrix_fits(size, np.dtype(np.float64))
+        return (size, n_columns) if stays_exact and dual.has_dual(self.model) else None
+
+    def padded_solution(
+        self, params: KernelParams, state: Any, padding: Padding
+    ) -> tuple[KernelParams, Any]:
+        if self.n_components is not None or not padding.rows:
+            return params, state
+        as_columns = Padding(columns=padding.rows, batch_ndim=padding.batch_ndim)
+        inner = self.model.padded_solution(params.model, None, as_columns)[0]
+        rows = params.rows.replace(values=padding.of_rows(params.rows.values))
+        return params.replace(rows=rows, model=inner), state
+
+    def init_params(self, data: Dataset, key: Array | None) -> KernelParams:
+        params, features, key = self._basis(data, key)
+        params = params.replace(model=self.model.init_params(features, key))
+        return params.replace(whitener=None) if dual.has_dual(self.model) else params
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        params, features, key = self._basis(data, key)
+        if not dual.has_dual(self.model):
+            start = init.model if isinstance(init, KernelParams) else None
+            inner, info, state = self.model.fit(features, start, key)
+            params = params.replace(model=inner)
+        else:
+            inner, info = self._expansion(params.whitener, features)
+            params = params.replace(model=inner, whitener=None)
+            state = None
+        status = first_status((~features.valid, Status.INVALID_INPUT), otherwise=info.status)
+        return Solution(*nan_unless(features.valid, (params, info.replace(status=status), state)))
+
+    def apply(self, params: KernelParams, X: Columns) -> Array:
+        return self.apply_fitted(params, None, X)
+
+    def apply_fitted(self, params: KernelParams, state: Any, X: Columns) -> Array:
+        def scores(tile: Array) -> Array:
+            return self.model.apply_fitted(params.model, state, plain(_whitened(params, tile)))
+
+        return self._kernel(X, _checked(params, X), scores)
+
+    def objective(self, params: KernelParams, data: Dataset) -> Array:
+        X = data.mask_deleted_rows()
+        self._check_features(X, _checked(params, X)._n_kept, params)
+        features = plain(self._kernel(X, params, lambda tile: _whitened(params, tile)))
+        if params.whitener is not None:
+            return self.model.objective(params.model, data.replace(X=features))
+        loss = dual.without_penalty(self.model).objective(params.model, data.replace(X=features))
+        gram = self._kernel(params.rows, params)
+        return loss + dual.kernel_penalty(self.model, params.model, gram)
+
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
+        if dual.has_dual(self.model) and not self._is_penalised():
+            return (
+                "An exact kernel machine needs l2 > 0, such as 1 / n for scikit-learn's C=1 or "
+                "alpha=1. Without a penalty it could pass through every row."
+            )
+        return (state is not None and super().explain_invalid(state, info, classes)) or (
+            "The kernel overflows or is NaN on some pair of rows, or it is not positive definite. "
+            "Standardise X, or raise the bandwidth."
+        )
+
+    def explain_stop(self, status: Status) -> str | None:
+        if status == Status.STALLED:
+            return (
+                "the scores are lost in rounding, as when l2 is too small for this precision and "
+                "bandwidth, or the kernel is not positive definite. Raise l2, or fit in float64."
+            )
+        return super().explain_stop(status)
+
+    def _basis(self, data: Dataset, key: Array | None) -> tuple[KernelParams, Dataset, Any]:
+        """Parameters that lack only the model's, the rows as it sees them, and its key.
+
+        Without a whitener, the features are the kernel matrix.
+        """
+        if not data.X.shape[1]:
+            raise ValueError("X has no columns, and KernelMachine needs at least one.")
+        weights = data.row_weights
+        # What is shared between folds must not depend on any one's weights.
+        common = weights if data.weight is None else pooled(weights, unless_batched=data.X.values)
+        X = data.X if data.weight is None else data.X.mask_deleted_rows(common).finite()
+        bandwidth = self._bandwidth(X, weights)
+        own_key, key = (None, None) if key is None else jax.random.split(key)
+        count = self._count_landmarks(X)
+        if count is None and dual.has_dual(self.model):
+            params = KernelParams(X, bandwidth, None)
+            work = "KernelMachine would hold a {} kernel matrix"
+            shape = 2 * X.shape[:1]
+            check_memory(
+                work, shape, X.dtype, "give one bandwidth", varies_with=(params, self.kernel)
+            )
+            features = self._kernel(X, params, weights=common)
+            is_valid = self._is_penalised()
+        else:
+            landmarks = self._landmarks(X, weights, count, own_key)
+            params = KernelParams(landmarks.rows, bandwidth, None)
+            self._check_features(X, params._n_kept, params)
+            active = landmarks.active
+            gram = jnp.where(active[:, None] & active[None], self._kernel(params.rows, params), 0)
+            whitener = active[:, None] * whitener_of(gram, landmarks)
+            params = params.replace(whitener=whitener)
+            features = self._kernel(X, params, lambda tile: _whitened(params, tile))
+            is_valid = jnp.isfinite(whitener[-1, -1])
+        if self.kernel is not None:
+            is_live = weights > 0
+            counts = is_live[:, None] & (is_live[None] if params.whitener is None else True)
+            is_valid &= jnp.all(jnp.isfinite(features) | ~counts)
+            features = zero_unless_finite(features)
+        return params, data.replace(X=plain(features), valid=data.valid & is_valid), key
+
+    def _expansion(self, whitener: Array | None, features: Dataset) -> tuple[Any, Info]:
+        """Parameters whose `coef` multiply kernel values."""
+        if whitener is None:
+            return dual.in_dual(self.model).fit(features, None, None)[:2]
+        matrix = features.X.values
+        has_kinks = not all(member.loss.smooth for member in dual.members(self.model))
+        if has_kinks and _matrix_fits(len(matrix), matrix.dtype):
+            # An interior-point method would factorise many matrices for every member.
+            valid = features.valid & self._is_penalised()
+            gram = features.replace(X=plain(matrix @ matrix.T), valid=valid)
+            params, info, _ = dual.in_dual(self.model).fit(gram, None, None)
+            status = first_status((~valid, Status.INVALID_INPUT), otherwise=info.status)
+            params = dual.with_coefficients(params, lambda a: (a.T @ matrix).T)
+            info = info.replace(status=status)
+        else:
+            params, info, _ = self.model.fit(features, None, None)
+        return dual.with_coefficients(params, lambda coef: whitener @ coef), info
+
+    def _bandwidth(self, X: Columns, weights: Array) -> Array:
+        if self.bandwidth is not None:
+            return jnp.asarray(self.bandwidth)
+        return median_distance(X, weights) if self.kernel is None else jnp.ones((), X.dtype)
+
+    def _count_landmarks(self, X: Columns) -> int | None:
+        """None for every row."""
+        n_rows = X.shape[0]
+        if self.n_components is not None:
+            return self.n_components if self.n_components < n_rows else None
+        numbers = current_limit() / X.dtype.itemsize
+        if _matrix_fits(n_rows, X.dtype) and dual.has_dual(self.model):
+            return None
+        most = min(_FEATURES_SHARE * numbers / n_rows, math.sqrt(numbers / _LANDMARK_MATRICES))
+        return None if most >= n_rows else max(1, int(most))
+
+    def _landmarks(
+        self, X: Columns, weights: Array, count: int | None, key: Array | None
+    ) -> Landmarks:
+        if count is None:
+            return every_row(X, weights)
+        if key is None and self.n_components is not None:
+            raise ValueError("Landmarks are drawn at random, so pass key=jax.random.key(0).")
+        return sampled_rows(X, weights, count, jax.random.key(0) if key is None else key)
+
+    def _kernel(
+        self,
+        X: Columns,
+        params: KernelParams,
+        then: Callable[[Array], Array] = lambda tile: tile,
+        weights: Array | None = None,
+    ) -> Array:
+        centre = typical_row(lax.stop_gradient(params.rows.values), weights)
+        arguments = params.rows, params.bandwidth, self.kernel, centre, then
+        return map_shards(
+            lambda values: kernel_matrix(X.replace(values=values), *arguments), X.values
+        )
+
+    def _check_features(self, X: Columns, count: int, params: KernelParams) -> None:
+        remedy = "use fewer components"
+        work = "KernelMachine would hold {} features"
+        check_row_memory(work, (X.shape[0], count), X, remedy, varies_with=params)
+        work = "KernelMachine would factorise a {} kernel matrix"
+        check_memory(
+            work, (count, count), X.dtype, remedy, copies=MATRICES_HELD, varies_with=params
+        )
+
+    def _is_penalised(self) -> Any:
+        return jnp.all(jnp.stack([member.l2 > 0 for member in dual.members(self.model)]))
+
+
+def _matrix_fits(n_rows: int, dtype: Any) -> bool:
+    return MATRICES_HELD * n_rows**2 * dtype.itemsize <= current_limit()
+
+
+def _whitened(params: KernelParams, tile: Array) -> Array:
+    return tile if params.whitener is None else tile @ params.whitener
+
+
+def _checked(params: Any, X: Columns) -> KernelParams:
+    if not isinstance(params, KernelParams):
+        raise TypeError(
+            "A kernel machine's parameters come from its fit or from init_params, and these are "
+            f"{type(params).__name__}."
+        )
+    if params.rows.shape[1] != X.shape[1]:
+        raise ValueError(f"X has {X.shape[1]} columns, but the kept rows {params.rows.shape[1]}.")
+    return params
+
+
+def _require_linear(member: Any) -> None:
+    if not isinstance(member, Linear | OrdinalRegression | Perceptron | LDA):
+        raise TypeError(
+            f"KernelMachine takes a linear model or a wrapper of one, not {type(member).__name__}. "
+            "Transforms go outside: Pipeline([features.Standardize()], KernelMachine(model))."
+        )
+    if getattr(member, "l1", None) is not None or np.ndim(getattr(member, "l2", 0)):
+        raise TypeError(
+            "A kernel's space has no columns to single out, so KernelMachine takes one l2, and no "
+            "l1. For a few centres, use Pipeline([features.RBF(bandwidth)], model)."
+        )

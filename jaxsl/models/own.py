@@ -1,0 +1,96 @@
+"""The base of a model of one's own, which works on plain arrays."""
+
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsl.core import model as protocol
+from jaxsl.core.dataset import Columns, Dataset, replace_rows
+from jaxsl.core.model import Solution, Task
+from jaxsl.core.modules import trained, unwrapped, wrapped
+from jaxsl.core.status import Info, Status, first_status
+
+_TASKS = {"regression": Task.REGRESSION, "binary": Task.BINARY, "multiclass": Task.MULTICLASS}
+
+
+class Model(protocol.Model):
+    """Subclass it and write `learn` and `scores`. Then `fit`, selection and the wrappers take it.
+
+    A subclass is a frozen dataclass. Its fields are traceable hyperparameters, unless declared
+    `dataclasses.field(metadata={"static": True})`. Define `probabilities(scores)`, giving (n, K),
+    to allow `predict_proba`; or `mean(scores)` where a regression's prediction is not its score.
+
+    Attributes:
+        kind: "regression"; "binary", where y is -1 or +1 and a row has one score; or "multiclass",
+            where y is one-hot and a row has K scores.
+
+    >>> import jaxsl as sl
+    >>> class NearestMean(Model):
+    ...     kind = "multiclass"
+    ...     def learn(self, X, y, weight, key):
+    ...         members = weight[:, None] * y
+    ...         return members.T @ X / members.sum(axis=0)[:, None]
+    ...     def scores(self, means, X):
+    ...         return -jnp.sum((X[:, None] - means[None]) ** 2, axis=2)
+    >>> result = sl.fit(NearestMean(), [[0], [2], [10]], ["low", "low", "high"])
+    >>> sl.predict(result, [[5], [6]]).tolist()
+    ['low', 'high']
+    """
+
+    kind: ClassVar[str] = "regression"
+
+    def learn(self, X: Array, y: Array, weight: Array, key: Array | None) -> Any:
+        """The parameters, as any pytree of arrays. It is compiled, and may be mapped.
+
+        Args:
+            X: (n, d) finite floats.
+            y: as `kind` says.
+            weight: (n,) repeat counts. A row of weight zero must have no effect, since folds and
+                wrappers delete rows so.
+            key: the one given to `fit`, or None.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define learn(X, y, weight, key).")
+
+    def scores(self, params: Any, X: Array) -> Array:
+        """(n,) or (n, K). A positive score favours the later of two classes."""
+        raise NotImplementedError(f"{type(self).__name__} must define scores(params, X).")
+
+    @property
+    def task(self) -> Task:
+        if not isinstance(self.kind, str) or self.kind not in _TASKS:
+            raise ValueError(f"kind must be one of {list(_TASKS)}, not {self.kind!r}.")
+        return _TASKS[self.kind]
+
+    @property
+    def pads_queries(self) -> bool:
+        return False  # `scores` sees all the rows at once, and may count them.
+
+    def init_params(self, data: Dataset, key: Array | None) -> Any:
+        shapes = jax.eval_shape(lambda: self.fit(data, None, key).params)
+        return jax.tree.map(jnp.zeros_like, shapes)
+
+    def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        if data.offset is not None:
+            raise TypeError(f"{type(self).__name__} takes no offset.")
+        X = data.mask_deleted_rows().dense()
+        weight = data.row_weights
+        y = data.y
+        if self.task is Task.REGRESSION:
+            y = replace_rows(~jnp.isfinite(y).reshape(len(y), -1).all(axis=1), y, weight)
+        elif self.task is Task.BINARY:
+            y = jnp.where(y > 0, 1, -1).astype(X.dtype)
+        else:
+            y = jax.nn.one_hot(y.clip(0), data.n_classes or 0, dtype=X.dtype)
+        params = jax.tree.map(jnp.asarray, wrapped(self.learn(X, y, weight, key)))
+        shape = jax.eval_shape(self.apply, params, data.X).shape
+        if shape != y.shape:
+            raise ValueError(f"scores must give shape {y.shape} for these rows, not {shape}.")
+        has_nan = jnp.array([jnp.isnan(n).any() for n in jax.tree.leaves(trained(params))]).any()
+        status = first_status((has_nan, Status.NONFINITE), otherwise=Status.CONVERGED)
+        zero = jnp.zeros((), X.dtype)
+        return Solution(params, Info(status, jnp.int32(0), zero, zero))
+
+    def apply(self, params: Any, X: Columns) -> Array:
+        return jnp.asarray(self.scores(unwrapped(params), X.dense()), X.dtype)

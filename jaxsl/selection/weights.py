@@ -1,0 +1,36 @@
+"""Weights that even out the classes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxsl.inputs.labels import group_numbers
+from jaxsl.runtime.tracing import is_traced
+
+
+def balanced(y: Any) -> Array:
+    """`n / (K * the number of rows in the row's class)`, so that every class weighs the same.
+
+    Args:
+        y: (n,) labels, which may be traced.
+
+    Returns:
+        (n,) weights of mean 1, for `sample_weight`.
+
+    >>> balanced(["ham", "ham", "spam", "ham", "ham"]).tolist()
+    [0.625, 0.625, 2.5, 0.625, 0.625]
+    """
+    if not is_traced(y):
+        classes = group_numbers("y", y)
+        counts = np.bincount(classes)
+        return jax.device_put(len(classes) / (len(counts) * counts[classes]))
+    y = jnp.asarray(y)
+    if y.ndim != 1:
+        raise ValueError(f"y must hold one label for each row, not shape {y.shape}.")
+    ordered = jnp.sort(y)
+    alike = jnp.searchsorted(ordered, y, "right") - jnp.searchsorted(ordered, y, "left")
+    weights = 1 / alike.astype(float)
+    return weights / weights.mean()

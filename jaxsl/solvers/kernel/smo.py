@@ -1,0 +1,171 @@
+"""Sequential minimal optimisation, for a loss with one kink: the hinge, or a quantile's.
+
+The dual is to minimise `a @ gram @ a / 2 - kinks @ a` within a box, where with an intercept
+`sum(a) = 0`. Pairs are chosen as in LIBSVM (Fan, Chen and Lin, JMLR 6, 2005), but within a working
+set, so that a whole batch of fits shares each product with the kernel matrix (Wen et al., JMLR 19,
+2018).
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxsl.core.status import Status, first_status
+from jaxsl.runtime.batching import repeat_while, select
+from jaxsl.runtime.precision import epsilon, safe_divide
+from jaxsl.solvers.base import Run, iterate
+from jaxsl.solvers.glm.piecewise import Pieces
+from jaxsl.solvers.kernel.multipliers import Dual, duality_gap
+from jaxsl.solvers.kernel.problem import KernelProblem
+
+# The quickest on MNIST, of the powers of two.
+WORKING_ROWS = 512
+# A working set is left once its worst violation has fallen to this share, or after this many steps
+# for each of its rows.
+_REDUCTION = 0.1
+_STEPS_PER_ROW = 10
+# Rounds in which the gap fails to halve, beyond those that it takes to visit every row twice.
+_PATIENCE = 3
+
+
+class _Box(NamedTuple):
+    """Each row's bounds on a, and its `errors`: the score at its kink, less `gram @ a`."""
+
+    low: Array
+    high: Array
+    a: Array
+    errors: Array
+
+    @property
+    def rising(self) -> Array:
+        """The errors of the rows whose a may rise."""
+        return jnp.where(self.a < self.high, self.errors, -jnp.inf)
+
+    @property
+    def falling(self) -> Array:
+        return jnp.where(self.a > self.low, self.errors, jnp.inf)
+
+    def moved(self, row: Array, change: Array) -> Array:
+        """The row's a after `change`: exactly on a bound, if that reaches one."""
+        a = self.a[row]
+        low = self.low[row]
+        high = self.high[row]
+        return jnp.where(change >= high - a, high, jnp.where(change <= low - a, low, a + change))
+
+
+class _Sweep(NamedTuple):
+    box: _Box
+    violation: Array
+    n_steps: Array
+
+
+class _State(NamedTuple):
+    box: _Box
+    best: Dual
+    milestone: Array
+    idle: Array
+
+
+def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_iter: int) -> Run:
+    """Converge at the first of two relative duality gaps, and go on to the second if it is near."""
+    tol, aim = tolerances
+    program = Pieces.of_problem(problem.constant)
+    typical = program.typical_spread()
+    zero = jnp.zeros(problem.shape, problem.gram.dtype)
+    slopes = program.slopes()[0, :, 0]
+    heights = program.pieces(zero)[:, 0]
+    kinks = (heights[0] - heights[1]) / (slopes[1] - slopes[0])
+    # Where one piece has all of a row's multiplier.
+    ends = -slopes * (problem.constant.weights / problem.l2)[None]
+    patience = _PATIENCE + 2 * ((len(kinks) - 1) // WORKING_ROWS)
+
+    def advance(run: Run, active: Array) -> Run:
+        last: _State = run.state
+        a = _improved(problem, last.box, active)
+        box = last.box._replace(a=a, errors=kinks - problem.times(a[:, None])[:, 0])
+        x = jnp.append(_intercept(problem, box), a)[:, None]
+        scores = jnp.where(problem.live, (kinks - box.errors)[:, None] + x[:1], 0)
+        second = safe_divide(a - ends[0], ends[1] - ends[0])[None]
+        mixture = jnp.stack([1 - second, second])
+        value, gap = duality_gap(problem, program, x, scores, mixture, typical, 0)
+
+        is_better = gap <= run.optimality
+        best = select(is_better, run.replace(x=x, value=value, optimality=gap), run)
+        halves = gap < last.milestone / 2
+        idle = jnp.where(halves, 0, last.idle + 1)
+        status = first_status(
+            ((gap <= aim) | ((best.optimality <= tol) & (idle >= _PATIENCE)), Status.CONVERGED),
+            (~jnp.isfinite(gap) | (idle >= patience), Status.STALLED),
+        )
+        dual = select(is_better, Dual(mixture), last.best)
+        milestone = jnp.where(halves, gap, last.milestone)
+        return best.replace(status=status, state=_State(box, dual, milestone, idle))
+
+    x = problem.start()
+    run = Run.start(x, x[0, 0], 0, keep_history=False)
+    box = _Box(ends.min(axis=0), ends.max(axis=0), zero[:, 0], kinks)
+    state = _State(box, Dual(program.resting(zero)), run.optimality, jnp.int32(0))
+    run = iterate(advance, run.replace(state=state), max_iter)
+    status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
+    return run.replace(status=status, state=run.state.best)
+
+
+def _intercept(problem: KernelProblem, box: _Box) -> Array:
+    """The mean error of the rows on their kinks; with none, the middle of what the others allow."""
+    if not problem.has_intercept:
+        return jnp.zeros_like(box.a[0])
+    is_free = (box.a > box.low) & (box.a < box.high)
+    middle = (box.rising.max() + box.falling.min()) / 2
+    return jnp.where(is_free.any(), jnp.mean(box.errors, where=is_free), middle)
+
+
+def _improved(problem: KernelProblem, box: _Box, active: Array) -> Array:
+    """The a after solving for the rows that most want to rise, and those that most want to fall."""
+    if len(box.a) <= WORKING_ROWS:
+        return _swept(problem.gram, box, problem.has_intercept, active)
+    rising = lax.top_k(box.rising, WORKING_ROWS // 2)[1]
+    # A row that cannot fall is still better than one that is taken twice.
+    wishes = jnp.nan_to_num(-box.falling).at[rising].set(-jnp.inf)
+    rows = jnp.concatenate([rising, lax.top_k(wishes, WORKING_ROWS // 2)[1]])
+    gram = problem.gram[rows[:, None], rows[None]]
+    chosen = _Box(*(part[rows] for part in box))
+    return box.a.at[rows].set(_swept(gram, chosen, problem.has_intercept, active))
+
+
+def _swept(gram: Array, box: _Box, in_pairs: bool, active: Array) -> Array:
+    diagonal = jnp.diagonal(gram)
+
+    def violation(box: _Box) -> Array:
+        if in_pairs:
+            return box.rising.max() - box.falling.min()
+        return jnp.maximum(box.rising, -box.falling).max()
+
+    def step_pair(box: _Box) -> _Box:
+        i = jnp.argmax(box.rising)
+        gaps = (box.errors[i] - box.falling).clip(0)
+        bends = jnp.maximum(diagonal[i] + diagonal - 2 * gram[i], epsilon(gram) * diagonal[i])
+        j = jnp.argmax(jnp.where(gaps > 0, gaps**2 / bends, 0))
+        room = jnp.minimum(box.high[i] - box.a[i], box.a[j] - box.low[j])
+        change = jnp.fmin(gaps[j] / bends[j], room)
+        a = box.a.at[i].set(box.moved(i, change)).at[j].set(box.moved(j, -change))
+        return box._replace(a=a, errors=box.errors - change * (gram[i] - gram[j]))
+
+    def step_one(box: _Box) -> _Box:
+        i = jnp.argmax(jnp.maximum(box.rising, -box.falling))
+        new = box.moved(i, box.errors[i] / diagonal[i])
+        errors = box.errors - (new - box.a[i]) * gram[i]
+        return box._replace(a=box.a.at[i].set(new), errors=errors)
+
+    def step(last: _Sweep) -> _Sweep:
+        box = (step_pair if in_pairs else step_one)(last.box)
+        return _Sweep(box, violation(box), last.n_steps + 1)
+
+    first = violation(box)
+    goal = _REDUCTION * first.clip(0)
+
+    def is_going(last: _Sweep) -> Array:
+        return active & (last.violation > goal) & (last.n_steps < _STEPS_PER_ROW * len(gram))
+
+    return repeat_while(is_going, step, _Sweep(box, first, jnp.int32(0))).box.a
