@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution
+from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.linear import Linear, LinearParams
 from jaxsl.models.members import map_members
@@ -15,6 +16,7 @@ from jaxsl.models.reduction import Reduction
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.kernel.methods import solve_kernel
 from jaxsl.solvers.kernel.problem import KernelProblem
+from jaxsl.solvers.kernel.whitened import LEAST_FEATURES, RefinedCholesky
 
 
 class DualLinear(Linear):
@@ -57,6 +59,16 @@ def in_dual(model: Model) -> Model:
         return DualLinear(member.loss, **options)
 
     return _with_members(model, dual)
+
+
+def on_whitened(model: Model, n_features: int) -> Model:
+    """With the solvers that suit so many whitened features."""
+
+    def suited(member: Linear) -> Linear:
+        is_ridge = type(member.loss) is Squared and member.solver is None
+        return member.replace(solver=RefinedCholesky()) if is_ridge else member
+
+    return _with_members(model, suited) if n_features >= LEAST_FEATURES else model
 
 
 def without_penalty(model: Model) -> Model:

@@ -245,7 +245,7 @@ class KernelMachine(OnFeatures):
             params = dual.with_coefficients(params, lambda a: (a.T @ matrix).T)
             info = info.replace(status=status)
         else:
-            params, info, _ = self.model.fit(features, None, None)
+            params, info, _ = dual.on_whitened(self.model, len(whitener)).fit(features, None, None)
         return dual.with_coefficients(params, lambda coef: whitener @ coef), info
 
     def _bandwidth(self, X: Columns, weights: Array) -> Array:

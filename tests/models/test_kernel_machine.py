@@ -13,7 +13,7 @@ import jaxsl as sl
 from jaxsl.features import RBF, Nystroem, PolynomialKernel, RandomFourier, Standardize
 from jaxsl.losses import Hinge, Logistic, MulticlassHinge, Quantile, Softmax
 from jaxsl.solvers.auto import Plan
-from jaxsl.solvers.kernel import methods, smo, system
+from jaxsl.solvers.kernel import methods, smo, system, whitened
 from tests.support import assert_close, largest_array
 
 KEY = jax.random.key(0)
@@ -89,7 +89,7 @@ def test_ridge_with_an_intercept_has_its_closed_form_in_any_units(seed, n_rows, 
     ("method", "n_rows"),
     [
         (methods.kernel_smo, N),
-        (methods.kernel_smo, 2 * smo.WORKING_ROWS),
+        pytest.param(methods.kernel_smo, 2 * smo.LEAST_WORKING_ROWS, marks=pytest.mark.slow),
         (methods.kernel_multipliers, N),
     ],
     ids=["smo", "smo in working sets", "multipliers"],
@@ -211,13 +211,15 @@ def test_classes_folds_and_penalties_share_one_matrix():
     assert n_rows**2 <= largest_array(grid, *arguments) < 2 * n_rows**2
 
 
-def test_landmarks_give_the_fit_within_their_span(rng, dtype):
-    X, y = wavy(rng)
-    result = sl.fit(sl.KernelMachine(RIDGE, bandwidth=0.8, n_components=10), X, y, key=KEY)
+@pytest.mark.parametrize(("count", "n_columns"), [(10, 2), (whitened.LEAST_FEATURES, 5)])
+def test_landmarks_give_the_fit_within_their_span(rng, dtype, count, n_columns):
+    X, y = wavy(rng, count + N, n_columns)
+    result = sl.fit(sl.KernelMachine(RIDGE, bandwidth=0.8, n_components=count), X, y, key=KEY)
+    assert (result.info.rank is None) == (count == whitened.LEAST_FEATURES)
     landmarks = np.asarray(result.params.rows.dense())
     assert cdist(landmarks, X).min(axis=1).max() < 1e-6
     features = gaussian(X, landmarks, 0.8)
-    matrix = features.T @ features + 0.01 * N * gaussian(landmarks, landmarks, 0.8)
+    matrix = features.T @ features + 0.01 * len(X) * gaussian(landmarks, landmarks, 0.8)
     assert_close(sl.predict(result, X), features @ np.linalg.solve(matrix, features.T @ y), 1e-3)
     with pytest.raises(ValueError, match="pass key="):
         sl.fit(result.model, X, y)

@@ -149,8 +149,6 @@ def _chunk_size(problem: KernelProblem) -> Callable[..., int]:
             numbers += varies * (MATRICES_HELD - 1) * n_rows**2
         elif is_factorised(problem):
             numbers += (MATRICES_HELD - 1) * math.prod(problem.shape) ** 2
-        elif not loss.smooth:
-            numbers += smo.WORKING_ROWS**2
         return max(1, int(min(current_limit(), 2**62) / 2) // (numbers * itemsize))
 
     return most

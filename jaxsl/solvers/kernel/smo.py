@@ -20,8 +20,9 @@ from jaxsl.solvers.glm.piecewise import Pieces
 from jaxsl.solvers.kernel.multipliers import Dual, duality_gap
 from jaxsl.solvers.kernel.problem import KernelProblem
 
-# The quickest on MNIST, of the powers of two.
-WORKING_ROWS = 512
+# A working set holds a quarter of the rows, and at least this many. One that cannot hold all the
+# rows on their kinks zigzags: on MNIST, 512 took 20 times as many rounds.
+LEAST_WORKING_ROWS = 2048
 # A working set is left once its worst violation has fallen to this share, or after this many steps
 # for each of its rows.
 _REDUCTION = 0.1
@@ -79,7 +80,7 @@ def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_ite
     kinks = (heights[0] - heights[1]) / (slopes[1] - slopes[0])
     # Where one piece has all of a row's multiplier.
     ends = -slopes * (problem.constant.weights / problem.l2)[None]
-    patience = _PATIENCE + 2 * ((len(kinks) - 1) // WORKING_ROWS)
+    patience = _PATIENCE + 2 * ((len(kinks) - 1) // _working_rows(kinks))
 
     def advance(run: Run, active: Array) -> Run:
         last: _State = run.state
@@ -112,6 +113,10 @@ def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_ite
     return run.replace(status=status, state=run.state.best)
 
 
+def _working_rows(a: Array) -> int:
+    return max(LEAST_WORKING_ROWS, len(a) // 4)
+
+
 def _intercept(problem: KernelProblem, box: _Box) -> Array:
     """The mean error of the rows on their kinks; with none, the middle of what the others allow."""
     if not problem.has_intercept:
@@ -123,19 +128,26 @@ def _intercept(problem: KernelProblem, box: _Box) -> Array:
 
 def _improved(problem: KernelProblem, box: _Box, active: Array) -> Array:
     """The a after solving for the rows that most want to rise, and those that most want to fall."""
-    if len(box.a) <= WORKING_ROWS:
-        return _swept(problem.gram, box, problem.has_intercept, active)
-    rising = lax.top_k(box.rising, WORKING_ROWS // 2)[1]
+    half = _working_rows(box.a) // 2
+    if len(box.a) <= 2 * half:
+        return _swept(problem, box, slice(None), active)
+    rising = lax.top_k(box.rising, half)[1]
     # A row that cannot fall is still better than one that is taken twice.
     wishes = jnp.nan_to_num(-box.falling).at[rising].set(-jnp.inf)
-    rows = jnp.concatenate([rising, lax.top_k(wishes, WORKING_ROWS // 2)[1]])
-    gram = problem.gram[rows[:, None], rows[None]]
-    chosen = _Box(*(part[rows] for part in box))
-    return box.a.at[rows].set(_swept(gram, chosen, problem.has_intercept, active))
+    rows = jnp.sort(jnp.concatenate([rising, lax.top_k(wishes, half)[1]]))
+    return box.a.at[rows].set(_swept(problem, _Box(*(part[rows] for part in box)), rows, active))
 
 
-def _swept(gram: Array, box: _Box, in_pairs: bool, active: Array) -> Array:
-    diagonal = jnp.diagonal(gram)
+def _swept(problem: KernelProblem, box: _Box, rows: Array | slice, active: Array) -> Array:
+    in_pairs = problem.has_intercept
+    diagonal = jnp.diagonal(problem.gram)[rows]
+
+    def gram(i: Array) -> Array:
+        if isinstance(rows, slice):
+            return problem.gram[i]
+        return problem.gram.at[rows[i], rows].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
 
     def violation(box: _Box) -> Array:
         if in_pairs:
@@ -143,19 +155,20 @@ def _swept(gram: Array, box: _Box, in_pairs: bool, active: Array) -> Array:
         return jnp.maximum(box.rising, -box.falling).max()
 
     def step_pair(box: _Box) -> _Box:
-        i = jnp.argmax(box.rising)
+        i = _argmax(box.rising)
         gaps = (box.errors[i] - box.falling).clip(0)
-        bends = jnp.maximum(diagonal[i] + diagonal - 2 * gram[i], epsilon(gram) * diagonal[i])
-        j = jnp.argmax(jnp.where(gaps > 0, gaps**2 / bends, 0))
+        first = gram(i)
+        bends = jnp.maximum(diagonal[i] + diagonal - 2 * first, epsilon(first) * diagonal[i])
+        j = _argmax(jnp.where(gaps > 0, gaps**2 / bends, 0))
         room = jnp.minimum(box.high[i] - box.a[i], box.a[j] - box.low[j])
         change = jnp.fmin(gaps[j] / bends[j], room)
         a = box.a.at[i].set(box.moved(i, change)).at[j].set(box.moved(j, -change))
-        return box._replace(a=a, errors=box.errors - change * (gram[i] - gram[j]))
+        return box._replace(a=a, errors=box.errors - change * (first - gram(j)))
 
     def step_one(box: _Box) -> _Box:
-        i = jnp.argmax(jnp.maximum(box.rising, -box.falling))
+        i = _argmax(jnp.maximum(box.rising, -box.falling))
         new = box.moved(i, box.errors[i] / diagonal[i])
-        errors = box.errors - (new - box.a[i]) * gram[i]
+        errors = box.errors - (new - box.a[i]) * gram(i)
         return box._replace(a=box.a.at[i].set(new), errors=errors)
 
     def step(last: _Sweep) -> _Sweep:
@@ -166,6 +179,12 @@ def _swept(gram: Array, box: _Box, in_pairs: bool, active: Array) -> Array:
     goal = _REDUCTION * first.clip(0)
 
     def is_going(last: _Sweep) -> Array:
-        return active & (last.violation > goal) & (last.n_steps < _STEPS_PER_ROW * len(gram))
+        return active & (last.violation > goal) & (last.n_steps < _STEPS_PER_ROW * len(box.a))
 
     return repeat_while(is_going, step, _Sweep(box, first, jnp.int32(0))).box.a
+
+
+def _argmax(values: Array) -> Array:
+    """In two plain reductions, which a CPU takes several times as fast as `jnp.argmax`'s one."""
+    places = jnp.arange(len(values), dtype=jnp.float32)
+    return jnp.where(values == values.max(), places, 0).max().astype(jnp.int32)

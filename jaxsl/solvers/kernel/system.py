@@ -127,18 +127,23 @@ def _by_cholesky(problem: KernelProblem, curvature: Curvature) -> Reduced:
     positions = jnp.arange(size, dtype=jnp.int32)
     ridge = _shifted_ridge(problem, curvature).reshape(size, 1)
     matrix += jnp.where(positions[:, None] == positions[None], ridge, 0)
-    factor = lax.linalg.cholesky(matrix, symmetrize_input=False), True
+    # LAPACK reads by columns, so these transposes save a copy of the matrix for each call.
+    upper = lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
+
+    def solve(rhs: Array) -> Array:
+        return cho_solve((upper.T, True), rhs)
+
     if not problem.has_intercept:
-        return lambda rhs, e: (cho_solve(factor, rhs.ravel()).reshape(shape), e)
+        return lambda rhs, e: (solve(rhs.ravel()).reshape(shape), e)
 
     # The intercept by its Schur complement.
     border = roots.swapaxes(1, 2).reshape(size, -1)
-    solved = cho_solve(factor, border)
+    solved = solve(border)
     complement = _pseudo_inverse(border.T @ solved)
 
     def reduced(rhs: Array, e: Array) -> tuple[Array, Array]:
         db = complement @ (rhs.ravel() @ solved - e)
-        return cho_solve(factor, rhs.ravel() - border @ db).reshape(shape), db
+        return solve(rhs.ravel() - border @ db).reshape(shape), db
 
     return reduced
 

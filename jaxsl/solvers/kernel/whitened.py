@@ -1,0 +1,47 @@
+"""Ridge regression on thousands of whitened kernel features.
+
+Whitening has left them well conditioned, and their rank is of no interest. So they need none of the
+eigendecompositions that `LeastSquares` spends on correlated columns.
+"""
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.scipy.linalg import cho_solve
+
+from jaxsl.core.status import Info, Status, first_status
+from jaxsl.runtime.precision import epsilon, inner, safe_divide
+from jaxsl.solvers.base import Run, Solver, iterate
+from jaxsl.solvers.glm.problem import LinearProblem
+
+# With fewer features than this, `LeastSquares` takes no time either.
+LEAST_FEATURES = 512
+_MAX_REFINEMENTS = 30
+
+
+class RefinedCholesky(Solver):
+    """Solve the normal equations, until a correction hardly moves the scores."""
+
+    def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
+        problem = problem.replace(design=problem.design.replace(row_scratch=1))
+        design = problem.design.for_gram()
+        gram = design.total(lambda block, weights, _: block.gram(weights), problem.weights)
+        diagonal = jnp.diagonal(gram)
+        # A landmark that is not in use has a column of zeros.
+        ridge = problem.ridge + jnp.where(diagonal > 0, 16 * epsilon(gram) * diagonal, 1)
+        lower = lax.linalg.cholesky(gram + jnp.diag(ridge), symmetrize_input=False)
+
+        def refine(run: Run, active: Array) -> Run:
+            point, sizes, _, _ = problem.evaluate(run.x)
+            step = -cho_solve((lower, True), point.gradient)
+            decrement = jnp.abs(inner(point.gradient, step))
+            change = safe_divide(jnp.sqrt(decrement), sizes.score_unit)
+            status = first_status(
+                (change <= epsilon(step) ** 0.5, Status.CONVERGED),
+                (~(change < run.optimality), Status.STALLED),
+            )
+            value = point.value - decrement / 2
+            return run.replace(x=run.x + step, value=value, optimality=change, status=status)
+
+        x = problem.informed_start(None)
+        run = iterate(refine, Run.start(x, x[0, 0], 0, keep_history=False), _MAX_REFINEMENTS)
+        return run.x, run.report()
