@@ -52,6 +52,7 @@ from jaxsl.solvers.glm.rows import RowLoss
 from jaxsl.solvers.gradient_descent import GradientDescent
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.optax import Optax, runs_epochs
+from jaxsl.solvers.penalty_batches import along_paths
 from jaxsl.solvers.profile import JointProblem, Likelihood, profile_newton
 
 _DESIGNS: dict[type, Any] = {
@@ -223,7 +224,7 @@ class Linear(LossBased):
             guarded = guard_kinks(self.loss, problem)
             return solve_differentiably(in_chunks(solve_linear, most), solver, guarded, start)
         lasso = self.lasso(problem)
-        x, info = solve_differentiably(in_chunks(solve_lasso, most), solver, lasso, start)
+        x, info = solve_differentiably(along_paths(solve_lasso, most), solver, lasso, start)
         return lasso.levelled(x), info
 
     def _solver_for(self, problem: LinearProblem) -> Solver:

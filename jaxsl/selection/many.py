@@ -20,7 +20,7 @@ from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
-from jaxsl.selection.settings import Stack, read_grid, with_settings
+from jaxsl.selection.settings import Stack, is_l1_path, read_grid, with_settings
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
 
 
@@ -115,7 +115,8 @@ def path(
     models = [with_settings(model, settings) for settings in steps]
     _, shared = SharedData.prepare(models[0], X, y, sample_weight, offset, classes, key)
     stack = Stack.of(checked(models, shared.data.X.dtype))
-    results = fallbacks_on_demand(_follow, shared, stack, np.arange(len(models)))
+    program = _at_once if is_l1_path(stack) else _follow
+    results = fallbacks_on_demand(program, shared, stack, np.arange(len(models)))
     warn_of_failures(results.info)
     return results
 
@@ -125,6 +126,13 @@ def _stack_models(model: Any, axis: int) -> Stack:
         return Stack.of(checked(list(model), np.dtype(jnp.result_type(float))))
     leaves = enumerate(jax.tree.leaves(model))
     return Stack(model, {i: jnp.moveaxis(leaf, axis, 0) for i, leaf in leaves if np.ndim(leaf)})
+
+
+@compiled
+def _at_once(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Array]:
+    """The solver orders a batch of L1 penalties itself, and shares their work."""
+    results = jax.vmap(lambda index: shared.fit(models.entry(index)))(steps)
+    return results, any_entry(jax.vmap(needs_fallback)(results).any())
 
 
 @compiled

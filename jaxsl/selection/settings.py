@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.pytree import Pytree, fields_of, structure_of
+from jaxsl.losses.unknowns import unknowns
+from jaxsl.models.linear import Linear
+from jaxsl.models.pipeline import innermost
 from jaxsl.runtime.tracing import is_traced
 
 T = TypeVar("T")
@@ -63,6 +66,16 @@ class Stack(NamedTuple):
         leaves, structure = jax.tree.flatten(self.first)
         chosen = {place: jnp.asarray(values)[index] for place, values in self.varying.items()}
         return jax.tree.unflatten(structure, [chosen.get(*item) for item in enumerate(leaves)])
+
+
+def is_l1_path(models: Stack) -> bool:
+    """Whether they are one linear model at several values of `l1`, and perhaps of `l2`."""
+    inner = innermost(models.first)
+    if not isinstance(inner, Linear) or unknowns(inner.loss):
+        return False
+    paths = [path for path, _ in jax.tree.leaves_with_path(models.first)]
+    names = {getattr(paths[place][-1], "name", None) for place in models.varying}
+    return names - {"l2"} == {"l1"}
 
 
 def _child(node: Any, name: str, path: str) -> Any:

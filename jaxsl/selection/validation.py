@@ -21,7 +21,7 @@ from jaxsl.runtime.compiling import Padded, compiled_for_each, compiled_with
 from jaxsl.runtime.fallback import without_fallbacks
 from jaxsl.runtime.tracing import is_eager
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
-from jaxsl.selection.settings import Stack
+from jaxsl.selection.settings import Stack, is_l1_path
 from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric, warn_of_failures
 from jaxsl.selection.splits import Splits, read_splits
 
@@ -95,7 +95,8 @@ def _validate(
         if can_wait:
             return _validate_in_turn(shared, splits, metric, models)
     is_squared = isinstance(getattr(innermost(models[0]), "loss", None), Squared)
-    if is_eager() and is_squared and len(models) >= _LEAST_MODELS_BY_SPLIT:
+    shares_work = is_squared and len(models) >= _LEAST_MODELS_BY_SPLIT
+    if is_eager() and (shares_work or is_l1_path(stack)):
         return _validate_by_split(shared, splits, metric, stack, len(models), memory)
     return CrossValidation(*map_fits(memory, _validate_pair, common, pairs))
 
@@ -103,7 +104,7 @@ def _validate(
 def _validate_by_split(
     shared: SharedData, splits: Splits, metric: Metric, models: Stack, n_models: int, memory: float
 ) -> CrossValidation:
-    """Least-squares fits to one split have the same weights, so they share a Gram matrix."""
+    """Fits to one split have the same weights, so they can share a Gram matrix or a path."""
     shared = on_device(shared)
     splits = jax.device_get(splits)
     candidates = np.arange(n_models, dtype=np.int32)

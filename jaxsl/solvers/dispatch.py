@@ -20,7 +20,7 @@ from jaxsl.solvers.first_order import FirstOrder
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
 from jaxsl.solvers.glm import whitened
 from jaxsl.solvers.glm.dense import safeguarded_newton
-from jaxsl.solvers.glm.lasso import LassoProblem, along_paths
+from jaxsl.solvers.glm.lasso import LassoProblem
 from jaxsl.solvers.glm.matrix_free import truncated_newton
 from jaxsl.solvers.glm.problem import LinearProblem
 from jaxsl.solvers.implicit import solve_differentiably, without_derivatives
@@ -49,7 +49,6 @@ def solve_linear(solver: Solver, problem: LinearProblem, start: Array | None) ->
     return run.x, run.report(rank)
 
 
-@along_paths
 def solve_lasso(solver: Auto, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
     return solver.solve_lasso(problem, feasible_start(problem.smooth, start))
 

@@ -4,16 +4,14 @@ Lee, Sun and Saunders, SIAM Journal on Optimization 24, 2014.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import Pytree
-from jaxsl.core.status import Info, Status, first_status
+from jaxsl.core.status import Status, first_status
 from jaxsl.linalg.basis import column_scales
 from jaxsl.linalg.cholesky import solve_symmetric
 from jaxsl.linalg.design import Design
@@ -21,7 +19,7 @@ from jaxsl.linalg.far_rows import far_rows_rule
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram, in_dense_blocks
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.batching import only_if
-from jaxsl.runtime.precision import epsilon, full_precision, inner, power_of_two, safe_divide
+from jaxsl.runtime.precision import epsilon, inner, power_of_two, safe_divide
 from jaxsl.solvers.backtracking import Backtracking
 from jaxsl.solvers.base import Run
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
@@ -186,7 +184,7 @@ def proximal_newton(
     return run.replace(status=first_status((is_hidden, Status.STALLED), otherwise=run.status))
 
 
-def _has_one_hessian(smooth: LinearProblem) -> bool:
+def has_one_hessian(smooth: LinearProblem) -> bool:
     is_whole = _working_size(smooth) == smooth.shape[0] and not _goes_by_products(smooth)
     return type(smooth.rows.loss) is Squared and is_whole
 
@@ -236,7 +234,7 @@ def _working_set_finder(problem: LassoProblem, scale: Array) -> _FindStep:
     n_live = jnp.sum(smooth.weights > 0, dtype=jnp.int32)
     capacity = n_outputs * (n_live + jnp.sum(smooth.ridge > 0, dtype=jnp.int32))
     constant = None
-    if _has_one_hessian(smooth):
+    if has_one_hessian(smooth):
         # Computed apart from the iterates, one Gram matrix serves a whole path of penalties.
         gram = in_blocks.design.total(
             lambda block, w, _: block.scaled_gram(scale, w), smooth.weights
@@ -305,42 +303,3 @@ def _line(
     start = Trial(jnp.zeros_like(slope), point.value, slope, here)
     magnitude = here.sizes.magnitude + point.magnitude + l1_norm(l1, point.x)
     return Line(at, start, magnitude), jnp.abs(decrement)
-
-
-Solve = Callable[[Any, LassoProblem, Array | None], tuple[Array, Info]]
-
-
-def along_paths(solve: Solve) -> Solve:
-    """`solve`, but a batch of L1 penalties on the same rows goes from the largest to the least.
-
-    Where one Hessian serves every step of every fit, solving them all at once is quicker still.
-    """
-    batched = custom_vmap(solve)
-
-    @batched.def_vmap
-    @full_precision
-    def _(size: int, is_mapped: list[Any], solver: Any, problem: LassoProblem, start: Any) -> Any:
-        flags = tuple(is_mapped)
-        rows = flags[1].smooth
-        same_rows = not any(jax.tree.leaves((rows.design, rows.y, rows.weights)))
-        if flags[1].l1 and same_rows and start is None and not _has_one_hessian(problem.smooth):
-            result = _in_turn(solve, (solver, problem), flags[:2])
-        else:
-            axes = jax.tree.map(lambda mapped: 0 if mapped else None, flags)
-            result = jax.vmap(solve, axes)(solver, problem, start)
-        return result, jax.tree.map(lambda _: True, result)
-
-    return batched
-
-
-def _in_turn(solve: Solve, batch: tuple[Any, LassoProblem], is_mapped: Any) -> tuple[Array, Info]:
-    def visit(last: Array, entry: Array) -> tuple[Array, tuple[Array, Info]]:
-        solver, problem = jax.tree.map(lambda a, on: a[entry] if on else a, batch, is_mapped)
-        x, info = solve(solver, problem, last)
-        return jnp.where(info.converged, x, last), (x, info)
-
-    smooth = batch[1].smooth
-    order = jnp.argsort(-batch[1].l1.sum(axis=1))
-    # A start that is not finite is passed over for the usual one.
-    solved = lax.scan(visit, jnp.full(smooth.shape, jnp.nan, smooth.design.dtype), order)[1]
-    return jax.tree.map(lambda part: part[jnp.argsort(order)], solved)
