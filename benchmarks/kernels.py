@@ -10,11 +10,9 @@ from benchmarks._mnist import MISSING, PATH, load_mnist
 
 C = 10
 ALPHA = 0.01
-
-
-def _bandwidth(X):
-    """That of SVC's default gamma."""
-    return np.sqrt(X.shape[1] * X.var() / 2)
+# For pixels from 0 to 255.
+GAMMA = 0.02 / 255**2
+BANDWIDTH = (2 * GAMMA) ** -0.5
 
 
 def exact():
@@ -30,10 +28,10 @@ def exact():
         return float(np.mean(np.asarray(labels) != truth))
 
     def run(model):
-        machine = sl.KernelMachine(model, bandwidth=_bandwidth(X))
+        machine = sl.KernelMachine(model, bandwidth=BANDWIDTH)
         return lambda: sl.predict(sl.fit(machine, X, y), queries)
 
-    svc = peer("SVC", lambda _: SVC(C=C).fit(X, y).predict(queries), error, 1)
+    svc = peer("SVC", lambda _: SVC(C=C, gamma=GAMMA).fit(X, y).predict(queries), error, 1)
     yield svc
     hinge = sl.Linear(sl.losses.Hinge(), l2=1 / (C * len(y)))
     # A pair of classes has a fifth of the rows, and so this penalty is SVC's own.
@@ -53,7 +51,7 @@ def landmarks():
         return
     (X, y), (queries, truth) = load_mnist(flat=True)
     ridge = sl.OneVsRest(sl.LinearRegression(l2=ALPHA / len(y)))
-    model = sl.KernelMachine(ridge, bandwidth=_bandwidth(X))
+    model = sl.KernelMachine(ridge, bandwidth=BANDWIDTH)
     peak, (seconds, result) = peak_memory(
         lambda: timed(lambda: sl.fit(model, X, y, key=jax.random.key(0)))
     )

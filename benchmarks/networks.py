@@ -55,7 +55,8 @@ def minibatches():
         yield MISSING
         return
     (X, y), (queries, truth) = load_mnist(flat=True)
-    X = jnp.asarray(X)
+    X = jnp.asarray(X) / 255
+    queries = queries / 255
     key = jax.random.key(0)
 
     def error(params):

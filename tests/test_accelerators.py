@@ -1,16 +1,24 @@
 """What can be checked of a GPU's programs without one."""
 
 import re
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 from scipy import sparse
+from sklearn.linear_model import Lasso
 
 import jaxsl as sl
+from jaxsl.inputs.training import prepare_inputs
+from jaxsl.runtime.compiling import compiled, forget_programs
+from jaxsl.runtime.limits import current_limit
+from jaxsl.runtime.tiles import tile_size
+from jaxsl.selection.budget import DEFAULT_MEMORY, map_within
 from tests.contract_entries import ENTRIES
-from tests.support import assert_close, coefficients
+from tests.support import assert_close, coefficients, equations_of
 from tests.test_contract import Trial
 
 SMOOTH = ("logistic", "lasso", "differentiable", "qda", "local")
@@ -28,6 +36,7 @@ def as_on_a_gpu(monkeypatch):
     jax.clear_caches()
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     yield
+    forget_programs()
     jax.clear_caches()
 
 
@@ -83,3 +92,111 @@ def test_an_accelerators_blocks_and_tiles_give_the_same_answers(rng, request):
     whole_coef, whole_index = answers()
     assert_close(whole_coef, coef)
     np.testing.assert_array_equal(whole_index, index)
+
+
+def outline(*shape, dtype=np.float32):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def most_steps(jaxpr):
+    """How many times its busiest operation is launched, if every open loop runs once."""
+    counts = [1]
+    for equation in jaxpr.eqns:
+        repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
+        counts += [repeats * most_steps(inner) for inner in jaxprs_in_params(equation.params)]
+    return max(counts)
+
+
+RIDGE = sl.LinearRegression(l2=0.1)
+LARGE_WORK = {
+    "nystroem": (sl.Pipeline([sl.features.Nystroem(500, bandwidth=9.0)], RIDGE), 128, None),
+    "qda": (sl.QDA(), 64, 10),
+    "k-nn": (sl.KNNClassifier(10), 128, 10),
+    "lasso": (sl.LogisticRegression(l1=0.1), 500, 2),
+    "softmax": (sl.SoftmaxRegression(l2=0.1), 64, 20),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_WORK)
+def test_a_million_rows_take_few_launches_and_no_vast_array(as_on_a_gpu, name):
+    model, n_columns, n_classes = LARGE_WORK[name]
+    classes = n_classes and np.arange(n_classes)
+
+    def run(X, y):
+        result = sl.fit(model, X, y, classes=classes, key=jax.random.key(0))
+        return sl.decision_function(result, X[:4096])
+
+    X = outline(10**6, n_columns)
+    traced = jax.jit(run).trace(X, outline(10**6, dtype=np.int32))
+    assert most_steps(traced.jaxpr.jaxpr) <= 600
+    sizes = [getattr(v.aval, "size", 0) for eq in equations_of(traced.jaxpr) for v in eq.outvars]
+    assert max(sizes) <= max(5 * 10**8 if name == "nystroem" else X.size, 2**27)
+    assert "lapack" not in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def fits_at_once(n_rows=10**6, n_columns=128):
+    sizes = []
+
+    def measure(X, y):
+        model, data, *_ = prepare_inputs(sl.LogisticRegression(), X, y)
+        sizes.append(model.problem(data).chunk_size(shares_design=True))
+
+    jax.eval_shape(measure, outline(n_rows, n_columns), outline(n_rows, dtype=bool))
+    return sizes[0]
+
+
+def test_batches_and_limits_grow_with_the_card(request, monkeypatch):
+    on_cpu = fits_at_once()
+    request.getfixturevalue("as_on_a_gpu")
+    on_small_card = fits_at_once()
+    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 60e9})
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    assert on_cpu <= on_small_card < fits_at_once() / 3
+    assert current_limit() == 15e9
+    with sl.scale.memory_limit(1e9):
+        assert current_limit() == 1e9
+
+    def chunks_of(memory):
+        seen = []
+
+        def mapped(_, batch):
+            seen.append(len(batch))
+            return (batch[:, None] * jnp.ones((1, 10**7))).sum(axis=1)
+
+        jax.eval_shape(lambda batch: map_within(memory, mapped, (), batch), outline(30))
+        return seen[-1]
+
+    assert (chunks_of(2**30), chunks_of(DEFAULT_MEMORY)) == (2, 30)
+
+
+def test_tiles_follow_the_device_that_the_data_is_on(as_on_a_gpu):
+    size = compiled(lambda X: jnp.zeros(tile_size(len(X), 1, cpu_budget=10)))
+    X = np.ones(100)
+    assert len(size(X)) == 100
+    assert len(size(jax.device_put(X, jax.devices("cpu")[0]))) == 10
+    with jax.default_device("cpu"):
+        assert len(size(X)) == 10
+
+
+@pytest.mark.parametrize("kind", [np.int32, np.uint32, np.int8])
+def test_whole_numbers_stay_on_their_device_with_all_their_digits(rng, kind):
+    ends = np.iinfo(kind)
+    X = rng.integers(100, size=(50, 3)) + np.array([ends.max - 100, ends.min, 0])
+    y = (X - X[0]) @ [1.0, -2.0, 3.0]
+    X[1] = ends.min
+    placed = jax.device_put(X.astype(kind), jax.devices("cpu")[0])
+    result = sl.fit(sl.LinearRegression(), placed, y, sample_weight=np.arange(50) != 1)
+    assert result.params.coef.committed
+    assert_close(result.params.coef, [1, -2, 3])
+    assert_close(np.delete(sl.predict(result, placed), 1), np.delete(y, 1), floor=100)
+
+
+@pytest.mark.parametrize("shape", [(60, 6), (30, 400)], ids=["tall", "wide"])
+def test_the_lassos_joint_steps_match_scikit_learn(as_on_a_gpu, rng, shape):
+    X = rng.normal(size=shape) + rng.normal(size=(shape[0], 1))
+    y = X[:, 0] - X[:, 1] + rng.normal(size=len(X))
+    for l1 in (0.3, 0.01):
+        coef = sl.fit(sl.LinearRegression(l1=l1), X, y).params.coef
+        expected = Lasso(l1, tol=1e-13, max_iter=10**6).fit(X, y).coef_
+        assert_close(coef, expected, 3e-4)
+        np.testing.assert_array_equal(coef == 0, expected == 0)

@@ -13,7 +13,8 @@ from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, require_count, stati
 from jaxsl.features.landmarks import sampled_with_weights
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.runtime.batching import any_entry, pooled
-from jaxsl.runtime.tiles import map_blocks, tile_size
+from jaxsl.runtime.placement import on_cpu
+from jaxsl.runtime.tiles import Block, map_rows, scan_blocks, tile_size
 from jaxsl.runtime.tracing import is_open
 
 Kernel = Callable[[Array, Array], Array]
@@ -93,7 +94,16 @@ def kernel_matrix(
     # A number of rows that is left open, for export, cannot be cut into tiles.
     if is_open(n_rows) or (size := tile_size(n_rows, cost, _TILE)) >= n_rows:
         return tile(X.values)
-    return map_blocks(jax.checkpoint(lambda block: tile(block.of(X.values))), n_rows, size)
+    tile = jax.jit(jax.checkpoint(tile))  # Traced once for its shape and for the loop.
+    part = jax.eval_shape(tile, X.values[:size])
+
+    def fill(whole: Array, block: Block) -> tuple[Array, None]:
+        # In place, since to join the tiles would copy the matrix.
+        return lax.dynamic_update_slice_in_dim(
+            whole, tile(block.of(X.values)), block.start, 0
+        ), None
+
+    return scan_blocks(fill, jnp.zeros((n_rows, *part.shape[1:]), part.dtype), n_rows, size)[0]
 
 
 def median_distance(X: Columns, weights: Array) -> Array:
@@ -160,7 +170,9 @@ def _differences(queries: Array, rows: Array) -> Array:
     """Squared distances, with no digits lost however far the rows lie from the origin."""
     if rows.shape[1] <= _FEW_COLUMNS:
         return sum((q[:, None] - r[None]) ** 2 for q, r in zip(queries.T, rows.T, strict=True))  # type: ignore[return-value]
-    return lax.map(jax.checkpoint(lambda query: jnp.sum((rows - query[None]) ** 2, 1)), queries)
+    # An accelerator sums the differences as it makes them, and a CPU would write them all out.
+    size = 1 if on_cpu() else tile_size(queries.shape[0], rows.size, _TILE)
+    return map_rows(lambda query: jnp.sum((rows - query[None]) ** 2, axis=1), queries, size)
 
 
 def _least_with_share(squares: Array, weights: Array, share: Array) -> Array:

@@ -33,7 +33,10 @@ def as_columns(
     zero = np.zeros(X.shape[1:], dtype)
     if isinstance(X, Array):
         if X.dtype.kind in "iu" and not is_traced(X):
-            return as_columns(np.asarray(X), dtype, live, origin)
+            if _is_on_host(X) and not X.committed:
+                return as_columns(np.asarray(X), dtype, live, origin)
+            with jax.ensure_compile_time_eval():
+                return _from_integers(X, zero, live, origin)
         with jax.ensure_compile_time_eval():
             return Columns(X if X.dtype == dtype else X.astype(dtype), jax.device_put(zero))
     values = aligned_empty(X.shape, dtype)
@@ -49,6 +52,23 @@ def as_columns(
         return Columns(values, origin)  # type: ignore[arg-type]
     with jax.ensure_compile_time_eval():
         return Columns(*jax.device_put((values, origin)))
+
+
+@compiled
+def _from_integers(X: Array, zero: Array, live: Array | None, origin: Array | None) -> Columns:
+    """What the host would make of whole numbers, on the device where they lie."""
+    X = X.astype(jnp.int32) if X.dtype.itemsize < 4 else X
+    if origin is None:
+        where = None if live is None else jnp.expand_dims(live, range(1, X.ndim))
+        ends = jnp.iinfo(X.dtype)
+        least = X.min(axis=0, where=where, initial=X.dtype.type(ends.max))
+        most = X.max(axis=0, where=where, initial=X.dtype.type(ends.min))
+        origin = jnp.where(least <= most, jnp.zeros_like(least).clip(least, most), 0)
+        origin = origin.astype(zero.dtype)
+    # A float holds each of the two parts exactly.
+    low = X & 2047
+    values = ((X - low).astype(float) - origin[None]) + low.astype(float)
+    return Columns(values.astype(zero.dtype), origin)
 
 
 @compiled

@@ -43,7 +43,7 @@ class Factor(Pytree):
     values: Array | None
     width: int = static()
 
-    works_by_gathers: ClassVar[bool] = True
+    needs_newer_generator: ClassVar[bool] = True
 
     @property
     def is_gap(self) -> Array:

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.segments import segment_totals
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.shards import count_shards, scan_shards
 from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
 
@@ -20,12 +21,15 @@ if TYPE_CHECKING:
     from jaxtyping import Float
 
 # A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
-# share a larger one between cores. On an accelerator the block only bounds the scratch memory.
+# share a larger one between cores.
 _CPU_BLOCK_ELEMENTS = 2**15
 _CPU_GRAM_BLOCK_ELEMENTS = 2**18
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
-_ACCELERATOR_BLOCK_ELEMENTS = 2**27
+# On an accelerator a block only bounds the scratch memory. Each fit of a batch may make its own
+# copy of one, except where it takes nothing but gradients.
+_ACCELERATOR_BLOCK_ELEMENTS = 2**22
+_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS = 2**27
 _BLOCK_SCRATCH_ELEMENTS = 2**26
 # The Gram matrix of a few long columns takes half the time in runs of rows that stay in cache.
 _THIN_COLUMNS = 48
@@ -65,6 +69,7 @@ class Design(Pytree):
     basis: Float[Array, "columns columns"] | None = None
     intercept: bool = static(default=False)
     cpu_block_elements: int = static(default=_CPU_BLOCK_ELEMENTS)
+    accelerator_block_elements: int = static(default=_ACCELERATOR_BLOCK_ELEMENTS)
     # How many numbers a visitor makes of each row, which may call for shorter blocks.
     row_scratch: int = static(default=1)
     shear: Shear | None = None
@@ -85,6 +90,10 @@ class Design(Pytree):
     def is_one_block(self) -> bool:
         """Whether each device reads all of its rows at once."""
         return self._device_rows() <= self._block_rows()
+
+    @property
+    def block_rows(self) -> int:
+        return min(self._device_rows(), self._block_rows())
 
     def dense(self) -> Float[Array, "rows columns"]:
         matrix = jnp.pad(self._centred(), ((0, 0), (int(self.intercept), 0)), constant_values=1)
@@ -165,7 +174,15 @@ class Design(Pytree):
 
     def for_gram(self) -> Self:
         """The same matrix, read in the blocks that suit a Gram matrix."""
-        return self.replace(cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS, row_scratch=1)
+        return self.replace(
+            cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS,
+            accelerator_block_elements=_ACCELERATOR_BLOCK_ELEMENTS,
+            row_scratch=1,
+        )
+
+    def for_gradients(self) -> Self:
+        """The same matrix, read in the blocks that suit products with vectors."""
+        return self.replace(accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS)
 
     def take(self, rows: Array) -> Design:
         return self.replace(values=self.values[rows])
@@ -264,8 +281,8 @@ class Design(Pytree):
 
     def _quickest_rows(self) -> int:
         width = max(1, self.values.shape[1])
-        if jax.default_backend() != "cpu":
-            return max(1, _ACCELERATOR_BLOCK_ELEMENTS // width)
+        if not on_cpu():
+            return max(width, self.accelerator_block_elements // width)
         if self._device_rows() * width <= _CPU_WHOLE_ELEMENTS:
             return self._device_rows()
         return max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
@@ -297,7 +314,7 @@ class ByColumn(Design):
             return jnp.einsum("in,jn->ij", values * weight[None], values)
 
         is_thin = self.n_columns <= _THIN_COLUMNS and self.n_rows >= 16 * _RUN_ROWS
-        if not is_thin or jax.default_backend() != "cpu" or count_shards(self.values.T) > 1:
+        if not is_thin or not on_cpu() or count_shards(self.values.T) > 1:
             return of_run(self.values, weight)
 
         def of_block(block: Block) -> Array:

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import safe_divide
 from jaxsl.runtime.shards import sum_shards
 from jaxsl.runtime.tiles import Block, sum_blocks, tile_size
 
 _BLOCK_ELEMENTS = 2**21
 _CLASS_BLOCK_ROWS = 512
+_ACCELERATOR_CLASS_BLOCK = 2**24
 # Panels this wide still multiply at full speed, and those below the diagonal need not be made.
 _PANEL_COLUMNS = 192
 
@@ -83,7 +85,8 @@ class Classes(Pytree):
     def _upper_scatters(self, diagonal: bool) -> Array:
         count, width = self.anchor.shape
         n_rows = len(self.index)
-        size = min(_CLASS_BLOCK_ROWS, -(-n_rows // count))
+        most = _CLASS_BLOCK_ROWS if on_cpu() else max(1, _ACCELERATOR_CLASS_BLOCK // width)
+        size = min(most, -(-n_rows // count))
         order = jnp.argsort(self.index)
         sizes = jnp.bincount(self.index, length=count)
         row_ends = jnp.cumsum(sizes)

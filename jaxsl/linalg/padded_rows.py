@@ -39,7 +39,7 @@ class PaddedRows(Pytree):
     run_lines: Array | None
     most_strips: int = static()
 
-    works_by_gathers: ClassVar[bool] = True
+    needs_newer_generator: ClassVar[bool] = True
 
     def __len__(self) -> int:
         return len(self.first) - 1

@@ -20,6 +20,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jaxsl.runtime.effort import share_of_optimising
 from jaxsl.runtime.fallback import fallbacks_are_left_out
 from jaxsl.runtime.host_loops import has_heavy_loops, host_driven
+from jaxsl.runtime.placement import on_cpu, where_data_lies
 from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.tracing import NO_TRANSFORMS, enclosing_transforms
 
@@ -43,7 +44,7 @@ _ALWAYS_PADDED = 2**18
 # Code is generated in this many parts at once, and each part has its own memory maps.
 _PARTS = {"xla_cpu_parallel_codegen_split_count": min(8, os.cpu_count() or 1)}
 # XLA's older CPU code generator, which later releases lack, takes half the time. Its code is as
-# fast, except for the gathers of a sparse product.
+# fast, except for the gathers of a sparse product and the powers in an optimiser's update.
 _GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ <= (0, 10, 2) else {}
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 
@@ -77,6 +78,10 @@ class Compiled(Generic[T]):
         self._pad = pad
 
     def __call__(self, *args: Any) -> T:
+        with where_data_lies(args):
+            return self._call(args)
+
+    def _call(self, args: tuple[Any, ...]) -> T:
         transforms = enclosing_transforms()
         signature, leaves = self._flatten(args, transforms.batch_shape)
         if transforms.is_staged or transforms.is_differentiated:
@@ -106,8 +111,8 @@ class Compiled(Generic[T]):
         traced = [None if place in self._static else arg for place, arg in enumerate(args)]
         leaves, structure = jax.tree.flatten(traced)
         shapes = tuple([getattr(leaf, "shape", ()) for leaf in leaves])
-        left_out = fallbacks_are_left_out()
-        return _Signature(self._function, static, structure, shapes, batch_shape, left_out), leaves
+        setting = fallbacks_are_left_out(), on_cpu()
+        return _Signature(self._function, static, structure, shapes, batch_shape, *setting), leaves
 
 
 def compiled(function: Callable[..., T]) -> Compiled[T]:
@@ -149,6 +154,7 @@ class _Signature(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
     batch_shape: tuple[int, ...]
     fallbacks_are_left_out: bool
+    on_cpu: bool
 
 
 class _Usage:
@@ -174,7 +180,7 @@ class _Program:
         self._signature = signature
         self._usage = _Usage()
         self._loss_per_run: float | None = None
-        self._generator = {} if _gathers(signature.structure) else _GENERATOR
+        self._generator = {} if _needs_newer_generator(signature.structure) else _GENERATOR
         self._in_parts: dict[ClosedJaxpr, Callable[..., Any] | None] = {}  # One for each dtype.
         self.nested = jax.jit(flat)
 
@@ -222,7 +228,7 @@ class _Program:
         )
 
     def _estimate_loss(self, leaves: list[Any]) -> float:
-        if jax.default_backend() != "cpu":
+        if not on_cpu():
             return math.inf  # The estimate and the options are a CPU's.
         jaxpr = self.nested.trace(*leaves).jaxpr.jaxpr
         n_entries = math.prod(self._signature.batch_shape)
@@ -271,12 +277,13 @@ def _is_worth_padding(signature: _Signature) -> bool:
     return shapes not in first
 
 
-def _gathers(structure: Any) -> bool:
-    """Whether some argument's class says that its work is mostly gathers, as a sparse one's is."""
+def _needs_newer_generator(structure: Any) -> bool:
+    """Whether some argument's class says so."""
     node = structure.node_data()
     if not node:
         return False
-    return getattr(node[0], "works_by_gathers", False) or any(map(_gathers, structure.children()))
+    inner = map(_needs_newer_generator, structure.children())
+    return getattr(node[0], "needs_newer_generator", False) or any(inner)
 
 
 def _is_on_default_cpu(leaf: Any) -> bool:

@@ -9,5 +9,7 @@ import jax
 fallbacks_left_out = jax.make_user_context(False)
 # Whether a fit outside every transform is being traced.
 for_one_eager_fit = jax.make_user_context(False)
-# The most bytes that one piece of work may take on a device.
-byte_limit = jax.make_user_context(4e9)
+# The most bytes that one piece of work may take on a device, if the user has said.
+byte_limit = jax.make_user_context(None)
+# The device that a verb's data has been put on, if it has.
+data_device = jax.make_user_context(None)

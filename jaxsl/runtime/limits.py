@@ -17,9 +17,13 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jaxsl.runtime.contexts import byte_limit
+from jaxsl.runtime.placement import device_bytes
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_open, tracers_in
 
+# The default limit, in bytes, and as a share of an accelerator's memory if that is more.
+_LEAST_DEFAULT = 4e9
+_DEVICE_SHARE = 0.25
 # Finding a basis and factorising in it holds about this many square matrices at once.
 _FACTORISATION_COPIES = 12
 # Work below this share of the limit is not followed into a vmap, which would slow its tracing.
@@ -31,9 +35,10 @@ class TooLargeError(ValueError):
 
 
 def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
-    """Within a `with` block, let one piece of work take up to `n_bytes` on a device, not 4e9.
+    """Within a `with` block, let one piece of work take up to `n_bytes` on a device.
 
-    Larger work is refused with a `ValueError`. `math.inf` refuses nothing.
+    The default is 4e9, or a quarter of an accelerator's memory if that is more. Larger work is
+    refused with a `ValueError`. `math.inf` refuses nothing.
 
     >>> import jaxsl as sl
     >>> ridge_on_rbf = sl.Pipeline([sl.features.RBF()], sl.LinearRegression(l2=0.1))
@@ -50,7 +55,7 @@ def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
 
 
 def current_limit() -> float:
-    return byte_limit.value
+    return byte_limit.value or max(_LEAST_DEFAULT, _DEVICE_SHARE * device_bytes())
 
 
 def check_memory(

@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.tracing import is_open
 
 T = TypeVar("T")
 Carry = TypeVar("Carry")
+
+# Half a gigabyte in float32.
+_ACCELERATOR_TILE = 2**27
 
 
 def tile_size(count: int, cost: int, cpu_budget: int) -> int:
@@ -21,7 +25,7 @@ def tile_size(count: int, cost: int, cpu_budget: int) -> int:
     """
     if is_open(count):
         return count
-    budget = cpu_budget if jax.default_backend() == "cpu" else max(cpu_budget, 2**25)
+    budget = cpu_budget if on_cpu() else max(cpu_budget, _ACCELERATOR_TILE)
     n_tiles = -(-count // max(1, budget // max(1, cost)))
     return max(1, -(-count // max(1, n_tiles)))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.distances.base import Distance
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.tiles import Block, map_rows, scan_blocks, tile_size
 
 # A block of rows stays in cache while a tile of queries is compared with it.
@@ -47,7 +48,7 @@ def map_pairs(
     distance: Distance, measure: Callable[[Array, Array], Array], query: Array, rows: Array
 ) -> Array:
     """`measure(query, row)` for each row."""
-    if distance.is_costly and jax.default_backend() == "cpu":
+    if distance.is_costly and on_cpu():
         # In a batch, every pair would wait at each step of a loop for the slowest.
         return lax.map(lambda row: measure(query, row), rows)
     return jax.vmap(measure, (None, 0))(query, rows)

@@ -18,12 +18,14 @@ from jaxsl.distances.base import Distance
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.runtime.batching import any_entry, only_if
 from jaxsl.runtime.limits import check_row_memory
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import epsilon
 from jaxsl.runtime.tiles import Block, map_rows, tile_size
 from jaxsl.search.direct import direct_search, keys_to, least
 from jaxsl.search.projection import principal_axes, projection_slack
 
 _BLOCK_ROWS = 1024
+_ACCELERATOR_BLOCK_ROWS = 2**16
 _TILE_QUERIES = 1024
 _FLOORS_PER_TILE = 2**23
 _MEASURED_ELEMENTS = 2**19
@@ -123,7 +125,8 @@ def _layout(n_rows: int, width: int, chosen: int) -> _Layout:
     # Larger groups leave fewer floors to choose among, and more rows to measure.
     balance = math.sqrt(4 * n_rows / (chosen * width))
     group = 2 ** min(6, max(0, round(math.log2(balance))))
-    return _Layout(min(_BLOCK_ROWS, n_rows // group * group), group, chosen)
+    block = _BLOCK_ROWS if on_cpu() else _ACCELERATOR_BLOCK_ROWS
+    return _Layout(min(block, n_rows // group * group), group, chosen)
 
 
 def _screen(space: _Space, k: int, layout: _Layout, axes: Array | None = None) -> _Search:
@@ -176,7 +179,7 @@ def _screen(space: _Space, k: int, layout: _Layout, axes: Array | None = None) -
         return index, in_range & (keys.max() < floor) & jnp.isfinite(floor)
 
     def search(queries: Array) -> _Found:
-        per_query = max(members.size // group, _FLOORS_PER_TILE // _TILE_QUERIES)
+        per_query = max(members.size // group, block, _FLOORS_PER_TILE // _TILE_QUERIES)
         tile = tile_size(len(queries), per_query, _FLOORS_PER_TILE)
         groups, floors = map_rows(screen, queries, tile)
         tile = tile_size(len(queries), chosen * group * rows[0].size, _MEASURED_ELEMENTS)

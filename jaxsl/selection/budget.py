@@ -16,12 +16,19 @@ from jaxsl.core.padding import on_device
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
 from jaxsl.runtime.limits import TooLargeError, check_batch_memory, current_limit, total_bytes
+from jaxsl.runtime.placement import device_bytes, where_data_lies
 from jaxsl.runtime.tiles import map_blocks
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 T = TypeVar("T")
 
-DEFAULT_MEMORY = 2**30
+
+class _Default(int):
+    """A budget that was not given, and so may grow with an accelerator's memory."""
+
+
+DEFAULT_MEMORY = _Default(2**30)
+_DEVICE_SHARE = 0.25
 # A fit holds about this many arrays the size of its largest at once.
 _LIVE_ARRAYS = 12
 _SHRINKAGE = 8
@@ -68,7 +75,10 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
     """`mapped(shared, batch)`, some entries at a time, with about `memory` bytes of scratch."""
     require_memory(memory)
     total = len(jax.tree.leaves(batch)[0])
-    most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
+    with where_data_lies((shared, batch)):
+        if memory is DEFAULT_MEMORY:
+            memory = max(memory, _DEVICE_SHARE * device_bytes())
+        most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
     if total <= most:
         return mapped(shared, batch)
     n_chunks = math.ceil(total / most)

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +45,8 @@ class Optax(FirstOrder):
     options: tuple[tuple[str, Any], ...] = static()
     batch_size: int | None = static(default=None)
     epochs: int | None = static(default=None)
+
+    needs_newer_generator: ClassVar[bool] = True
 
     def __init__(
         self,

@@ -74,13 +74,12 @@ def _in_turn(
 
     def visit(last: Array, entry: Array) -> tuple[Array, Answer]:
         own = jax.tree.map(lambda a, on: a[entry] if on else a, (solver, problem), is_mapped)
+        from_last = functools.partial(solve, own[0], own[1], last)
         if found is None:
-            x, info = solve(*own, last)
+            x, info = from_last()
         else:
             x, info = answer = jax.tree.map(lambda part: part[entry], found)
-            x, info = only_if(
-                info.status == Status.STALLED.value, lambda: solve(*own, last), answer
-            )
+            x, info = only_if(info.status == Status.STALLED.value, from_last, answer)
         return jnp.where(info.converged, x, last), (x, info)
 
     smooth = problem.smooth

@@ -14,13 +14,17 @@ from jax.typing import ArrayLike
 
 from jaxsl.linalg.cholesky import solve_definite
 from jaxsl.runtime.batching import only_if, repeat_while
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.glm.matrix_free import MAX_PRODUCTS, Hessian
+from jaxsl.solvers.glm.orthants import descend_in_orthants
 
 # A round changes the support, and the next step carries on from wherever these leave off.
 _MAX_ROUNDS = 200
 # About as costly as one factorisation.
 _SWEEPS = 4
+# Or the share of the gradient that joint steps leave to it.
+_FORCING = 0.1
 # The lengths that are tried of a step on which some coefficient crosses zero.
 _N_LENGTHS = 8
 # How many coefficients may join a support that is already at its capacity.
@@ -61,10 +65,12 @@ class _Round(NamedTuple):
 def minimise_quadratic(model: Quadratic, active: Array) -> Array:
     """The best step, or after `_MAX_ROUNDS` one that at least descends."""
 
+    sweep = _sweeps if on_cpu() else _joint_steps
+
     def improve(last: _Round) -> _Round:
         # Sweeping before the support's own minimum is reached would undo each removal from it.
         may_sweep = last.is_going & ~last.is_blocked
-        step = only_if(may_sweep, lambda: _sweeps(model, last.step), last.step)
+        step = only_if(may_sweep, lambda: sweep(model, last.step), last.step)
         step, is_blocked = _newton_on_support(model, step)
         is_going = (is_blocked | _wants_more(model, step)) & (last.number < _MAX_ROUNDS)
         return _Round(step, is_blocked, is_going, last.number + 1)
@@ -102,6 +108,22 @@ def _sweeps(model: Quadratic, step: Array) -> Array:
         )
 
     return lax.fori_loop(0, _SWEEPS * len(step), update, _Sweep(step, model.slope(step))).step
+
+
+def _joint_steps(model: Quadratic, step: Array) -> Array:
+    """Move all the coordinates at once, since an accelerator would launch a kernel for each."""
+    diagonal = jnp.diagonal(model.hessian)
+    # A column with no curvature has only its penalty to go by.
+    step = jnp.where((diagonal <= 0) & (model.l1 > 0), -model.centre, step)
+    x = model.centre + step
+    may_move = _may_move(model, step)
+    slope = jnp.where(may_move, model.slope(step), 0)
+
+    def times(u: Array) -> Array:
+        return jnp.where(may_move, u @ model.hessian, 0)
+
+    move, _ = descend_in_orthants(times, diagonal, x, slope, model.l1, _FORCING, jnp.array(True))
+    return jnp.where(x + move == 0, -model.centre, step + move)
 
 
 def _may_move(model: Quadratic, step: Array) -> Array:

@@ -6,6 +6,7 @@ is finite. It is quick to compile and to run, and quick to give up. `safeguarded
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -23,7 +24,7 @@ from jaxsl.solvers.base import Run
 from jaxsl.solvers.glm.certificates import is_lost_in_rounding, is_unbalanced, with_separation
 from jaxsl.solvers.glm.newton import SHRINK, Evidence, Method, Progress, Ray, Step, drive
 from jaxsl.solvers.glm.problem import LinearProblem
-from jaxsl.solvers.glm.rows import RowLoss
+from jaxsl.solvers.glm.rows import RowLoss, weighted
 from jaxsl.solvers.line_search import Line, LineSearch, Trial
 
 # Steps toward infinity never shorten, so an undamped run that takes this many is likely separated.
@@ -197,10 +198,11 @@ def _method_in(
 
         def along(length: Array) -> Trial:
             """The change in value, taken row by row. It needs the scores, and not the design."""
-            terms = problem.rows.terms(scores + length * moves, problem.y, problem.weights)
+            there = jax.vmap(jax.value_and_grad(problem.rows))(scores + length * moves, problem.y)
+            losses, slopes = (weighted(problem.weights, part) for part in there)
             pull = problem.ridge[:, None] * (length * direction)
-            rise = (terms.value - values).sum() + inner(pull, origin + length * direction / 2)
-            slope = jnp.where(problem.weights[:, None] > 0, terms.slope * moves, 0).sum()
+            rise = (losses - values).sum() + inner(pull, origin + length * direction / 2)
+            slope = jnp.where(problem.weights[:, None] > 0, slopes * moves, 0).sum()
             slope += inner(problem.ridge[:, None] * origin + pull, direction)
             return Trial(length, rise, slope)
 

@@ -18,7 +18,8 @@ from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.batching import select
-from jaxsl.runtime.limits import check_memory, check_row_memory
+from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import inner, nan_unless
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, Point
 from jaxsl.solvers.glm.rows import RowLoss, Sizes, Terms, weighted
@@ -102,14 +103,16 @@ class LinearProblem(Pytree):
             return 1  # Sparse products share no work, so a batch would only wait for its slowest.
         cost = design.n_rows * (self.n_parameters if design.is_one_block else self.rows.n_outputs)
         cost += self.n_parameters**2
+        if not on_cpu():
+            cost += 0 if design.is_one_block else design.block_rows * self.n_parameters
+            return max(1, int(min(current_limit(), 2**62) / 2) // (cost * design.dtype.itemsize))
         numbers, fewest = _CACHED_SHARED if shares_design else _CACHED_APART
         in_cache = max(fewest, numbers // cost)
         in_memory = max(1, _NUMBERS_IN_MEMORY // cost)
-        is_cached = design.is_one_block and jax.default_backend() == "cpu"
-        return min(in_cache, in_memory) if is_cached else in_memory
+        return min(in_cache, in_memory) if design.is_one_block else in_memory
 
     def with_block_size(self) -> Self:
-        """Read in blocks that are short enough for each row to have a (K, K) curvature."""
+        """Read in blocks that are short enough for each row's curvature and weighted copies."""
         n_outputs = self.rows.n_outputs
         if n_outputs == 1:
             return self
@@ -120,7 +123,10 @@ class LinearProblem(Pytree):
             check_row_memory(work, shape, self.design.values, remedy, copies=3)
             work = "Each row would have a {} curvature"
             check_memory(work, (n_outputs, n_outputs), self.design.dtype, remedy, copies=2)
-        return self.replace(design=self.design.replace(row_scratch=n_outputs**2))
+        # A Hessian takes a copy of the row for each score.
+        width = self.design.n_columns if self.n_parameters <= MAX_DENSE_HESSIAN else 0
+        scratch = n_outputs * max(n_outputs, width)
+        return self.replace(design=self.design.replace(row_scratch=scratch))
 
     def to_user(self, x: Array) -> Array:
         return x if self.centring is None else self.centring.to_user(x)

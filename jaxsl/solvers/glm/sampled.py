@@ -153,6 +153,8 @@ def sampled_lbfgs(
 
     A run that `has_fallback` stalls as soon as its preconditioner is in doubt.
     """
+    if problem.rows.n_outputs == 1 or problem.n_parameters > _MAX_COUPLED:
+        problem = problem.replace(design=problem.design.for_gradients())
     limits = _WITH_FALLBACK if has_fallback else _ALONE
     most_estimates: ArrayLike = limits.n_estimates
     if has_fallback:
