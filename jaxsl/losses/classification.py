@@ -22,10 +22,10 @@ class Logistic(Binary):
         return softplus(-jnp.multiply(y, score))
 
     def probabilities(self, score: Array) -> Array:
-        return sigmoid(jnp.stack([-score, score]))
+        return sigmoid(_both_sides(score))
 
     def log_probabilities(self, score: Array) -> Array:
-        return -softplus(jnp.stack([score, -score]))
+        return -softplus(-_both_sides(score))
 
     def constant_score(self, y: Array, weights: Array) -> Array:
         return _log_odds(y, weights)
@@ -107,6 +107,12 @@ class Softmax(Multiclass):
         if self.smoothing is None:
             return shares
         return shares + self.smoothing * (1 / len(score) - shares)
+
+
+def _both_sides(score: Array) -> Array:
+    """`[-score, score]`, in a form that fuses. A stack would be written out for a whole batch."""
+    signs = jnp.array([-1, 1], jnp.result_type(score))
+    return jnp.expand_dims(signs, range(1, 1 + jnp.ndim(score))) * jnp.expand_dims(score, 0)
 
 
 def _log_odds(y: Array, weights: Array) -> Array:

@@ -59,6 +59,11 @@ def inner(a: Array, b: Array) -> Array:
     return jnp.sum(a * b)
 
 
+def magnitudes(x: Array) -> Array:
+    """`abs`, for a long sum: fused into a reduction, XLA's own takes a CPU eight times as long."""
+    return jnp.where(x < 0, -x, x)
+
+
 def power_of_two(exponent: Array, dtype: Any) -> Array:
     """`2**exponent` within the normal range, from its bits: a GPU's `pow` may not be exact."""
     info = jnp.finfo(dtype)

@@ -18,7 +18,7 @@ from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
-from jaxsl.runtime.precision import epsilon, safe_divide
+from jaxsl.runtime.precision import epsilon, magnitudes, safe_divide
 from jaxsl.solvers.base import Iterative, Run, iterate
 from jaxsl.solvers.glm.certificates import hides_a_direction, stalled_if
 from jaxsl.solvers.glm.piecewise import Program, gap_tolerance, largest, over_pieces, spread
@@ -166,7 +166,7 @@ def _step(program: Program, here: _Iterate, pieces: Array, gap: Array) -> _Itera
     # The correction is for the whole predicted step. If little of that can be taken, it misleads.
     correction = step.slacks * step.multipliers
     taken = (predicted.slacks - slacks) * (predicted.multipliers - multipliers)
-    trust = jnp.sqrt(safe_divide(jnp.abs(taken).sum(), jnp.abs(correction).sum()))
+    trust = jnp.sqrt(safe_divide(magnitudes(taken).sum(), magnitudes(correction).sum()))
     step = toward(target - trust * correction)
     # Near the end a solve leaves more of the gradient than the gap allows, so it is refined.
     n_solves = jnp.where(any_entry(gap < _NEAR * gap_tolerance(u)), 1 + _REFINEMENTS, 1)

@@ -12,7 +12,8 @@ from jax import Array
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.losses.base import FunctionLoss, Loss, row_loss
-from jaxsl.runtime.precision import epsilon, safe_divide
+from jaxsl.losses.classification import Softmax
+from jaxsl.runtime.precision import epsilon, magnitudes, safe_divide
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -31,9 +32,13 @@ class Terms(NamedTuple):
     value: Float[Array, "rows"]
     slope: Float[Array, "rows K"]
     curvature: Float[Array, "rows K K"]
+    # Where a loss has it in closed form, to read it costs K numbers a row and not K squared.
+    known_diagonal: Float[Array, "rows K"] | None = None
 
     @property
     def diagonal(self) -> Float[Array, "rows K"]:
+        if self.known_diagonal is not None:
+            return self.known_diagonal
         return jnp.diagonal(self.curvature, axis1=1, axis2=2)
 
     def damped(self, damping: Array) -> Terms:
@@ -51,7 +56,7 @@ class Terms(NamedTuple):
         return self._stiffened(jnp.maximum(-self.diagonal, 0))
 
     def _stiffened(self, extra: Float[Array, "rows K"]) -> Terms:
-        return self._replace(curvature=self.curvature + jax.vmap(jnp.diag)(extra))
+        return Terms(self.value, self.slope, self.curvature + jax.vmap(jnp.diag)(extra))
 
 
 class Sizes(NamedTuple):
@@ -73,7 +78,7 @@ class Sizes(NamedTuple):
     ) -> Sizes:
         curved = jnp.where(diagonal != 0, diagonal * scores, 0)
         parts = value, slope, diagonal, weighted(weights / scores.shape[1], scores), curved
-        return cls(*(jnp.abs(part).sum() for part in parts))
+        return cls(*(magnitudes(part).sum() for part in parts))
 
     @property
     def score(self) -> Array:
@@ -127,7 +132,11 @@ class RowLoss(Pytree):
         self, scores: Float[Array, "rows K"], y: Array, weights: Float[Array, "rows"]
     ) -> Terms:
         """Under `jit`, the terms that are not used cost nothing."""
-        return Terms(*(weighted(weights, part) for part in self.derivatives(scores, y)))
+        parts = [*self.derivatives(scores, y)]
+        if type(self.loss) is Softmax:
+            logs = jax.vmap(self.loss.log_probabilities)(scores)
+            parts.append(-jnp.exp(logs) * jnp.expm1(logs) / self.loss.temperature**2)
+        return Terms(*(weighted(weights, part) for part in parts))
 
     def derivatives(self, scores: Array, y: Array) -> tuple[Array, Array, Array]:
         def slope(score: Array, y: Array) -> tuple[Array, tuple[Array, Array]]:

@@ -21,7 +21,7 @@ from jaxsl.linalg.far_rows import far_rows_rule, largest_entries
 from jaxsl.linalg.sampling import spread_rows
 from jaxsl.runtime.batching import is_batched, only_if, pooled, repeat_while, select
 from jaxsl.runtime.limits import check_memory
-from jaxsl.runtime.precision import epsilon, inner, safe_divide
+from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
 from jaxsl.solvers.base import Run
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, Point
 from jaxsl.solvers.glm.newton import SHRINK, Evidence, Ray, Step, drive
@@ -220,8 +220,11 @@ def sampled_lbfgs(
     if is_cold and problem.design.n_rows >= 4 * _sample_size(problem):
         guess, preconditioner, is_usable = _pilot_fit(problem, x)
         # Without an intercept, a cold start is zero.
-        scores = with_offset(jnp.broadcast_to(x[:1], (len(problem.y), x.shape[1])), problem.offset)
+        level = problem.replace(valid=jnp.array(True)).informed_start(None)[:1]
+        scores = with_offset(jnp.broadcast_to(level, (len(problem.y), x.shape[1])), problem.offset)
+        # Taken apart from x, it is shared by a batch of penalties, any of which may be invalid.
         value = problem.rows.values(scores, problem.y, problem.weights).sum()
+        value = nan_unless(problem.valid, value)
     else:
         guess = x
         preconditioner = _blank_preconditioner(problem, x, 0.0)
