@@ -50,8 +50,9 @@ def landmarks():
         yield MISSING
         return
     (X, y), (queries, truth) = load_mnist(flat=True)
-    ridge = sl.OneVsRest(sl.LinearRegression(l2=ALPHA / len(y)))
-    model = sl.KernelMachine(ridge, bandwidth=BANDWIDTH)
+    ridge = sl.OneVsRest(sl.LinearRegression(l2=0.003 / len(y)))
+    # Landmarks hold more of a wider kernel. This is the width that SVC takes by default.
+    model = sl.KernelMachine(ridge, bandwidth=np.sqrt(X.shape[1] * X.var() / 2))
     peak, (seconds, result) = peak_memory(
         lambda: timed(lambda: sl.fit(model, X, y, key=jax.random.key(0)))
     )

@@ -180,6 +180,10 @@ class Design(Pytree):
             row_scratch=1,
         )
 
+    def in_blocks_of(self, n_rows: int) -> Self:
+        """Read as for a Gram matrix, but at most so many rows at a time."""
+        return self.for_gram().replace(row_scratch=_BLOCK_SCRATCH_ELEMENTS // n_rows)
+
     def for_gradients(self) -> Self:
         """The same matrix, read in the blocks that suit products with vectors."""
         return self.replace(accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS)

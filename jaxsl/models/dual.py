@@ -61,12 +61,15 @@ def in_dual(model: Model) -> Model:
     return _with_members(model, dual)
 
 
+def is_ridge(member: Any) -> bool:
+    return has_dual(member) and type(member.loss) is Squared and member.solver is None
+
+
 def on_whitened(model: Model, n_features: int) -> Model:
     """With the solvers that suit so many whitened features."""
 
     def suited(member: Linear) -> Linear:
-        is_ridge = type(member.loss) is Squared and member.solver is None
-        return member.replace(solver=RefinedCholesky()) if is_ridge else member
+        return member.replace(solver=RefinedCholesky()) if is_ridge(member) else member
 
     return _with_members(model, suited) if n_features >= LEAST_FEATURES else model
 

@@ -33,6 +33,7 @@ from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.shards import map_shards
 from jaxsl.solvers.kernel.system import MATRICES_HELD
+from jaxsl.solvers.kernel.whitened import LEAST_FEATURES, SQUARES_HELD
 
 # Landmarks that are chosen unasked take this share of the memory limit for their features, and
 # their own matrices take the rest.
@@ -262,6 +263,10 @@ class KernelMachine(OnFeatures):
         if _matrix_fits(n_rows, X.dtype) and dual.has_dual(self.model):
             return None
         most = min(_FEATURES_SHARE * numbers / n_rows, math.sqrt(numbers / _LANDMARK_MATRICES))
+        if all(map(dual.is_ridge, dual.members(self.model))):
+            # The m at which the features and the solver's matrices fill the limit together.
+            lean = 2 * numbers / (n_rows + math.sqrt(n_rows**2 + 4 * SQUARES_HELD * numbers))
+            most = lean if lean >= LEAST_FEATURES else most
         return None if most >= n_rows else max(1, int(most))
 
     def _landmarks(

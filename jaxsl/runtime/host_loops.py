@@ -39,7 +39,8 @@ def host_driven(program: ClosedJaxpr, compile: Compile, n_runs: int = 1) -> Func
     for index, part in enumerate(parts):
         later = [atom for rest in parts[index + 1 :] for eq in rest for atom in eq.invars]
         needed = set(_variables([*later, *body.results]))
-        steps.append(_step(part, needed, program.jaxpr, compile, n_runs))
+        spent = {v for equation in part for v in _variables(equation.invars)} - needed
+        steps.append((*_step(part, needed, program.jaxpr, compile, n_runs), spent))
 
     def run(*args: Any) -> list[Any]:
         values = body.constants | dict(zip(body.inputs, args, strict=True))
@@ -48,8 +49,10 @@ def host_driven(program: ClosedJaxpr, compile: Compile, n_runs: int = 1) -> Func
             dtype = atom.aval.dtype
             return np.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
-        for function, inputs, outputs in steps:
+        for function, inputs, outputs, spent in steps:
             values.update(zip(outputs, function(*map(read, inputs)), strict=True))
+            for variable in spent:
+                values.pop(variable, None)
         return [read(atom) for atom in body.results]
 
     return run

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
 from jaxsl.core.status import Info, Status, first_status
+from jaxsl.linalg.design import Design
 from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.base import Run, Solver, iterate
 from jaxsl.solvers.glm.problem import LinearProblem
@@ -16,15 +17,20 @@ from jaxsl.solvers.glm.problem import LinearProblem
 # With fewer features than this, `LeastSquares` takes no time either.
 LEAST_FEATURES = 512
 _MAX_REFINEMENTS = 30
+# The square matrices that a fit holds beside its features, with one for all its smaller arrays.
+SQUARES_HELD = 6
+_BLOCK_ROWS = 1024
 
 
 class RefinedCholesky(Solver):
     """Solve the normal equations, until a correction hardly moves the scores."""
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        problem = problem.replace(design=problem.design.replace(row_scratch=1))
-        design = problem.design.for_gram()
-        gram = design.total(lambda block, weights, _: block.gram(weights), problem.weights)
+        problem = problem.replace(design=problem.design.in_blocks_of(_BLOCK_ROWS))
+        # With its ones written out, or to border each block's product would copy that.
+        gram = problem.design.total(
+            lambda block, w, _: Design(block.dense()).gram(w), problem.weights
+        )
         diagonal = jnp.diagonal(gram)
         # A landmark that is not in use has a column of zeros.
         ridge = problem.ridge + jnp.where(diagonal > 0, 16 * epsilon(gram) * diagonal, 1)
