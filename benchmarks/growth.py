@@ -60,6 +60,11 @@ def linear():
     yield tenfold("logistic", logistic, "batch", classes=2, batch=10, **usual)
 
 
+def classes():
+    """Softmax regression on 50,000 x 32, from 10 classes to 100."""
+    yield tenfold("softmax", sl.SoftmaxRegression(l2=1e-4), "classes", rows=50_000, classes=10)
+
+
 def solved():
     """The other models that run a solver, on 32 columns, as the rows grow tenfold."""
     squared, hinge = sl.losses.Squared(), sl.losses.Hinge()
@@ -83,4 +88,4 @@ def direct():
     yield tenfold("loess", sl.LocalRegression(span=0.3), rows=2000, columns=2, predicts=True)
 
 
-CASES = [linear, solved, direct]
+CASES = [linear, classes, solved, direct]

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 
 import jaxsl as sl
-from benchmarks._harness import ours, peer
+from benchmarks._harness import timed
 from benchmarks._mnist import MISSING, PATH, load_mnist
 
 BATCH_SIZE = 120
@@ -64,9 +64,16 @@ def minibatches():
 
     solver = sl.solvers.Optax(optax.adam, learning_rate=RATE, batch_size=BATCH_SIZE, epochs=EPOCHS)
     model = sl.Differentiable(_network, _init, sl.losses.Softmax(), solver=solver)
-    _by_hand(X, y, key)["output"].block_until_ready()
-    yield peer("a compiled optax loop", lambda _: _by_hand(X, y, key), error, 0.03)
-    yield ours("jaxsl", lambda: sl.fit(model, X, y, key=key).params, error, 0.03)
+    runs = {
+        "a compiled optax loop": lambda: _by_hand(X, y, key),
+        "jaxsl": lambda: sl.fit(model, X, y, key=key).params,
+    }
+    # In turn, since the two are close and a shared machine's speed drifts.
+    rounds = [[timed(run) for run in runs.values()] for _ in range(6)]
+    for name, results in zip(runs, zip(*rounds, strict=True), strict=True):
+        first, params = results[0]
+        best = min(seconds for seconds, _ in results)
+        yield f"{name}: {best:.2f} s, {first:.1f} s at first, {error(params):.2%} wrong"
 
 
 CASES = [minibatches]
