@@ -59,6 +59,16 @@ def pooled(weights: Array, *, unless_batched: Any) -> Array:
     return _pool(*lax.stop_gradient((weights, witnesses)))
 
 
+def after(earlier: Array, array: Array) -> Array:
+    """`array`, made to wait for `earlier`, so that two factorisations cannot run at once.
+
+    jaxlib 0.10 can deadlock on two batches of them. It is NaN if every entry of `earlier` is.
+    """
+    return array * jnp.where(
+        any_entry(~jnp.isnan(earlier).all()), jnp.ones((), array.dtype), jnp.nan
+    )
+
+
 def over_batch(function: Callable[[Any], T], ndim: int) -> Callable[[Any], T]:
     """`function`, mapped over the first `ndim` axes."""
     for _ in range(ndim):

@@ -104,7 +104,8 @@ def path(
 ) -> Fit:
     """A batch of fits along `grid`, such as `{"l1": penalties}`, each started from the one before.
 
-    Several names move together. Penalties are best given from the largest down.
+    Several names move together. Penalties are best given from the largest down, except `l1`, whose
+    values are solved together in any order.
     """
     lists = read_grid(grid)
     if len({len(values) for values in lists.values()}) > 1:

@@ -17,7 +17,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.losses.regression import Squared
-from jaxsl.runtime.batching import select
+from jaxsl.runtime.batching import after, select
 from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
 from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import inner, nan_unless
@@ -217,7 +217,7 @@ class LinearProblem(Pytree):
         curvature = self.rows.pin_shifts(self.curvature(x))
         if self.n_parameters > MAX_DENSE_HESSIAN:
             return self.solve_by_products(curvature, vector)
-        basis = find_basis(*lax.stop_gradient((self.design, self.weights, self.ridge)))
+        basis = find_basis(*lax.stop_gradient((self.design, after(x, self.weights), self.ridge)))
         hessian = curvature_gram(self.design.replace(basis=basis.matrix), curvature)
         penalty = basis.matrix.T @ (self.ridge[:, None] * basis.matrix)
         penalty += jnp.diag(jnp.where(basis.kept, 0, jnp.ones_like(self.ridge)))

@@ -10,6 +10,7 @@ from jaxsl.core.dataset import replace_rows
 from jaxsl.core.pytree import Pytree
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.losses.regression import Squared
+from jaxsl.runtime.batching import after
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.solvers.glm.kinks import pieces_at
 from jaxsl.solvers.glm.piecewise import Pieces
@@ -38,6 +39,7 @@ class SmoothConditions(Pytree):
         frozen, at = lax.stop_gradient((self, x))
         problem = frozen.problem
         if type(problem.constant.rows.loss) is Squared:
+            problem = problem.replace(l2=after(at, problem.l2))
             return _refined(self.conditions, x, vector, least_squares_solver(problem))
         matrices = frozen._derivatives(at)[1]
         own = jnp.diagonal(matrices, axis1=1, axis2=2)

@@ -51,7 +51,7 @@ def solve_kernel(solver: Auto, problem: KernelProblem) -> tuple[Array, Info]:
     """The minimiser, through which derivatives pass by the implicit rule."""
     frozen = lax.stop_gradient((solver, problem))
     x, info, dual = in_chunks(_solve, _chunk_size(problem))(*frozen)
-    conditions = SmoothConditions(problem) if dual is None else KinkConditions(problem, *dual)
+    conditions = SmoothConditions(problem) if dual is None else KinkConditions(problem, dual)
     return differentiable_at(conditions, x, info)
 
 

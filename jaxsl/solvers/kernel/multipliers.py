@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.status import Status, first_status
-from jaxsl.runtime.batching import select
 from jaxsl.runtime.precision import epsilon, inner
-from jaxsl.solvers.base import Run, iterate
-from jaxsl.solvers.glm.piecewise import Pieces, largest, nearest_mixture, over_pieces
+from jaxsl.solvers.base import Run
+from jaxsl.solvers.glm.piecewise import Pieces, nearest_mixture, over_pieces
 from jaxsl.solvers.glm.rows import Terms, weighted
+from jaxsl.solvers.kernel.duality import Round, close_gap, duality_gap
 from jaxsl.solvers.kernel.newton import Model, newton
 from jaxsl.solvers.kernel.problem import KernelProblem
 from jaxsl.solvers.kernel.system import gram_error
@@ -28,15 +27,8 @@ _FEW_STEPS = 8
 _MANY_STEPS = 40
 # As a share of the width at which one row is as stiff as the ridge.
 _FIRST_WIDTH = 0.3
-# Rounds in which the gap fails to halve: a few end a run that has converged, and many any run.
-_PATIENCE = 3
-_LONG_PATIENCE = 30
-
-
-class Dual(NamedTuple):
-    """Each term's multipliers, which sum to one over its pieces: (pieces, terms, rows)."""
-
-    mixture: Array
+# Rounds in which the gap fails to halve, after which a run has stalled.
+_PATIENCE = 30
 
 
 class _State(NamedTuple):
@@ -44,16 +36,11 @@ class _State(NamedTuple):
     scores: Array
     mixture: Array
     width: Array
-    best: Dual
-    milestone: Array
-    idle: Array
 
 
 def method_of_multipliers(
     problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_iter: int
 ) -> Run:
-    """Converge at the first of two relative duality gaps, and go on to the second if it is near."""
-    tol, aim = tolerances
     program = Pieces.of_problem(problem.constant)
     weights = problem.constant.weights
     typical = program.typical_spread()
@@ -64,8 +51,7 @@ def method_of_multipliers(
         epsilon(typical) ** (1 / 3) * typical, 4 * gram_error(problem) * stiff_width
     )
 
-    def advance(run: Run, active: Array) -> Run:
-        last: _State = run.state
+    def advance(last: _State, active: Array) -> Round:
         model = _rounded(program, last.mixture, last.width)
         n_steps = jnp.where(active, _MANY_STEPS, 0)
         found = newton(problem, model, last.x, last.scores, epsilon(typical) ** 0.5, n_steps)
@@ -77,52 +63,15 @@ def method_of_multipliers(
         unsolved = inner(excess, problem.times(excess)).clip(0) / (2 * problem.l2)
         unsolved += problem.has_intercept * typical * jnp.abs(slopes.sum(axis=0)).sum()
         value, gap = duality_gap(problem, program, x, scores, mixture, typical, unsolved)
-
-        is_better = gap <= run.optimality
-        best = select(is_better, run.replace(x=x, value=value, optimality=gap), run)
-        halves = gap < last.milestone / 2
-        idle = jnp.where(halves, 0, last.idle + 1)
-        status = first_status(
-            ((gap <= aim) | ((best.optimality <= tol) & (idle >= _PATIENCE)), Status.CONVERGED),
-            (~jnp.isfinite(gap) | (idle >= _LONG_PATIENCE), Status.STALLED),
-        )
         width = jnp.where(found.n_iter <= _FEW_STEPS, _NARROWING, 1) * last.width
-        dual = select(is_better, Dual(mixture), last.best)
-        milestone = jnp.where(halves, gap, last.milestone)
-        state = _State(x, scores, mixture, jnp.maximum(width, narrowest), dual, milestone, idle)
-        return best.replace(status=status, state=state)
+        state = _State(x, scores, mixture, jnp.maximum(width, narrowest))
+        return Round(state, x, mixture, value, gap)
 
     x = problem.start()
     scores = problem.scores(x)
     mixture = program.resting(scores)
-    run = Run.start(x, x[0, 0], 0, keep_history=False)
-    width = jnp.maximum(typical, _FIRST_WIDTH * stiff_width)
-    state = _State(x, scores, mixture, width, Dual(mixture), run.optimality, jnp.int32(0))
-    run = iterate(advance, run.replace(state=state), max_iter)
-    status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
-    return run.replace(status=status, state=run.state.best)
-
-
-def duality_gap(
-    problem: KernelProblem,
-    program: Pieces,
-    x: Array,
-    scores: Array,
-    mixture: Array,
-    typical: Array,
-    unsolved: ArrayLike,
-) -> tuple[Array, Array]:
-    """The objective, and how far it can be above its minimum, as a fraction of itself.
-
-    `unsolved` is what the Lagrangian could still gain at these multipliers.
-    """
-    pieces = program.pieces(scores)
-    penalty = problem.penalty(x, scores)
-    rounding = 4 * (problem.rounding(x) + epsilon(x) * jnp.abs(scores).max(axis=1))
-    gap = program.slack(pieces, mixture, rounding) + unsolved
-    floor = jnp.where(penalty > 0, 0, scores)
-    value = program.mean(largest(pieces)) + penalty
-    return value, program.relative(gap, floor, pieces, penalty, typical)
+    state = _State(x, scores, mixture, jnp.maximum(typical, _FIRST_WIDTH * stiff_width))
+    return close_gap(advance, (state, x, mixture), tolerances, max_iter, _PATIENCE)
 
 
 def _rounded(program: Pieces, multipliers: Array, width: Array) -> Model:

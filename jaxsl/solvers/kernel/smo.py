@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.status import Status, first_status
-from jaxsl.runtime.batching import repeat_while, select
+from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, safe_divide
-from jaxsl.solvers.base import Run, iterate
+from jaxsl.solvers.base import Run
 from jaxsl.solvers.glm.piecewise import Pieces
-from jaxsl.solvers.kernel.multipliers import Dual, duality_gap
+from jaxsl.solvers.kernel.duality import PATIENCE, Round, close_gap, duality_gap
 from jaxsl.solvers.kernel.problem import KernelProblem
 
 # A working set holds a quarter of the rows, and at least this many. One that cannot hold all the
@@ -27,8 +26,6 @@ LEAST_WORKING_ROWS = 2048
 # for each of its rows.
 _REDUCTION = 0.1
 _STEPS_PER_ROW = 10
-# Rounds in which the gap fails to halve, beyond those that it takes to visit every row twice.
-_PATIENCE = 3
 
 
 class _Box(NamedTuple):
@@ -62,16 +59,7 @@ class _Sweep(NamedTuple):
     n_steps: Array
 
 
-class _State(NamedTuple):
-    box: _Box
-    best: Dual
-    milestone: Array
-    idle: Array
-
-
 def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_iter: int) -> Run:
-    """Converge at the first of two relative duality gaps, and go on to the second if it is near."""
-    tol, aim = tolerances
     program = Pieces.of_problem(problem.constant)
     typical = program.typical_spread()
     zero = jnp.zeros(problem.shape, problem.gram.dtype)
@@ -80,37 +68,22 @@ def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_ite
     kinks = (heights[0] - heights[1]) / (slopes[1] - slopes[0])
     # Where one piece has all of a row's multiplier.
     ends = -slopes * (problem.constant.weights / problem.l2)[None]
-    patience = _PATIENCE + 2 * ((len(kinks) - 1) // _working_rows(kinks))
+    # The gap need not halve before every row has been visited twice.
+    patience = PATIENCE + 2 * ((len(kinks) - 1) // _working_rows(kinks))
 
-    def advance(run: Run, active: Array) -> Run:
-        last: _State = run.state
-        a = _improved(problem, last.box, active)
-        box = last.box._replace(a=a, errors=kinks - problem.times(a[:, None])[:, 0])
+    def advance(last: _Box, active: Array) -> Round:
+        a = _improved(problem, last, active)
+        box = last._replace(a=a, errors=kinks - problem.times(a[:, None])[:, 0])
         x = jnp.append(_intercept(problem, box), a)[:, None]
         scores = jnp.where(problem.live, (kinks - box.errors)[:, None] + x[:1], 0)
         second = safe_divide(a - ends[0], ends[1] - ends[0])[None]
         mixture = jnp.stack([1 - second, second])
         value, gap = duality_gap(problem, program, x, scores, mixture, typical, 0)
+        return Round(box, x, mixture, value, gap)
 
-        is_better = gap <= run.optimality
-        best = select(is_better, run.replace(x=x, value=value, optimality=gap), run)
-        halves = gap < last.milestone / 2
-        idle = jnp.where(halves, 0, last.idle + 1)
-        status = first_status(
-            ((gap <= aim) | ((best.optimality <= tol) & (idle >= _PATIENCE)), Status.CONVERGED),
-            (~jnp.isfinite(gap) | (idle >= patience), Status.STALLED),
-        )
-        dual = select(is_better, Dual(mixture), last.best)
-        milestone = jnp.where(halves, gap, last.milestone)
-        return best.replace(status=status, state=_State(box, dual, milestone, idle))
-
-    x = problem.start()
-    run = Run.start(x, x[0, 0], 0, keep_history=False)
     box = _Box(ends.min(axis=0), ends.max(axis=0), zero[:, 0], kinks)
-    state = _State(box, Dual(program.resting(zero)), run.optimality, jnp.int32(0))
-    run = iterate(advance, run.replace(state=state), max_iter)
-    status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
-    return run.replace(status=status, state=run.state.best)
+    start = box, problem.start(), program.resting(zero)
+    return close_gap(advance, start, tolerances, max_iter, patience)
 
 
 def _working_rows(a: Array) -> int:
