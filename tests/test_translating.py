@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import statsmodels.api as sm
-from sklearn import discriminant_analysis, linear_model, naive_bayes, neighbors, svm
+from sklearn import discriminant_analysis, kernel_ridge, linear_model, naive_bayes, neighbors, svm
 from sklearn.base import is_classifier
 
 import jaxsl as sl
@@ -22,7 +22,7 @@ TABLES = [
     for table in re.findall(r"(?:^\|.*\n)+", PAGE, re.MULTILINE)
 ]
 SCIKIT_LEARN, STATSMODELS, FIGURES, R, AFTER_THE_FIT = TABLES
-SYMBOLS = {"a": 0.3, "C": 0.05, "r": 0.4, "q": 0.75, "p": 1.5, "k": 4, "s": 0.5}
+SYMBOLS = {"a": 0.3, "C": 0.05, "r": 0.4, "q": 0.75, "p": 1.5, "k": 4, "s": 0.5, "g": 0.2}
 
 
 def ours(text, X, **symbols):
@@ -56,7 +56,7 @@ def data_for(text):
 
 @pytest.mark.parametrize(("theirs", "text"), SCIKIT_LEARN)
 def test_scikit_learn(theirs, text):
-    modules = discriminant_analysis, linear_model, naive_bayes, neighbors, svm
+    modules = discriminant_analysis, kernel_ridge, linear_model, naive_bayes, neighbors, svm
     peer = eval(theirs, {k: v for module in modules for k, v in vars(module).items()} | SYMBOLS)
     tight = {"tol": 1e-10, "max_iter": 100_000, "random_state": 0}
     peer.set_params(**{name: tight[name] for name in tight.keys() & peer.get_params().keys()})
