@@ -17,13 +17,12 @@ from jax.custom_batching import custom_vmap
 from jax.typing import DTypeLike
 
 from jaxsl.runtime.contexts import byte_limit
-from jaxsl.runtime.placement import device_bytes
+from jaxsl.runtime.placement import accelerator_budget
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_open, tracers_in
 
-# The default limit, in bytes, and as a share of an accelerator's memory if that is more.
+# The default limit, in bytes, unless an accelerator's budget is more.
 _LEAST_DEFAULT = 4e9
-_DEVICE_SHARE = 0.25
 # Finding a basis and factorising in it holds about this many square matrices at once.
 _FACTORISATION_COPIES = 12
 # Work below this share of the limit is not followed into a vmap, which would slow its tracing.
@@ -55,7 +54,12 @@ def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
 
 
 def current_limit() -> float:
-    return byte_limit.value or max(_LEAST_DEFAULT, _DEVICE_SHARE * device_bytes())
+    return byte_limit.value or max(_LEAST_DEFAULT, accelerator_budget())
+
+
+def entries_that_fit(entry_bytes: int) -> int:
+    """How many entries of a batch half the limit holds, and at least one."""
+    return max(1, int(min(current_limit(), 2**62) / 2) // entry_bytes)
 
 
 def check_memory(

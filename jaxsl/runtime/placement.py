@@ -29,10 +29,10 @@ def on_cpu() -> bool:
     return platform() == "cpu"
 
 
-def device_bytes() -> int:
-    """The memory of an accelerator; zero for a CPU, which shares its own with everything else."""
+def accelerator_budget() -> float:
+    """A quarter of its memory; zero for a CPU, which shares its own with everything else."""
     if on_cpu():
         return 0
     device = data_device.value or jax.default_device.value
     device = device if isinstance(device, jax.Device) else jax.local_devices()[0]
-    return (device.memory_stats() or {}).get("bytes_limit", 0)
+    return (device.memory_stats() or {}).get("bytes_limit", 0) / 4

@@ -16,7 +16,7 @@ from jaxsl.core.padding import on_device
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
 from jaxsl.runtime.limits import TooLargeError, check_batch_memory, current_limit, total_bytes
-from jaxsl.runtime.placement import device_bytes, where_data_lies
+from jaxsl.runtime.placement import accelerator_budget, where_data_lies
 from jaxsl.runtime.tiles import map_blocks
 from jaxsl.runtime.tracing import is_eager, is_traced
 
@@ -28,7 +28,6 @@ class _Default(int):
 
 
 DEFAULT_MEMORY = _Default(2**30)
-_DEVICE_SHARE = 0.25
 # A fit holds about this many arrays the size of its largest at once.
 _LIVE_ARRAYS = 12
 _SHRINKAGE = 8
@@ -77,7 +76,7 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
     total = len(jax.tree.leaves(batch)[0])
     with where_data_lies((shared, batch)):
         if memory is DEFAULT_MEMORY:
-            memory = max(memory, _DEVICE_SHARE * device_bytes())
+            memory = max(memory, accelerator_budget())
         most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
     if total <= most:
         return mapped(shared, batch)

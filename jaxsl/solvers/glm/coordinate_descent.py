@@ -17,7 +17,7 @@ from jaxsl.runtime.batching import only_if, repeat_while
 from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.glm.matrix_free import MAX_PRODUCTS, Hessian
-from jaxsl.solvers.glm.orthants import descend_in_orthants
+from jaxsl.solvers.glm.orthants import descend_in_orthants, least_subgradient
 
 # A round changes the support, and the next step carries on from wherever these leave off.
 _MAX_ROUNDS = 200
@@ -184,9 +184,6 @@ def minimise_in_orthants(
     def times(u: Array) -> Array:
         return hessian.times(u)[0] + 16 * epsilon(x) * diagonal * u
 
-    def least_slope(w: Array, gradient: Array) -> Array:
-        return gradient + jnp.where(w == 0, -gradient.clip(-l1, l1), l1 * jnp.sign(w))
-
     def missed(state: _Orthant) -> Array:
         return jnp.vdot(state.pull, inverse * state.pull)
 
@@ -207,13 +204,13 @@ def minimise_in_orthants(
         move, product = only_if(crosses.any(), stopped_at_zero, (move, product))
         w = last.w + move
         gradient = last.gradient + product
-        pull = least_slope(w, gradient)
+        pull = least_subgradient(w, gradient, l1)
         kept = safe_divide(jnp.vdot(pull - last.pull, inverse * pull), missed(last)).clip(0)
         is_free = (w != 0) | (l1 == 0)
         direction = jnp.where(is_free, kept * last.direction, 0) - inverse * pull
         return _Orthant(w, gradient, direction, pull, last.n_steps + 1)
 
-    pull = least_slope(start, hessian.centred(gradient))
+    pull = least_subgradient(start, hessian.centred(gradient), l1)
     first = _Orthant(start, hessian.centred(gradient), -inverse * pull, pull, jnp.int32(0))
     goal = forcing**2 * missed(first)
     end = repeat_while(

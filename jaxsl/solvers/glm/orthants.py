@@ -32,6 +32,11 @@ class _State(NamedTuple):
     n_steps: Array
 
 
+def least_subgradient(w: Array, gradient: Array, l1: Array) -> Array:
+    """Of a smooth function with this `gradient`, plus `l1 * |w|`. It is zero at a minimum."""
+    return gradient + jnp.where(w == 0, -gradient.clip(-l1, l1), l1 * jnp.sign(w))
+
+
 def descend_in_orthants(
     times: Callable[[Array], Array],
     diagonal: Array,
@@ -43,9 +48,6 @@ def descend_in_orthants(
 ) -> tuple[Array, Array]:
     """A step that leaves the share `forcing` of the least subgradient, and whether it does."""
     inverse = safe_divide(1, diagonal)
-
-    def least_slope(w: Array, gradient: Array) -> Array:
-        return gradient + jnp.where(w == 0, -gradient.clip(-l1, l1), l1 * jnp.sign(w))
 
     def reach(w: Array, move: Array) -> Array:
         """The multiple of `move` at which each coefficient would be zero."""
@@ -62,7 +64,7 @@ def descend_in_orthants(
         taken = jnp.where(last.missed > goal, taken, 0)
         w = jnp.where(reach(last.w, move) <= taken, 0, last.w + taken * move)
         gradient = last.gradient + taken * product
-        pull = least_slope(w, gradient)
+        pull = least_subgradient(w, gradient, l1)
         kept = safe_divide((pull - last.pull) @ (inverse * pull), last.missed).clip(0)
         direction = jnp.where((w != 0) | (l1 == 0), kept * last.direction, 0) - inverse * pull
         length = last.length * jnp.where(last.missed > goal, (_OVERSHOOT * best).clip(0.25, 4), 1)
@@ -70,7 +72,7 @@ def descend_in_orthants(
             w, gradient, pull, pull @ (inverse * pull), direction, length, last.n_steps + 1
         )
 
-    pull = least_slope(x, gradient)
+    pull = least_subgradient(x, gradient, l1)
     missed = pull @ (inverse * pull)
     goal = jnp.where(active, forcing**2 * missed, jnp.inf)
     first = _State(x, gradient, pull, missed, -inverse * pull, jnp.ones_like(missed), jnp.int32(0))

@@ -27,7 +27,8 @@ from jaxsl.runtime.shards import count_shards
 from jaxsl.solvers.backtracking import Backtracking
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN
 from jaxsl.solvers.glm.certificates import can_separate, stalled_if
-from jaxsl.solvers.glm.orthants import descend_in_orthants
+from jaxsl.solvers.glm.lasso import l1_rise
+from jaxsl.solvers.glm.orthants import descend_in_orthants, least_subgradient
 from jaxsl.solvers.glm.problem import LinearProblem, with_offset
 from jaxsl.solvers.glm.rows import Sizes
 from jaxsl.solvers.line_search import Line, Trial
@@ -243,8 +244,7 @@ class _Path(Pytree):
     ) -> Line:
         """The smooth objective along a step that makes this `change` in the scores, and a chord."""
         weights = self.smooth.weights
-        keeps_sign = jnp.sign(x + step) == jnp.sign(x)
-        rise = own.l1 @ jnp.where(keeps_sign, jnp.sign(x) * step, jnp.abs(x + step) - jnp.abs(x))
+        rise = l1_rise(own.l1, x[:, None], step[:, None])
         pull = own.ridge * step
 
         def at(length: Array) -> Trial:
@@ -284,9 +284,8 @@ class _Path(Pytree):
 
     def optimality(self, point: _Point, own: Penalties) -> Array:
         """The most that a coefficient misses its condition by, as a share of a typical slope."""
-        gradient = point.gradient + own.ridge * point.x
-        least = jnp.where(point.x == 0, -gradient.clip(-own.l1, own.l1), own.l1 * jnp.sign(point.x))
-        misses = safe_divide(jnp.abs(gradient + least), self.sizes + jnp.sqrt(own.ridge))
+        least = least_subgradient(point.x, point.gradient + own.ridge * point.x, own.l1)
+        misses = safe_divide(jnp.abs(least), self.sizes + jnp.sqrt(own.ridge))
         return safe_divide(misses.max(), point.sizes.typical_slope)
 
     def working_set(self, fits: _Fit, block: Penalties) -> Array:

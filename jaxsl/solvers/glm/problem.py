@@ -18,7 +18,7 @@ from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.batching import after, select
-from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
+from jaxsl.runtime.limits import check_memory, check_row_memory, entries_that_fit
 from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import inner, nan_unless
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, Point
@@ -105,7 +105,7 @@ class LinearProblem(Pytree):
         cost += self.n_parameters**2
         if not on_cpu():
             cost += 0 if design.is_one_block else design.block_rows * self.n_parameters
-            return max(1, int(min(current_limit(), 2**62) / 2) // (cost * design.dtype.itemsize))
+            return entries_that_fit(cost * design.dtype.itemsize)
         numbers, fewest = _CACHED_SHARED if shares_design else _CACHED_APART
         in_cache = max(fewest, numbers // cost)
         in_memory = max(1, _NUMBERS_IN_MEMORY // cost)

@@ -13,7 +13,7 @@ from jaxsl.core.status import Info, Status, first_status
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.fallback import fallback_for_entries
-from jaxsl.runtime.limits import current_limit
+from jaxsl.runtime.limits import entries_that_fit
 from jaxsl.solvers.auto import Auto, Plan, score_tolerance
 from jaxsl.solvers.base import Run
 from jaxsl.solvers.glm.certificates import can_separate, margin_moves, stalled_if
@@ -149,6 +149,6 @@ def _chunk_size(problem: KernelProblem) -> Callable[..., int]:
             numbers += varies * (MATRICES_HELD - 1) * n_rows**2
         elif is_factorised(problem):
             numbers += (MATRICES_HELD - 1) * math.prod(problem.shape) ** 2
-        return max(1, int(min(current_limit(), 2**62) / 2) // (numbers * itemsize))
+        return entries_that_fit(numbers * itemsize)
 
     return most
