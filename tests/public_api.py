@@ -1,11 +1,9 @@
-"""Everything public, read from the export lists. Run as a module, it rewrites docs/api.md."""
+"""Everything public, read from the export lists."""
 
 import dataclasses
 import enum
 import importlib
 import inspect
-import textwrap
-from pathlib import Path
 
 import jaxsl as sl
 from jaxsl.core.model import Model
@@ -23,7 +21,6 @@ from jaxsl.search.nearest import Neighbors
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.line_search import LineSearch
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 NAMESPACES = (
     "jaxsl",
     *(f"jaxsl.{name}" for name in sl.__all__ if inspect.ismodule(getattr(sl, name))),
@@ -54,12 +51,6 @@ PASSED_IN = (
 )
 SHOWN_METHODS = {sl.OneVsRest: ["claims"], sl.distances.ShapeContext: ["match"]}
 BUILT_AND_READ = (sl.LinearParams, sl.selection.Splits)
-INTRODUCTION = """# API reference
-
-What is listed here stays in every later release. So do `.replace(**fields)` on every pytree, the
-hyperparameters as attributes, and the hooks of a [loss of your own](models.md). Other modules and
-attributes are the library's own. `help()` has each name's full description.
-"""
 
 
 def signature(function):
@@ -121,24 +112,3 @@ def pinned_lines():
             prefix = f"{title}." if title in NAMESPACES else ""
             yield prefix + call
             yield from (f"{prefix}{name}.{member}" for member in readable)
-
-
-def page():
-    lines = [INTRODUCTION]
-    for title, exported in sections():
-        lines += [f"## {title}", ""]
-        for name, value in exported.items():
-            call, readable = declaration(name, value)
-            summary = " ".join(inspect.cleandoc(value.__doc__).split("\n\n")[0].split())
-            has = " Has " + ", ".join(f"`{m}`" for m in readable) + "." if readable else ""
-            lines += [_wrapped(f"- **`{call}`**") + "\\", _wrapped("  " + summary + has)]
-        lines.append("")
-    return "\n".join(lines)
-
-
-def _wrapped(text):
-    return textwrap.fill(text, 99, subsequent_indent="  ", break_on_hyphens=False)
-
-
-if __name__ == "__main__":
-    PAGE.write_text(page())

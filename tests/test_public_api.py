@@ -10,7 +10,3 @@ PINNED = Path(__file__).with_name("public_api.txt").read_text().splitlines()
 def test_names_and_signatures_are_those_pinned():
     """Add a line for a new name. Change one only to add an argument that has a default."""
     assert sorted(public_api.pinned_lines()) == sorted(PINNED)
-
-
-def test_the_reference_page_is_current():
-    assert public_api.PAGE.read_text() == public_api.page(), "run python -m tests.public_api"

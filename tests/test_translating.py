@@ -1,4 +1,4 @@
-"""Runs the tables of docs/translating.md: both sides of each row are taken from the page."""
+"""Runs the tables of docs/start/translating.md, taking both sides of each row from the page."""
 
 import re
 from pathlib import Path
@@ -16,7 +16,7 @@ from tests.support import coefficients, expected, read_csv, with_formula
 
 pytestmark = pytest.mark.usefixtures("float64")
 
-PAGE = (Path(__file__).parents[1] / "docs" / "translating.md").read_text()
+PAGE = (Path(__file__).parents[1] / "docs" / "start" / "translating.md").read_text()
 TABLES = [
     [re.match(r"\| `(.+?)`.* \| `(.+?)`", line).groups() for line in table.splitlines()[2:]]
     for table in re.findall(r"(?:^\|.*\n)+", PAGE, re.MULTILINE)
