@@ -1,29 +1,29 @@
-"""A fit, its predictions, and a sweep over penalties as one compiled program."""
+"""Who meant to vote for Dole over Clinton? A table goes in; a summary and a picture come out.
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+The data are 944 respondents to the American National Election Studies of 1996 (public domain).
+"""
+
+from pathlib import Path
+
+from statsmodels.datasets import anes96
 
 import jaxsl as sl
+from jaxsl import plot
 
-rng = np.random.default_rng(0)
-X = rng.normal(size=(600, 40))
-y = np.where(X[:, 0] - 2 * X[:, 1] + rng.logistic(size=600) > 0, "spam", "ham")
-X_train = X[:200]
-y_train = y[:200]
-X_test = X[200:]
-y_test = y[200:]
+voters = anes96.load_pandas().data
+voters = voters.rename(columns={"selfLR": "conservatism", "income": "income_band"})  # 1-7, 1-24
+vote = voters["vote"].map({0: "Clinton", 1: "Dole"})
 
-result = sl.fit(sl.LogisticRegression(l2=0.01), X_train, y_train)
-print(result, end="\n\n")
-print("labels:  ", sl.predict(result, X_test[:4]))
-print("P(spam): ", *(f"{p:.3f}" for p in sl.predict_proba(result, X_test[:4])[:, 1]))
+formula = sl.features.Formula("conservatism + income_band + spline(age, 3)")
+result = sl.fit(sl.Pipeline([formula], sl.LogisticRegression()), voters, vote)
+print(sl.inference.summary(result, voters, vote))
 
-penalties = jnp.geomspace(1e-3, 10, 9)
-path = jax.vmap(lambda l2: sl.fit(sl.LogisticRegression(l2=l2), X_train, y_train))(penalties)
-probabilities = np.asarray(sl.predict_proba(sl.check(path), X_test))
-log_losses = -np.log(np.where(y_test == "spam", probabilities[..., 1], probabilities[..., 0]))
+new = {"conservatism": [2, 6], "income_band": [20, 20], "age": [30, 60]}
+print("\nTwo new voters:", sl.predict(result, new))
+print("Chance of Dole:", sl.predict_proba(result, new)[:, 1])
 
-print("\n      l2  held-out log loss")
-for l2, loss in zip(penalties, log_losses.mean(axis=1), strict=True):
-    print(f"{l2:8.3f}  {loss:.3f}")
+figure = plot.terms(result, voters, vote)[0].figure
+figure.suptitle("Effects on the log odds of a vote for Dole over Clinton, with 95% bands")
+Path("figures").mkdir(exist_ok=True)
+figure.savefig("figures/quickstart.png", dpi=100)
+print("wrote figures/quickstart.png")
