@@ -47,22 +47,54 @@ def fit(
     init: Any = None,
     key: Array | None = None,
 ) -> Fit:
-    """Fit `model`. This is a pure function: `jit`, `vmap` and `grad` apply to it.
+    """Fit a model to data.
+
+    This is a pure function, so `jit`, `vmap` and `grad` apply to it. Under `vmap` it gives a batch
+    of fits, which the prediction functions take whole.
+
+    Bad input raises, and a fit that does not converge warns. Traced values allow neither, so under
+    a transform read `result.info.status`, or call `check` on the result afterwards. Bad traced
+    input gives `INVALID_INPUT` and NaN parameters, for that entry of a batch alone.
 
     Args:
-        X: (n, d) numbers, as an array or a data frame. The fit has X's precision.
-        y: (n,) labels, or (n,) or (n, K) responses. For the `Softmax` loss it may be (n, K)
-            probabilities, and for `OneVsRest` (n, K) of 0 and 1, with many labels a row.
-        sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds.
-        offset: a known part of the score: a number, (n,) or (n, K).
+        model: what to fit, such as `LogisticRegression(l2=1e-3)`.
+        X: (n, d) numbers, as an array or a data frame, or for a linear model a SciPy sparse matrix.
+            A frame's text columns become indicators. The fit has X's precision, which is float32
+            unless JAX's x64 is on.
+        y: (n,) labels, or (n,) or (n, K) responses. Labels are any values that sort, and the later
+            of two is positive. For the `Softmax` loss y may be (n, K) probabilities, and for
+            `OneVsRest` (n, K) of 0 and 1, with many labels a row.
+        sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds. In
+            k-NN a positive weight multiplies the row's vote instead.
+        offset: a known part of the score: a number, (n,) or (n, K). A fit that has one needs one to
+            predict.
         classes: every label, where y may lack some. A K-class model needs it if y is traced.
-        init: parameters, or an earlier Fit, to start from.
-        key: the source of any randomness in the model.
+        init: parameters, or an earlier `Fit`, to start from.
+        key: the source of any randomness in the model, from `jax.random.key`.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
-    >>> sl.predict(sl.fit(sl.LogisticRegression(), X, y), [[0], [1]]).tolist()
-    ['no', 'yes']
+    Returns:
+        A `Fit`, with what was learned in `params` and the solver's report in `info`.
+
+    Raises:
+        ValueError: if shapes disagree, or if concrete input has NaN or inf in a row that counts, a
+            bad label, only one class, or a weight or hyperparameter out of range.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> sl.predict(result, [[0], [1]]).tolist()
+        ['no', 'yes']
+
+        Three ridge penalties at once:
+
+        >>> def ridge(l2):
+        ...     return sl.fit(sl.LinearRegression(l2=l2), [[0], [1], [2]], [1, 3, 5])
+        >>> path = jax.vmap(ridge)(np.array([0.0, 1.0, 2.0]))
+        >>> print(np.array(path.params.coef)[:, 0].round(2))
+        [2.  0.8 0.5]
     """
     prepared = prepare_inputs(model, X, y, sample_weight, offset, classes)
     if init is not None:
@@ -120,12 +152,25 @@ def minimize(
     """Find a local minimum of `fun(params, *args)` over a pytree like `init`.
 
     `fun` is compiled once for each shape of `init` and `args`, which are traced. Derivatives pass
-    through the answer by the implicit rule.
+    through the answer by the implicit rule, not through the solver's steps, and are NaN unless it
+    converged.
 
-    >>> import jaxsl as sl
-    >>> best, info = sl.minimize(lambda p, goal: (p["x"] - goal) ** 2, {"x": 0.0}, args=(3.0,))
-    >>> round(float(best["x"]), 4), bool(info.converged)
-    (3.0, True)
+    Args:
+        fun: a smooth, traceable function that returns one number. JAX supplies its derivatives.
+        init: where to start: any pytree of numbers.
+        args: a tuple of further arguments to `fun`, such as the data.
+        solver: one of `jaxsl.solvers`; None is `Auto()`.
+
+    Returns:
+        The pair `(params, info)`, of the minimiser, shaped like `init`, and the solver's `Info`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> def miss(params, goal):
+        ...     return (params["x"] - goal) ** 2
+        >>> best, info = sl.minimize(miss, {"x": 0.0}, args=(3.0,))
+        >>> print(f"{best['x']:.3f}", info.converged)
+        3.000 True
     """
     require_solver(solver)
     if not callable(fun):

@@ -36,13 +36,51 @@ def init_params(
     classes: Any = None,
     key: Array | None = None,
 ) -> Any:
-    """Parameters of the right shapes to start from: zeros, for a linear model."""
+    """Make parameters of the right shapes to start from: zeros, for a linear model.
+
+    With `objective`, `apply` and `from_params`, it lets you train a model in a loop of your own.
+
+    Args:
+        model: what the parameters are for.
+        X: (n, d) rows, as for `fit`.
+        y: their labels or responses, which set the number of scores.
+        sample_weight: (n,) repeat counts.
+        offset: a known part of the score: a number, (n,) or (n, K).
+        classes: every label, where y may lack some.
+        key: the source of any randomness in the model, as when `Differentiable` draws its start.
+
+    Returns:
+        A pytree of the same type and shapes as the `params` of this model's fit.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> params = sl.init_params(sl.SoftmaxRegression(), [[0], [1], [2]], ["a", "b", "c"])
+        >>> params.coef.tolist(), params.intercept.tolist()
+        ([[0.0, 0.0, 0.0]], [0.0, 0.0, 0.0])
+    """
     model, data, _, _ = prepare_inputs(model, X, y, sample_weight, offset, classes)
     return unwrapped(_init_params(model, data, key))
 
 
 def apply(model: Model | Fit, params: Any, X: Any, *, offset: Any = None) -> Array:
-    """The scores that `params` give to the rows of X: (n,) or (n, K)."""
+    """Score the rows of X, as a pure function of the parameters.
+
+    Args:
+        model: a model, or a `Fit`, so that a data frame is encoded as that fit's was.
+        params: the parameters of one fit, shaped like those of `init_params`.
+        X: (n, d) rows to score.
+        offset: a known part of their scores: a number, (n,) or (n, K).
+
+    Returns:
+        The scores, (n,) or (n, K), as `decision_function` gives them.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> params = sl.LinearParams(coef=np.array([2.0]), intercept=1.0)
+        >>> sl.apply(sl.LinearRegression(), params, [[0], [1], [2]]).tolist()
+        [1.0, 3.0, 5.0]
+    """
     model, schema = _model_and_schema(model)
     require_aligned(X=X, offset=offset)
     X = arranged(model, read_table(X, schema, None, model)[0])
@@ -62,9 +100,36 @@ def objective(
     offset: Any = None,
     classes: Any = None,
 ) -> Array:
-    """What `fit` minimises, as a scalar for `jax.grad` and `jax.hessian`.
+    """Evaluate what `fit` minimises, as a scalar for `jax.grad` and `jax.hessian`.
 
-    With `classes=`, the rows may all be of one class, as a minibatch's can.
+    For a model with a loss, that is the weighted mean loss plus the penalty. For a multiclass
+    wrapper, it is the sum of the members' objectives.
+
+    Args:
+        model: a model, or a `Fit`, so that a data frame and the labels are encoded as its were.
+        params: where to evaluate it, shaped like those of `init_params`.
+        X: (n, d) rows, as for `fit`.
+        y: their labels or responses.
+        sample_weight: (n,) repeat counts.
+        offset: a known part of the score: a number, (n,) or (n, K).
+        classes: every label. With it, the rows may all be of one class, as a minibatch's can.
+
+    Returns:
+        The objective, of shape ().
+
+    Raises:
+        TypeError: if the model is not fitted by minimising an objective, as LDA and k-NN are not.
+
+    Examples:
+        At zero, half the mean of `y**2`; and the slope in the intercept, which is `-mean(y)`:
+
+        >>> import jax
+        >>> import jaxsl as sl
+        >>> model, X, y = sl.LinearRegression(), [[0], [1], [2]], [1, 3, 5]
+        >>> params = sl.init_params(model, X, y)
+        >>> value, slope = jax.value_and_grad(lambda p: sl.objective(model, p, X, y))(params)
+        >>> print(f"{value:.2f} {slope.intercept:.2f}")
+        5.83 -3.00
     """
     if isinstance(model, Fit) and classes is None:
         classes = model.classes

@@ -16,21 +16,55 @@ from jaxsl.runtime.tracing import is_traced
 
 
 def class_log_density(result: Fit, X: Any) -> Array:
-    """`log p(x | class)` for each of `result.classes`, without the priors: (n, K).
+    """Compute `log p(x | class)` under each class's Gaussian, without the priors.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.QDA(), [[-1], [0], [1], [4], [6], [8]], [0, 0, 0, 1, 1, 1])
-    >>> print(f"{sl.class_log_density(result, [[0]])[0, 0]:.4f}")
-    -0.9189
+    A row whose density is low in every class is unlike the training data, which `predict_proba`
+    cannot show.
+
+    Args:
+        result: a fit of `LDA` or `QDA`, or a batch of them.
+        X: (n, d) rows.
+
+    Returns:
+        An (n, K) array, with a column for each of `result.classes`.
+
+    Examples:
+        The first class is a standard normal, and the second has mean 6 and variance 4.
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.QDA(), [[-1], [0], [1], [4], [6], [8]], [0, 0, 0, 1, 1, 1])
+        >>> print(np.array(sl.class_log_density(result, [[0]])).round(2))
+        [[-0.92 -6.11]]
     """
     _require_generative("class_log_density", result)
     return _log_densities(*prepare_queries(result, X, None))
 
 
 def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarray]:
-    """Draw X, (n, d), and its labels y, (n,): each class by its prior, then a row from its density.
+    """Draw labelled rows from a fit: each class by its prior, then a row from its density.
 
     For one class alone, sample `result.replace(params=result.params.replace(priors=...))`.
+
+    Args:
+        result: a fit of `LDA` or `QDA`, or a batch of them.
+        n: how many rows to draw, as a Python int.
+        key: a JAX random key.
+
+    Returns:
+        The pair `(X, y)`, of (n, d) rows and their (n,) labels. Labels that JAX cannot hold, such
+            as text, come back in NumPy, and then the call cannot be traced.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.QDA(), [[-1], [0], [1], [4], [6], [8]], [0, 0, 0, 1, 1, 1])
+        >>> X, y = sl.sample(result, 1000, key=jax.random.key(0))
+        >>> X.shape, y.shape
+        ((1000, 1), (1000,))
+        >>> round(np.array(X)[np.array(y) == 1].mean())
+        6
     """
     _require_generative("sample", result)
     require_count("n", n, 0)

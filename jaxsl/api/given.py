@@ -19,10 +19,12 @@ from jaxsl.models.linear import Linear, require_params
 
 
 def from_params(model: Model, params: Any, *, classes: Any = None) -> Fit:
-    """A Fit that predicts, prints and is saved like any other. Its status is UNCHECKED.
+    """Make a `Fit` from parameters that were trained elsewhere.
+
+    It predicts, prints and is saved like any other. Its status is `UNCHECKED`.
 
     Args:
-        model: what the parameters are for.
+        model: what the parameters are for. It cannot have a formula.
         params: shaped like those of `init_params`. The fit has their precision.
         classes: a classifier's labels, in the order of its scores, or with one score the negative
             first. By default they count from 0, where the model shows how many there are.
@@ -30,11 +32,13 @@ def from_params(model: Model, params: Any, *, classes: Any = None) -> Fit:
     Returns:
         A `Fit`. Having seen no data frame, it reads columns by position.
 
-    >>> import jaxsl as sl
-    >>> params = sl.LinearParams(coef=np.array([2.0]), intercept=-1.0)
-    >>> result = from_params(sl.LogisticRegression(), params, classes=["no", "yes"])
-    >>> sl.predict(result, [[0], [1]]).tolist()
-    ['no', 'yes']
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> params = sl.LinearParams(coef=np.array([2.0]), intercept=-1.0)
+        >>> result = sl.from_params(sl.LogisticRegression(), params, classes=["no", "yes"])
+        >>> sl.predict(result, [[0], [1]]).tolist()
+        ['no', 'yes']
     """
     require_model(model)
     if model.formula:

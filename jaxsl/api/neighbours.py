@@ -14,15 +14,24 @@ from jaxsl.search.nearest import Neighbors
 
 
 def neighbors(result: Fit, X: Any = None, *, k: int | None = None) -> Neighbors:
-    """The nearest training rows to each row of X: `.index` and `.distance`, (n, k), nearest first.
+    """Find the nearest training rows to each row of X, by the model's distance.
 
-    Without X, they are those of the training rows, and no row is its own neighbour. `k` is the
-    model's unless it is given.
+    Args:
+        result: a fit of `KNNClassifier` or `KNNRegressor`, or a batch of them.
+        X: (n, d) queries. None takes the training rows, and then no row is its own neighbour.
+        k: how many to find for each query, as a Python int. None is the model's.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.KNNRegressor(1), [[2], [2], [2], [7]], [0, 0, 0, 0])
-    >>> sl.neighbors(result).index.tolist(), sl.neighbors(result, [[6]]).distance.tolist()
-    ([[1], [0], [0], [0]], [[1.0]])
+    Returns:
+        A `Neighbors`, whose `index` and `distance` are (n, k), nearest first.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.KNNRegressor(2), [[0], [1], [9]], [1, 3, 50])
+        >>> found = sl.neighbors(result, [[7]])
+        >>> found.index.tolist(), found.distance.round().tolist()
+        ([[2, 1]], [[2.0, 6.0]])
+        >>> sl.neighbors(result, k=1).index.tolist()
+        [[1], [0], [1]]
     """
     require_fit(result)
     if not isinstance(result.model, KNN):

@@ -52,9 +52,30 @@ _EXPLANATIONS = {
 def check(result: Checked) -> Checked:
     """Return `result` if every fit in it converged, and raise `FitError` if not.
 
-    A fit that was asked for no test of convergence, and so is UNCHECKED, passes too.
+    A fit under `jit` or `vmap` cannot warn, so check its result afterwards. This runs on the host:
+    call it outside those transforms. A fit that was asked for no test of convergence, and so is
+    `UNCHECKED`, passes too.
 
-    It runs on the host, so call it outside `jit` and `vmap`. It takes an `Info` too.
+    Args:
+        result: a `Fit` or an `Info`, single or a batch.
+
+    Returns:
+        The same `result`.
+
+    Raises:
+        FitError: with the cause and the remedy, and for a batch the entries that failed.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> def ridge(l2):
+        ...     return sl.fit(sl.LinearRegression(l2=l2), [[0], [1], [2]], [1, 3, 5])
+        >>> path = jax.vmap(ridge)(np.array([0.0, 1.0, -1.0]))
+        >>> sl.check(path)  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        jaxsl.core.status.FitError: 1 of 3 fits failed.
+        entries 2: INVALID_INPUT: ...
     """
     if not isinstance(result, Fit | Info):
         raise TypeError(f"check takes a Fit or an Info, not {type(result).__name__}.")

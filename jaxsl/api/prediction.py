@@ -21,16 +21,62 @@ Reading = Callable[[Fit, Array], Any]
 
 
 def decision_function(result: Fit, X: Any, *, offset: Any = None) -> Array:
-    """The scores: (n,), or (n, K) for K classes or outputs."""
+    """Compute the scores that predictions are made from.
+
+    A linear model's score is `X @ coef + intercept`: the log odds in logistic regression, and the
+    log of the mean in Poisson regression. Each model says what its own scores are.
+
+    Args:
+        result: a fit, or a batch of them.
+        X: (n, d) rows to score. In an array, a row that holds NaN gets NaN.
+        offset: a known part of their scores: a number, (n,) or (n, K). It is needed if the fit had
+            one.
+
+    Returns:
+        The scores, (n,), or (n, K) for K classes or outputs, after any batch axes. A classifier's
+            single score is positive for the later class. `OrdinalRegression` has K - 1 scores.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> params = sl.LinearParams(coef=np.array([2.0]), intercept=-1.0)
+        >>> result = sl.from_params(sl.LogisticRegression(), params)
+        >>> sl.decision_function(result, [[0], [1]]).tolist()
+        [-1.0, 1.0]
+    """
     return _read(*prepare_queries(result, X, offset), _scores)
 
 
 def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
-    """The mean response, or the likeliest of the user's own labels.
+    """Predict the mean response, or the likeliest of your own labels.
 
-    Labels that JAX cannot hold, such as text, come back in NumPy. No label stands for a NaN score,
-    so one is an error; where it is traced and cannot raise, see `predict_index`. A fit to many
-    labels a row gives (n, K) of 0 and 1.
+    No label stands for a NaN score, so for a classifier one is an error. A traced call cannot
+    raise: it gives NaN for float labels, and the first class for whole numbers. Prefer
+    `predict_index` there.
+
+    Args:
+        result: a fit, or a batch of them.
+        X: (n, d) rows. A data frame is encoded as the training rows were.
+        offset: a known part of their scores: a number, (n,) or (n, K). It is needed if the fit had
+            one; pass 0 for rates.
+
+    Returns:
+        An (n,) array, or (n, K) for K outputs, after any batch axes. A fit to many labels a row
+            gives (n, K) of 0 and 1. Labels that JAX cannot hold, such as text, come back in NumPy.
+
+    Raises:
+        ValueError: if a classifier's score is NaN, as when a row holds NaN or the fit failed.
+        TypeError: if the call is traced and JAX cannot hold the labels.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> line = sl.fit(sl.LinearRegression(), [[0], [1], [2]], [1, 3, 5])
+        >>> print(np.array(sl.predict(line, [[3], [10]])).round(2))
+        [ 7. 21.]
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+        >>> sl.predict(sl.fit(sl.LogisticRegression(), X, y), [[0], [1]]).tolist()
+        ['no', 'yes']
     """
     require_fit(result)
     labels = result._labels
@@ -54,32 +100,83 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
 
 
 def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
-    """The predicted class's position in `result.classes`, or -1 where a score is NaN."""
+    """Predict each row's class, as its position in `result.classes`.
+
+    Unlike `predict`, it can be traced whatever the labels are, and a NaN score is not an error.
+
+    Args:
+        result: a classifier's fit, or a batch of them.
+        X: (n, d) rows to classify.
+        offset: a known part of their scores. It is needed if the fit had one.
+
+    Returns:
+        An (n,) array of int32, after any batch axes, with -1 where a score is NaN. A fit to many
+            labels a row gives (n, K) of 0 and 1, or -1.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> sl.predict_index(result, [[0], [1], [np.nan]]).tolist()
+        [0, 1, -1]
+    """
     _require_classifier("predict_index", result)
     return _read(*prepare_queries(result, X, offset), _index)
 
 
 def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
-    """The probability of each of `result.classes`: (n, K), also for two classes."""
+    """Predict the probability of each class.
+
+    Args:
+        result: a classifier's fit, or a batch of them.
+        X: (n, d) rows to score.
+        offset: a known part of their scores. It is needed if the fit had one.
+
+    Returns:
+        An (n, K) array, also for two classes, after any batch axes. It has a column for each of
+            `result.classes`. A row sums to 1, unless the fit is to many labels a row.
+
+    Raises:
+        TypeError: if the fit is a regression, or has no probabilities, as with a hinge loss.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> result.classes.tolist()
+        ['no', 'yes']
+        >>> print(np.array(sl.predict_proba(result, [[0], [1]])).round(2))
+        [[0.67 0.33]
+         [0.33 0.67]]
+    """
     _require_classifier("predict_proba", result)
     return _read(*prepare_queries(result, X, offset), _probabilities)
 
 
 def predict_log_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
-    """`log(predict_proba(result, X))`, taken from the scores, so that it does not round to -inf.
+    """Predict the logarithm of each class's probability.
+
+    It is `log(predict_proba(result, X))`, taken from the scores, so that it does not round to -inf.
 
     Args:
         result: a classifier's fit, or a batch of them.
-        X: the rows to score.
-        offset: a known part of their scores.
+        X: (n, d) rows to score.
+        offset: a known part of their scores. It is needed if the fit had one.
 
     Returns:
-        (n, K), with a column for each of `result.classes`.
+        An (n, K) array, after any batch axes, with a column for each of `result.classes`.
 
-    >>> import jaxsl as sl
-    >>> params = sl.LinearParams(coef=np.array([1.0]), intercept=0.0)
-    >>> predict_log_proba(sl.from_params(sl.LogisticRegression(), params), [[500]])[0, 0].item()
-    -500.0
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> params = sl.LinearParams(coef=np.array([1.0]), intercept=0.0)
+        >>> result = sl.from_params(sl.LogisticRegression(), params)
+        >>> sl.predict_proba(result, [[500]])[0, 0].item()
+        0.0
+        >>> sl.predict_log_proba(result, [[500]])[0, 0].item()
+        -500.0
     """
     _require_classifier("predict_log_proba", result)
     return _read(*prepare_queries(result, X, offset), _log_probabilities)

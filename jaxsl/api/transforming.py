@@ -13,7 +13,22 @@ from jaxsl.runtime.compiling import compiled_with
 
 
 def transform(result: Fit, X: Any) -> Array:
-    """The features that a fitted `Pipeline` makes of X and hands to its model."""
+    """Compute the features that a fitted `Pipeline` makes of X and hands to its model.
+
+    Args:
+        result: the fit of a `Pipeline`, or a batch of them.
+        X: (n, d) rows. The transforms use what they learned from the training rows.
+
+    Returns:
+        A dense (n, features) array, after any batch axes.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.Pipeline([sl.features.Polynomial(2)], sl.LinearRegression())
+        >>> result = sl.fit(model, [[0], [1], [2], [3]], [1, 6, 17, 34])
+        >>> sl.transform(result, [[3], [10]]).round().tolist()
+        [[3.0, 9.0], [10.0, 100.0]]
+    """
     result, columns, _ = prepare_queries(result, X, offset=0)
     if not isinstance(result.model, Pipeline):
         raise TypeError(

@@ -14,22 +14,27 @@ from jaxsl.runtime.compiling import compiled
 
 
 def unstandardize(result: Fit) -> Fit:
-    """The same fit without its pipeline's last step, a `Standardize`: `coef / sd`, and so on.
+    """Restate a fit to standardised columns in the units that they had before.
 
-    The penalties become one for each column, so that it is the fit of its own model, and any verb
-    serves it.
+    It removes the pipeline's last step, a `Standardize`, and gives `coef / sd`, with the means
+    taken into the intercept or the cutpoints. The penalties become one for each column,
+    `l2 * sd**2` and `l1 * sd`, so that the result is the fit of its own model, and every function
+    of a fit takes it.
 
     Args:
-        result: a fit, or a batch, of a linear or ordinal model with an intercept.
+        result: a fit, or a batch, of a `Pipeline` whose last transform is `Standardize`, and whose
+            model is ordinal, or linear with an intercept.
 
     Returns:
-        A Fit with the same predictions.
+        A `Fit` with the same predictions, and no history. Its model is no longer a `Pipeline`,
+            unless there were other transforms.
 
-    >>> import jaxsl as sl
-    >>> model = sl.Pipeline([sl.features.Standardize()], sl.LinearRegression())
-    >>> plain = unstandardize(sl.fit(model, [[10], [20], [30]], [3, 5, 7]))
-    >>> print(f"{plain.params.intercept:.3f} + {plain.params.coef[0]:.3f} x")
-    1.000 + 0.200 x
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.Pipeline([sl.features.Standardize()], sl.LinearRegression())
+        >>> plain = sl.unstandardize(sl.fit(model, [[10], [20], [30]], [3, 5, 7]))
+        >>> print(f"{plain.params.intercept:.3f} + {plain.params.coef[0]:.3f} x")
+        1.000 + 0.200 x
     """
     require_fit(result)
     model = result.model

@@ -40,7 +40,27 @@ class _AsGiven:
 class Fit(Tabular):
     """A fitted model, or a batch of them with the batch axes first on every array.
 
-    The batch shape is `info.status.shape`, and `result[i]` selects from it.
+    `fit` returns one, and `predict` and the other functions read it. It is an immutable pytree, and
+    prints as a table. A batch comes from `jax.vmap`. Its shape is `info.status.shape`, `result[i]`
+    selects from it, and a loop runs over its first axis.
+
+    Attributes:
+        model: the model that was fitted, with its hyperparameters.
+        params: what was learned. Each model says what its own are.
+        info: the solver's report, an `Info`.
+
+    Examples:
+        >>> import jax
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> def ridge(l2):
+        ...     return sl.fit(sl.LinearRegression(l2=l2), [[0], [1], [2]], [1, 3, 5])
+        >>> path = jax.vmap(ridge)(np.array([0.0, 1.0, 2.0]))
+        >>> path.info.status.shape, path.params.coef.shape
+        ((3,), (3, 1))
+        >>> last = path[2]
+        >>> print(f"l2 {last.model.l2:.1f}, slope {last.params.coef[0]:.1f}")
+        l2 2.0, slope 0.5
     """
 
     model: Model
@@ -72,7 +92,10 @@ class Fit(Tabular):
 
     @property
     def classes(self) -> Array | np.ndarray | None:
-        """The sorted labels; None for a regression."""
+        """The K labels, in the order of `predict_proba`'s columns; None for a regression.
+
+        They are sorted, unless `OrdinalRegression` or `from_params` was given another order.
+        """
         return None if self._labels is None else self._labels.values
 
     @property
@@ -84,6 +107,15 @@ class Fit(Tabular):
         return formula.feature_names(self._schema) if formula else feature_names(self._schema)
 
     def replace(self, **fields: Any) -> Self:
+        """Return a copy with the given fields changed.
+
+        Args:
+            **fields: new values, such as `params`, `classes` with one label for each of the present
+                ones, or `feature_names`. Nothing is refitted.
+
+        Returns:
+            A `Fit`.
+        """
         if "params" in fields:
             # The private state restates the old parameters, and would outvote the new ones.
             fields.setdefault("_state", None)
@@ -101,7 +133,14 @@ class Fit(Tabular):
         return super().replace(**fields)
 
     def map(self, function: Callable[[Self], Any]) -> Any:
-        """Apply a traceable function of one Fit to every entry of the batch."""
+        """Apply a function of one `Fit` to every entry of the batch.
+
+        Args:
+            function: a traceable function that takes a single fit and returns any pytree of arrays.
+
+        Returns:
+            Its results, with the batch axes first. For a single fit, that is `function(self)`.
+        """
         self._require_precision()
         return over_batch(function, self.info.status.ndim)(self)
 

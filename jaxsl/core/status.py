@@ -15,7 +15,26 @@ from jaxsl.runtime.tracing import is_traced
 
 
 class Status(enum.IntEnum):
-    """Why a solver stopped. The values never change; new ones are appended."""
+    """Why a solver stopped.
+
+    `info.status` holds these values as an integer array. They never change; new ones are appended.
+
+    Attributes:
+        CONVERGED: the solver's test was met, or the model needs no solver.
+        MAX_ITER: the solver ran out of steps.
+        STALLED: the solver can go no further, but it has not reached the minimum.
+        NONFINITE: the objective or its derivatives are NaN or infinite.
+        INVALID_INPUT: a traced argument was bad, and so could not raise. The parameters are NaN.
+        SEPARATED: the objective has no minimum, and some parameters grow without limit.
+        UNCHECKED: no test of convergence was asked for: the epochs were run, or the parameters were
+            given.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.LinearRegression(), [[0], [1], [2]], [1, 3, 5])
+        >>> sl.Status(int(result.info.status)).name
+        'CONVERGED'
+    """
 
     CONVERGED = 0
     MAX_ITER = 1
@@ -32,24 +51,57 @@ RUNNING = Status.MAX_ITER
 
 
 class History(Pytree):
-    """The start and every iterate: `max_iter + 1` rows, padded with the last."""
+    """The start and every iterate of a solver that was given `history=True`.
+
+    Each array has `max_iter + 1` rows. Those after row `info.n_iter` repeat it. A fit by epochs has
+    the start and a row for each epoch instead.
+
+    Attributes:
+        params: the parameters, with a first axis over the iterates.
+        objective: the objective at each iterate.
+
+    Examples:
+        Each step halves the distance to 3.
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> solver = sl.solvers.GradientDescent(step_size=0.25, max_iter=50, history=True)
+        >>> _, info = sl.minimize(lambda x: (x - 3) ** 2, 1.0, solver=solver)
+        >>> info.history.params.shape
+        (51,)
+        >>> print(np.array(info.history.params)[:4].round(2))
+        [1.   2.   2.5  2.75]
+    """
 
     params: Any
     objective: Array
 
 
 class Info(Pytree):
-    """A solver's report.
+    """A solver's report: `result.info`, or the second result of `minimize`.
+
+    In a batch, every array has the batch axes first. For a model that needs no solver, such as
+    `LDA` or k-NN, `n_iter`, `objective` and `optimality` are zero.
 
     Attributes:
         status: a `Status`, as an integer array.
         n_iter: the steps taken.
         objective: the objective at the returned parameters.
         optimality: the figure that the solver last compared with its `tol`.
-        history: the iterates, if the solver was given `history=True`.
+        history: the iterates, a `History`, if the solver was given `history=True`; otherwise None.
         rank: for a linear model, how many of its columns (the intercept among them) the data
-            and the penalty determine.
-        members: for a wrapper, the reports of its two-class members, along the last axis.
+            and the penalty determine. It is None where the solver does not find that out.
+        members: for a multiclass wrapper, the reports of its two-class members, along the last
+            axis. The wrapper has their worst status, their summed objective, and their largest
+            `n_iter` and `optimality`.
+
+    Examples:
+        The second column repeats the first, so the rank is 2 of 3.
+
+        >>> import jaxsl as sl
+        >>> info = sl.fit(sl.LinearRegression(), [[0, 0], [1, 1], [2, 2]], [1, 3, 5]).info
+        >>> bool(info.converged), int(info.rank)
+        (True, 2)
     """
 
     status: Array
@@ -62,6 +114,7 @@ class Info(Pytree):
 
     @property
     def converged(self) -> Array:
+        """Whether the status is `CONVERGED`, as a boolean array of the batch's shape."""
         if (
             isinstance(self.status, Array)
             and not is_traced(self.status)
@@ -105,12 +158,32 @@ def any_wants_fallback(valid: Array, status: Array, numbers: Any) -> Array:
 
 
 class FitError(RuntimeError):
-    """Raised by `check` for a fit that did not converge."""
+    """Raised by `check` for a fit that did not converge.
+
+    The message gives the status and its remedy, and for a batch the entries that failed.
+    """
 
 
 class ConvergenceWarning(UserWarning):
-    """A solver stopped before it reached a minimum."""
+    """A solver stopped before it reached a minimum.
+
+    The result is still returned, with a status of `MAX_ITER`, `STALLED` or `NONFINITE`. A traced
+    fit does not warn, and has only the status.
+    """
 
 
 class SeparationWarning(UserWarning):
-    """The objective has no minimum at finite parameters."""
+    """The objective has no minimum at finite parameters.
+
+    That is so in logistic regression when a plane separates the classes. The result is still
+    returned, with the status `SEPARATED`. Add a penalty such as `l2=1e-4`, or use
+    `FirthRegression`. A traced fit does not warn, and has only the status.
+
+    Examples:
+        >>> import warnings
+        >>> import jaxsl as sl
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     result = sl.fit(sl.LogisticRegression(), [[0], [0], [1], [1]], [0, 0, 1, 1])
+        >>> caught[0].category.__name__, sl.Status(int(result.info.status)).name
+        ('SeparationWarning', 'SEPARATED')
+    """

@@ -23,7 +23,16 @@ class Tabular(Pytree):
     """A result that prints as a table, and turns into a data frame."""
 
     def to_frame(self, backend: str = "pandas") -> Any:
-        """Every row, in long form, as a "pandas", "polars" or "pyarrow" table."""
+        """Give every row of the result as a data frame, in long form.
+
+        It runs on the host, so call it outside `jit` and `vmap`.
+
+        Args:
+            backend: "pandas", "polars" or "pyarrow", which must be installed.
+
+        Returns:
+            A table of that library.
+        """
         if backend not in _BACKENDS:
             raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}.")
         if is_traced(self):

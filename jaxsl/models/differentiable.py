@@ -27,24 +27,46 @@ from jaxsl.solvers.optax import runs_epochs
 
 
 class Differentiable(LossBased):
-    """Minimise `sum(w * loss(apply(params, X), y)) / sum(w) + l2 / 2 * |params|^2`.
+    r"""Any differentiable function of any parameters, such as a small network, under any loss.
+
+    With weights w and the function f, the fit finds a local minimum over the parameters θ of
+
+    $$
+    \frac{\sum_i w_i \, \mathrm{loss}(f(\theta, x_i), y_i)}{\sum_i w_i}
+    + \frac{l_2}{2} \sum_j \theta_j^2
+    $$
+
+    `sl.fit` gives θ in `params`, with the structure of `init`, or of what `init` returns.
 
     Args:
         apply: `apply(params, X)` gives scores, (n,) or (n, K). X may have any number of axes.
-        init: the first parameters, as any pytree, or `init(key, X)`, which makes them. Of an
-            equinox or flax module the float arrays are trained, and the rest is held fixed.
+        init: the first parameters, as any pytree, or `init(key, X)`, which makes them from the
+            `key=` of `fit`. Of an equinox or flax module the float arrays are trained, and the rest
+            is held fixed.
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
-        l2: a penalty on everything that is trained.
-        solver: one of `jaxsl.solvers`; None is `Auto()`. It finds a local minimum.
+        l2: one number, a penalty on everything that is trained, biases too.
+        solver: one of `jaxsl.solvers`; None is `Auto()`. A loss with kinks needs `Optax` or
+            `GradientDescent`.
         integers: whether `apply` and `init` get X as int32, as an embedding needs, and not floats.
 
-    Returns:
-        A model, for `fit`. Its parameters have the structure of `init`.
+    Examples:
+        A quantity that halves at each step:
 
-    >>> import jaxsl as sl
-    >>> table = Differentiable(lambda p, X: p[X], jnp.zeros(2), sl.losses.Squared(), integers=True)
-    >>> sl.fit(table, [0, 0, 1], [1.0, 3.0, 5.0]).params.round(3).tolist()
-    [2.0, 5.0]
+        >>> import jaxsl as sl
+        >>> def decay(params, X):
+        ...     return params["start"] * params["ratio"] ** X[:, 0]
+        >>> model = sl.Differentiable(decay, {"start": 5.0, "ratio": 0.8}, sl.losses.Squared())
+        >>> params = sl.fit(model, [[0], [1], [2]], [8, 4, 2]).params
+        >>> print(f"{params['start']:.2f} * {params['ratio']:.2f}^x")
+        8.00 * 0.50^x
+
+        A table with an entry for each whole number:
+
+        >>> import numpy as np
+        >>> loss = sl.losses.Squared()
+        >>> table = sl.Differentiable(lambda p, X: p[X], np.zeros(2), loss, integers=True)
+        >>> print(np.array(sl.fit(table, [0, 0, 1], [1, 3, 5]).params).round(2))
+        [2. 5.]
     """
 
     function: Callable[[Any, Array], Array] = static()

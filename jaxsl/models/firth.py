@@ -19,10 +19,42 @@ from jaxsl.solvers.glm.problem import LinearProblem
 
 
 class FirthRegression(Linear):
-    """Logistic regression with Firth's correction, which removes most small-sample bias.
+    r"""Logistic regression with Firth's correction, which removes most small-sample bias.
 
-    It subtracts `log det(information) / (2 * sum(w))` from `Linear`'s objective, so the weights
-    count as numbers of rows. `loss` is `Logistic()`, or `Binomial()` for proportions.
+    The estimate is finite even where a plane separates the classes. It is the posterior mode under
+    Jeffreys' prior. With `Linear`'s objective L, its Hessian H and weights w, the fit minimises
+
+    $$
+    L - \frac{\log \det H}{2 \sum_i w_i}
+    $$
+
+    H is the information of an average row, plus any `l2`. The correction shrinks as `sum(w)` grows,
+    so the weights count as numbers of rows. X must be dense.
+
+    `sl.fit` gives a `LinearParams` in `params`: `coef`, (d,), and `intercept`, ().
+
+    Args:
+        loss: `Logistic()`, or `Binomial()` for proportions, with the trials as `sample_weight`.
+        l2: a ridge penalty: one number, or one for each feature. It leaves out the intercept.
+        l1: must be None.
+        fit_intercept: if False, the intercept is zero.
+        solver: one of `jaxsl.solvers`; None is `Auto()`.
+
+    Examples:
+        These classes are separated. In each group the correction adds half a row to each class, so
+        the probabilities are 0.5 / 3 and 2.5 / 3.
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.FirthRegression(), [[0], [0], [1], [1]], [0, 0, 1, 1])
+        >>> print(np.array(sl.predict_proba(result, [[0], [1]]))[:, 1].round(2))
+        [0.17 0.83]
+
+    References:
+        Firth (1993), "Bias reduction of maximum likelihood estimates", Biometrika.
+
+        Heinze and Schemper (2002), "A solution to the problem of separation in logistic
+        regression", Statistics in Medicine.
     """
 
     loss: Loss = Logistic()

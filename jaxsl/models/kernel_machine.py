@@ -63,29 +63,53 @@ class KernelParams(OuterParams):
 
 
 class KernelMachine(OnFeatures):
-    """Minimise `sum(w * loss(f(x) + b, y)) / sum(w) + l2 / 2 * |f|^2` over a kernel's functions.
+    r"""A linear model in the space of a kernel: kernel ridge regression, the SVM and others.
+
+    With the inner model's loss and `l2`, and weights w, the fit finds the function f in the
+    kernel's space and the intercept b that minimise
+
+    $$
+    \frac{\sum_i w_i \, \mathrm{loss}(f(x_i) + b, y_i)}{\sum_i w_i} + \frac{l_2}{2} \|f\|^2
+    $$
 
     The answer is `f(x) = sum(coef[j] * k(x, rows[j]))`. The default kernel is the Gaussian,
-    `exp(-|a - b|^2 / (2 * bandwidth^2))`. Schölkopf and Smola, Learning with Kernels, 2002.
+    `exp(-|a - b|^2 / (2 * bandwidth^2))`.
+
+    `sl.fit` gives `params` with `rows`, the m training rows or landmarks, whose matrix is
+    `rows.dense()`; the `bandwidth` that was given or chosen; and `model`, the inner model's
+    parameters. Their attributes can be read from `params` too: for a linear model `coef`, (m,) or
+    (m, K), and `intercept`, and for a wrapper `members`. Where `params.whitener` is not None, as
+    for `LDA`, the kernel values are multiplied by it before `coef`.
 
     Args:
-        model: a linear model with `l2 > 0`, or a wrapper of one, whose members then share the
-            kernel matrix.
+        model: a linear model with one `l2 > 0` and no `l1`, or a multiclass wrapper of one, whose
+            members then share the kernel matrix. `OrdinalRegression`, `Perceptron` and `LDA` serve
+            too.
         bandwidth: one number, or one for each column. None is the median distance between rows for
             the Gaussian, and 1 for any other kernel.
-        kernel: `features.PolynomialKernel`, or any positive definite `k(a, b)` of two rows. It sees
-            the rows divided by the bandwidth.
-        n_components: how many training rows to draw as landmarks, with `key=`. None uses them all
-            while their matrix fits in the memory limit, and as many as fit beyond that.
+        kernel: None for the Gaussian, `features.PolynomialKernel`, or any positive definite
+            `k(a, b)` of two rows. It sees the rows divided by the bandwidth.
+        n_components: how many training rows to draw as landmarks, with the `key=` of `fit`. None
+            uses them all while their matrix fits in the memory limit, and as many as fit beyond
+            that.
 
-    Returns:
-        A model, for `fit`. Its parameters have `rows`, `bandwidth`, `coef` and `intercept`.
+    Examples:
+        A support vector machine for classes that no line separates:
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
-    >>> svm = sl.KernelMachine(sl.Linear(sl.losses.Hinge(), l2=1e-3))
-    >>> sl.predict(sl.fit(svm, X, y), [[0.9, 0.8], [0.1, 0.9]]).tolist()
-    ['same', 'other']
+        >>> import jaxsl as sl
+        >>> X, y = [[0, 0], [1, 1], [0, 1], [1, 0]], ["same", "same", "other", "other"]
+        >>> svm = sl.KernelMachine(sl.Linear(sl.losses.Hinge(), l2=1e-3))
+        >>> result = sl.fit(svm, X, y)
+        >>> sl.predict(result, [[0.9, 0.8], [0.1, 0.9]]).tolist()
+        ['same', 'other']
+        >>> result.params.coef.shape
+        (4,)
+
+    References:
+        Schölkopf and Smola (2002), Learning with Kernels, MIT Press.
+
+        Williams and Seeger (2001), "Using the Nyström method to speed up kernel machines", Advances
+        in Neural Information Processing Systems 13.
     """
 
     model: Model

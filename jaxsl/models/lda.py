@@ -25,15 +25,18 @@ from jaxsl.runtime.precision import safe_divide
 
 
 class LDAParams(Pytree):
-    """The Gaussians, and the linear score `X @ coef + intercept` that they imply.
+    """The Gaussians of an `LDA` fit, and the linear score `X @ coef + intercept` that they imply.
+
+    The probabilities are `softmax(score)`, or for two classes `P(later class) = sigmoid(score)`.
 
     Attributes:
-        priors, means: (K,) and (K, d).
+        priors: (K,) probabilities of the classes.
+        means: (K, d), a row for each class.
         covariance: (d, d) after any shrinkage, or (d,) if diagonal.
-        coef, intercept: (d, K) and (K,), with probabilities `softmax(score)`. For two classes,
-            (d,) and (), with `P(later class) = sigmoid(score)`.
-        x0: for two classes, the point between the means at which the score is
-            `coef @ (x - x0)`; otherwise None.
+        coef: (d, K), or (d,) for two classes.
+        intercept: (K,), or () for two classes.
+        x0: for two classes, the (d,) point on the line through the means at which the score is
+            zero, so that the score is `coef @ (x - x0)`; otherwise None.
     """
 
     priors: Array
@@ -45,21 +48,39 @@ class LDAParams(Pytree):
 
 
 class LDA(GaussianDiscriminant):
-    """Gaussian classes that share one covariance S, so that the boundaries are planes.
+    r"""Linear discriminant analysis: Gaussian classes that share one covariance.
 
-    Constant and dependent columns are set aside, and `info.rank` counts the rest.
+    The boundaries between the classes are planes. With priors π, means μ and the pooled covariance
+    S, Bayes' rule gives
+
+    $$
+    P(k \mid x) \propto \pi_k \exp(-\frac{1}{2} (x - \mu_k)^T S^{-1} (x - \mu_k))
+    $$
+
+    The fit is in closed form. Constant and dependent columns are set aside, and `info.rank` counts
+    the rest. A column that varies between the classes but not within them gives the status
+    `SEPARATED`.
+
+    `sl.fit` gives an `LDAParams` in `params`: the `priors`, `means` and `covariance`, and the
+    `coef` and `intercept` of the linear score that they imply.
 
     Args:
         priors: (K,) probabilities of the sorted classes; None takes their shares of the rows.
-        shrinkage: s in `(1 - s) * S + s * mean(diag(S)) * I`.
+        shrinkage: s, from 0 to 1, in `(1 - s) * S + s * mean(diag(S)) * I`.
         diagonal: take the columns to be independent within a class.
         unbiased: divide the scatter by `n - K`, as R does; False divides by n, which maximises
             the likelihood. n is the sum of the weights.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.LDA(), [[0], [1], [2], [4], [6], [8]], [0, 0, 0, 1, 1, 1])
-    >>> print(f"sigmoid({result.params.coef[0]:.2f} * (x - {result.params.x0[0]:.2f}))")
-    sigmoid(2.00 * (x - 3.50))
+    Examples:
+        The means are 1 and 6, so the boundary is at 3.5.
+
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.LDA(), [[0], [1], [2], [4], [6], [8]], [0, 0, 0, 1, 1, 1])
+        >>> print(f"sigmoid({result.params.coef[0]:.2f} * (x - {result.params.x0[0]:.2f}))")
+        sigmoid(2.00 * (x - 3.50))
+
+    References:
+        Fisher (1936), "The use of multiple measurements in taxonomic problems", Annals of Eugenics.
     """
 
     def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:

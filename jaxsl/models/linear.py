@@ -63,14 +63,38 @@ _DESIGNS: dict[type, Any] = {
 
 
 class LinearParams(Pytree):
-    """The score `X @ coef + intercept`: `coef` is (d,) or (d, K), and `intercept` () or (K,)."""
+    """The parameters of the score `X @ coef + intercept`.
+
+    A linear model's fit has them in `params`. Build them yourself for `from_params`, `apply`,
+    `objective` or `init=`.
+
+    Attributes:
+        coef: (d,), or (d, K) for K classes or outputs.
+        intercept: (), or (K,).
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> params = sl.LinearParams(coef=np.array([2.0]), intercept=1.0)
+        >>> sl.apply(sl.LinearRegression(), params, [[0], [1], [2]]).tolist()
+        [1.0, 3.0, 5.0]
+    """
 
     coef: Array
     intercept: Array
 
 
 class JointParams(LinearParams):
-    """With the estimates of the loss's own parameters, which are attributes too: `params.alpha`."""
+    """A linear model's parameters, with the estimates of its loss's own.
+
+    A fit has them when the loss leaves a parameter to be estimated, as
+    `losses.NegativeBinomial(alpha=None)` does.
+
+    Attributes:
+        coef: as in `LinearParams`.
+        intercept: as in `LinearParams`.
+        own: the loss's estimates, by name. Each is an attribute too: `params.alpha`.
+    """
 
     own: dict[str, Array]
 
@@ -93,21 +117,50 @@ class Anchor(Pytree):
 
 
 class Linear(LossBased):
-    """Minimise `sum(w * loss(score, y)) / sum(w) + l2 / 2 * |coef|^2 + l1 * |coef|_1`.
+    r"""A linear score under any loss, with optional L2 and L1 penalties.
 
-    The score is `X @ coef + intercept`.
+    The score is `X @ coef + intercept`, and the loss says what y is and what a score means: a GLM,
+    a robust or quantile regression, or a support vector machine. With weights w, coefficients β and
+    intercept b, the fit minimises
+
+    $$
+    \frac{\sum_i w_i \, \mathrm{loss}(x_i^T \beta + b, y_i)}{\sum_i w_i}
+    + \frac{l_2}{2} \sum_j \beta_j^2 + l_1 \sum_j |\beta_j|
+    $$
+
+    The penalties are in the units of X's columns, which are not standardised. For scikit-learn's
+    `C`, take `l2 = 1 / (C * n)`.
+
+    `sl.fit` gives a `LinearParams` in `params`: `coef`, (d,) or (d, K), and `intercept`, () or
+    (K,). If the loss has parameters of its own to estimate, it gives a `JointParams`.
 
     Args:
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
-        l2: one number, or one for each feature. The intercept is never penalised.
-        l1: likewise, or None. It sets some coefficients to exactly zero.
+        l2: the ridge penalty: one number, or one for each feature. The intercept is never
+            penalised.
+        l1: the lasso penalty, likewise, or None. It sets some coefficients to exactly zero, and
+            needs a smooth loss and the default solver.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.Linear(sl.losses.Huber()), [[0], [1], [2]], [1, 3, 5])
-    >>> print(f"{result.params.intercept:.3f} + {result.params.coef[0]:.3f} x")
-    1.000 + 2.000 x
+    Examples:
+        A Poisson regression of counts that double at each step:
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.Linear(sl.losses.Poisson()), [[0], [1], [2]], [3, 6, 12])
+        >>> print(f"{np.exp(result.params.intercept):.2f} * {np.exp(result.params.coef[0]):.2f}^x")
+        3.00 * 2.00^x
+
+        The absolute loss is not moved by one outlier:
+
+        >>> X, y = [[0], [1], [2], [3], [4]], [1, 3, 50, 7, 9]
+        >>> result = sl.fit(sl.Linear(sl.losses.Absolute()), X, y)
+        >>> print(f"{result.params.intercept:.2f} + {result.params.coef[0]:.2f} x")
+        1.00 + 2.00 x
+
+    References:
+        McCullagh and Nelder (1989), Generalized Linear Models, 2nd edition, Chapman and Hall.
     """
 
     loss: Loss
@@ -365,27 +418,156 @@ class Linear(LossBased):
 
 
 class LinearRegression(Linear):
-    """Least squares: ridge regression with `l2`, the lasso with `l1`, the elastic net with both."""
+    r"""Least squares: ridge regression with `l2`, the lasso with `l1`, the elastic net with both.
+
+    It is `Linear(losses.Squared())`. With weights w, coefficients β and intercept b, it minimises
+
+    $$
+    \frac{\sum_i w_i (x_i^T \beta + b - y_i)^2}{2 \sum_i w_i}
+    + \frac{l_2}{2} \sum_j \beta_j^2 + l_1 \sum_j |\beta_j|
+    $$
+
+    `sl.fit` gives a `LinearParams` in `params`: `coef`, (d,), and `intercept`, (). For an (n, K) y
+    they are (d, K) and (K,).
+
+    Args:
+        l2: the ridge penalty: one number, or one for each feature. The intercept is never
+            penalised. For the `alpha` of scikit-learn's `Ridge`, take `alpha / n`.
+        l1: the lasso penalty, likewise, or None. It sets some coefficients to exactly zero.
+        fit_intercept: if False, the intercept is zero.
+        solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2]], [1, 3, 5]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> print(f"{result.params.intercept:.2f} + {result.params.coef[0]:.2f} x")
+        1.00 + 2.00 x
+        >>> print(f"{sl.fit(sl.LinearRegression(l2=2.0), X, y).params.coef[0]:.2f}")
+        0.50
+        >>> bool(sl.fit(sl.LinearRegression(l1=2.0), X, y).params.coef[0] == 0)
+        True
+
+    References:
+        Hoerl and Kennard (1970), "Ridge regression: biased estimation for nonorthogonal problems",
+        Technometrics.
+
+        Tibshirani (1996), "Regression shrinkage and selection via the lasso", Journal of the Royal
+        Statistical Society B.
+
+        Zou and Hastie (2005), "Regularization and variable selection via the elastic net", Journal
+        of the Royal Statistical Society B.
+    """
 
     loss: Loss = field(default=Squared(), init=False, repr=False)
 
 
 class LogisticRegression(Linear):
-    """Two classes, with `P(later class) = sigmoid(score)`."""
+    r"""Two classes, whose log odds are linear in X.
+
+    It is `Linear(losses.Logistic())`: maximum likelihood, with no penalty by default, for
+
+    $$
+    P(\text{later class} \mid x) = \frac{1}{1 + \exp(-(x^T \beta + b))}
+    $$
+
+    where the later class is the second of the sorted labels. If a plane separates the classes there
+    is no maximum, and the status is `SEPARATED`: add a penalty, or use `FirthRegression`. For more
+    classes, use `SoftmaxRegression`.
+
+    `sl.fit` gives a `LinearParams` in `params`: β as `coef`, (d,), and b as `intercept`, ().
+
+    Args:
+        l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, or one for each feature. For
+            scikit-learn's `C`, take `1 / (C * n)`. The intercept is never penalised.
+        l1: adds `l1 * |coef|_1`, likewise, or None. It sets some coefficients to exactly zero.
+        fit_intercept: if False, the intercept is zero.
+        solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+
+    Examples:
+        The odds of "yes" are 1/2 at 0 and 2 at 1, so the odds ratio is 4.
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> print(f"{np.exp(result.params.intercept):.2f} {np.exp(result.params.coef[0]):.2f}")
+        0.50 4.00
+
+    References:
+        Cox (1958), "The regression analysis of binary sequences", Journal of the Royal Statistical
+        Society B.
+    """
 
     loss: Loss = field(default=Logistic(), init=False, repr=False)
 
 
 class ProbitRegression(Linear):
-    """Two classes, with `P(later class) = Phi(score)`."""
+    r"""Two classes, with a probability that is the normal distribution function of a linear score.
+
+    It is `Linear(losses.Probit())`: maximum likelihood, with no penalty by default, for
+
+    $$
+    P(\text{later class} \mid x) = \Phi(x^T \beta + b)
+    $$
+
+    where the later class is the second of the sorted labels.
+
+    `sl.fit` gives a `LinearParams` in `params`: β as `coef`, (d,), and b as `intercept`, ().
+
+    Args:
+        l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, or one for each feature. The
+            intercept is never penalised.
+        l1: adds `l1 * |coef|_1`, likewise, or None. It sets some coefficients to exactly zero.
+        fit_intercept: if False, the intercept is zero.
+        solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+
+    Examples:
+        The shares of "yes" are 1/3 and 2/3, whose normal quantiles are -0.43 and 0.43.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], ["no", "no", "yes", "no", "yes", "yes"]
+        >>> result = sl.fit(sl.ProbitRegression(), X, y)
+        >>> print(f"{result.params.intercept:.2f} + {result.params.coef[0]:.2f} x")
+        -0.43 + 0.86 x
+
+    References:
+        Bliss (1934), "The method of probits", Science.
+    """
 
     loss: Loss = field(default=Probit(), init=False, repr=False)
 
 
 class SoftmaxRegression(Linear):
-    """K classes, with probabilities `softmax(scores)`.
+    r"""Multinomial logistic regression: K classes, with probabilities `softmax(scores)`.
 
-    Without `l1`, parameters sum to zero over the classes.
+    It is `Linear(losses.Softmax())`: maximum likelihood, with no penalty by default, for
+
+    $$
+    P(k \mid x) = \frac{\exp(x^T \beta_k + b_k)}{\sum_j \exp(x^T \beta_j + b_j)}
+    $$
+
+    y is (n,) labels, or (n, K) rows of probabilities.
+
+    `sl.fit` gives a `LinearParams` in `params`: `coef`, (d, K), and `intercept`, (K,), in the order
+    of `result.classes`. No class is a reference: without `l1`, they sum to zero over the classes.
+
+    Args:
+        l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, or one for each feature. The
+            intercepts are never penalised.
+        l1: adds `l1 * |coef|_1`, likewise, or None. It sets some coefficients to exactly zero.
+        fit_intercept: if False, the intercepts are zero.
+        solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X = [[0], [0], [0], [0], [1], [1], [1], [1]]
+        >>> y = ["a", "a", "b", "c", "a", "b", "c", "c"]
+        >>> result = sl.fit(sl.SoftmaxRegression(), X, y)
+        >>> print(np.array(sl.predict_proba(result, [[0], [1]])).round(2))
+        [[0.5  0.25 0.25]
+         [0.25 0.25 0.5 ]]
     """
 
     loss: Loss = field(default=Softmax(), init=False, repr=False)

@@ -49,24 +49,45 @@ class _Table(Pytree):
 
 
 class LocalRegression(Direct):
-    """At each query q, minimise `sum(w * kernel(x, q) * (y - polynomial(x))^2)` and read it at q.
+    r"""Local regression, or loess: a weighted polynomial fit around each query.
 
-    Where the rows in reach cannot determine the polynomial's value, the degree is lowered.
+    With weights w and a kernel K, the prediction at q is p(q), for the polynomial p that minimises
+
+    $$
+    \sum_i w_i \, K(x_i, q) \, (y_i - p(x_i))^2
+    $$
+
+    Where the rows in reach cannot determine that value, the degree is lowered. Give either
+    `bandwidth` or `span`, and not both.
+
+    `sl.fit` keeps the data, and gives `params` with the training `rows`; `scale`, the (d,) units of
+    distance; and `robustness`, the (n,) weights that robust iterations gave the rows, or None.
 
     Args:
         bandwidth: h in the Gaussian kernel `exp(-|(x - q) / h|^2 / 2)`: one number, or one for
             each input.
         span: the tricube kernel `(1 - (|x - q| / r)^3)^3` out to r, the distance of the
-            `floor(span * n)`-th nearest row, as in R's `loess(surface="direct")`.
-        degree: 0, 1 or 2.
+            `floor(span * n)`-th nearest row, as in R's `loess(surface="direct")`. Above 1, r is
+            `sqrt(span)` times the distance of the farthest row.
+        degree: that of the polynomial: 0, 1 or 2. With 0, the prediction is a weighted mean.
         robust_iterations: how many times to refit with bisquare weights on the residuals. R's
-            `family="symmetric"` is 3.
+            `family="symmetric"` is 3. It needs a y of shape (n,).
         normalize: with `span`, measure each input in its trimmed standard deviation, as R does.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.LocalRegression(bandwidth=1.0), [[0], [1], [2], [3]], [0, 1, 4, 9])
-    >>> print(f"{sl.predict(result, [[1.5]])[0]:.3f}")
-    3.038
+    Examples:
+        On `y = x**2`, a local line lies above the curve, and a local parabola is exact.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3]], [0, 1, 4, 9]
+        >>> for degree in (1, 2):
+        ...     result = sl.fit(sl.LocalRegression(bandwidth=1.0, degree=degree), X, y)
+        ...     print(f"{sl.predict(result, [[1.5]])[0]:.2f}")
+        3.04
+        2.25
+
+    References:
+        Cleveland (1979), "Robust locally weighted regression and smoothing scatterplots", Journal
+        of the American Statistical Association.
     """
 
     _: KW_ONLY

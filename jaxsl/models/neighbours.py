@@ -180,23 +180,41 @@ class KNN(Direct):
 
 
 class KNNClassifier(KNN):
-    """A vote among the k nearest rows. The scores and the probabilities are its (n, K) shares.
+    """Classify by a vote among the k nearest training rows.
 
-    A tied vote goes to the nearest of the tied classes, whose share is raised by one rounding
-    step to say so. Of rows at the same distance, the earlier is the nearer.
+    The scores and the probabilities are the (n, K) shares of the vote. A tied vote goes to the
+    nearest of the tied classes, whose share is raised by one rounding step to say so. Of rows at
+    the same distance, the earlier is the nearer.
+
+    `sl.fit` keeps the data, and gives `params` with the training `rows`, and the `distance` with
+    whatever it learned from them. `sl.neighbors` finds the rows behind a prediction.
 
     Args:
+        k: how many neighbours vote, as a Python int.
         distance: one of `jaxsl.distances`, or a traceable function `f(a, b)` of two rows.
         weights: a neighbour's vote, which its `sample_weight` multiplies. "uniform" is 1;
-            "distance" is `1 / d`; "similarity" is the cosine for `Cosine`, and otherwise
-            `1 / (1 + d)`; "kernel" is `exp(-(d / bandwidth)^2 / 2)`; or a function of the (k,) d.
-        shortlist: measure only this many rows, the nearest by a cheap Euclidean stand-in. None
-            searches all the rows exactly, but for `ShapeContext`, where it means 20.
+            "distance" is `1 / d`, and rows at a distance of zero share the whole vote; "similarity"
+            is `max(cosine, 0)` for `Cosine`, and otherwise `1 / (1 + d)`; "kernel" is
+            `exp(-(d / bandwidth)^2 / 2)`; or a function of the (k,) distances d.
+        bandwidth: the width for `weights="kernel"`, and otherwise None.
+        shortlist: measure only this many rows, at least k: the nearest by a cheap Euclidean
+            stand-in. None searches all the rows exactly, but for `ShapeContext`, where it means 20,
+            or `2 * k` if that is more.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.KNNClassifier(2), [[1], [5], [9]], ["near", "far", "far"])
-    >>> sl.predict(result, [[0], [8]]).tolist()
-    ['near', 'far']
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [4], [6], [8]], ["a", "a", "a", "b", "b", "b"]
+        >>> result = sl.fit(sl.KNNClassifier(3), X, y)
+        >>> sl.predict(result, [[2.6], [7]]).tolist()
+        ['a', 'b']
+        >>> print(np.array(sl.predict_proba(result, [[2.6], [7]])).round(2))
+        [[0.67 0.33]
+         [0.   1.  ]]
+
+    References:
+        Cover and Hart (1967), "Nearest neighbor pattern classification", IEEE Transactions on
+        Information Theory.
     """
 
     @property
@@ -219,12 +237,33 @@ class KNNClassifier(KNN):
 
 
 class KNNRegressor(KNN):
-    """The weighted mean response of the k nearest rows. The arguments are `KNNClassifier`'s.
+    """Predict the weighted mean response of the k nearest training rows.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.KNNRegressor(2), [[0], [1], [9]], [1, 3, 50])
-    >>> sl.predict(result, [[0.2]]).tolist()
-    [2.0]
+    y is (n,), or (n, K) for K outputs. Of rows at the same distance, the earlier is the nearer.
+
+    `sl.fit` keeps the data, and gives `params` with the training `rows`, and the `distance` with
+    whatever it learned from them. `sl.neighbors` finds the rows behind a prediction.
+
+    Args:
+        k: how many neighbours to average, as a Python int.
+        distance: one of `jaxsl.distances`, or a traceable function `f(a, b)` of two rows.
+        weights: a neighbour's weight, which its `sample_weight` multiplies. "uniform" is 1;
+            "distance" is `1 / d`, and rows at a distance of zero share all the weight; "similarity"
+            is `max(cosine, 0)` for `Cosine`, and otherwise `1 / (1 + d)`; "kernel" is
+            `exp(-(d / bandwidth)^2 / 2)`; or a function of the (k,) distances d.
+        bandwidth: the width for `weights="kernel"`, and otherwise None.
+        shortlist: measure only this many rows, at least k: the nearest by a cheap Euclidean
+            stand-in. None searches all the rows exactly, but for `ShapeContext`, where it means 20,
+            or `2 * k` if that is more.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [9]], [1, 3, 50]
+        >>> for weights in ("uniform", "distance"):
+        ...     result = sl.fit(sl.KNNRegressor(2, weights=weights), X, y)
+        ...     print(f"{sl.predict(result, [[0.25]])[0]:.2f}")
+        2.00
+        1.50
     """
 
     @property

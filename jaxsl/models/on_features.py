@@ -19,10 +19,12 @@ class OuterParams(Pytree):
 
     @property
     def coef(self) -> Array:
+        """The inner model's coefficients, on the features that it sees."""
         return self.model.coef
 
     @property
     def intercept(self) -> Array:
+        """The inner model's intercept."""
         return self.model.intercept
 
     def __getattr__(self, name: str) -> Any:

@@ -17,20 +17,37 @@ from jaxsl.models.reduction import Reduction
 
 
 class OneVsRest(Reduction):
-    """Member k tells class k from the rest, and the largest of the (n, K) scores decides.
+    """Classify K classes with K two-class models, each for one class against the rest.
 
-    `base` is one model, or a list with one for each of the sorted classes. A regression is fitted
-    to -1 and +1. The probabilities are the members', divided by their sum.
+    Member k tells class k from the rest, and the largest of the (n, K) scores decides. The
+    probabilities, if the base has any, are the members', divided by their sum.
 
     y may also be (n, K) of 0 and 1, with many labels a row. Member k then decides label k alone:
     `predict` gives (n, K) of 0 and 1, and the probabilities are the members' own.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0, 0], [4, 0], [0, 4]], ["a", "b", "c"]
-    >>> result = sl.fit(sl.OneVsRest(sl.LinearRegression()), X, y)
-    >>> scores = sl.decision_function(result, [[4, 0], [1.5, 1.5], [5, 5]])
-    >>> result.model.claims(scores).tolist()
-    [1, 0, 2]
+    `sl.fit` gives a `ReductionParams` in `params`, whose `members` are the base's parameters with a
+    first axis over the classes, or for a list of bases a tuple.
+
+    Args:
+        base: one model, or a list with one for each of the sorted classes. A regression is fitted
+            to -1 and +1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0, 0], [4, 0], [0, 4]], ["a", "b", "c"]
+        >>> result = sl.fit(sl.OneVsRest(sl.LinearRegression()), X, y)
+        >>> sl.predict(result, X).tolist(), result.params.members.coef.shape
+        (['a', 'b', 'c'], (3, 2))
+
+        One member claims the first of these rows, none the second, and two the third:
+
+        >>> scores = sl.decision_function(result, [[4, 0], [1.5, 1.5], [5, 5]])
+        >>> result.model.claims(scores).tolist()
+        [1, 0, 2]
+
+    References:
+        Rifkin and Klautau (2004), "In defense of one-vs-all classification", Journal of Machine
+        Learning Research.
     """
 
     _many_labels: bool = field(default=False, init=False, metadata={"static": True})
@@ -54,7 +71,14 @@ class OneVsRest(Reduction):
 
     @staticmethod
     def claims(scores: Array) -> Array:
-        """How many members claim each row of `decision_function`; any number but 1 is doubt."""
+        """Count the members that give each row a positive score. Any count but 1 is ambiguous.
+
+        Args:
+            scores: (n, K), from `decision_function`.
+
+        Returns:
+            An (n,) array of counts.
+        """
         return jnp.sum(scores > 0, axis=-1, dtype=jnp.int32)
 
     def code_for(self, n_classes: int) -> np.ndarray:

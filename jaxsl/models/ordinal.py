@@ -19,7 +19,12 @@ from jaxsl.models.linear import Anchor, JointParams, Linear, LinearParams
 
 
 class OrdinalParams(Pytree):
-    """(d,) coefficients, and the K - 1 rising cutpoints between K classes."""
+    """The parameters of an `OrdinalRegression`.
+
+    Attributes:
+        coef: (d,) coefficients. A positive one favours the higher classes.
+        cutpoints: the K - 1 rising cutpoints between K classes.
+    """
 
     coef: Array
     cutpoints: Array
@@ -33,22 +38,43 @@ class OrdinalState(Pytree):
 
 
 class OrdinalRegression(Model):
-    """Ordered classes, with `P(y <= k) = F(cutpoints[k] - X @ coef)`, as in R's `polr`.
+    r"""Regression for classes that have an order: the cumulative link model, as in R's `polr`.
+
+    With coefficients β, rising cutpoints c, and the logistic or normal distribution function F, it
+    is maximum likelihood for
+
+    $$
+    P(y \le k \mid x) = F(c_k - x^T \beta)
+    $$
 
     The order is that of `classes=` or of a categorical y, and otherwise sorted. A row's K - 1
     scores are `X @ coef - cutpoints`: for the logit, the log odds of a class above each cutpoint.
+    `predict` gives the likeliest class.
+
+    `sl.fit` gives an `OrdinalParams` in `params`: `coef`, (d,), and `cutpoints`, (K - 1,).
 
     Args:
         link: "logit" for proportional odds, or "probit".
-        l2: one number, or one for each feature. The cutpoints are never penalised.
-        l1: likewise, or None.
+        l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, or one for each feature. The
+            cutpoints are never penalised.
+        l1: adds `l1 * |coef|_1`, likewise, or None.
 
-    >>> import jaxsl as sl
-    >>> X = [[0], [0], [0], [0], [1], [1], [1], [1]]
-    >>> y = ["low", "low", "mid", "high", "low", "mid", "high", "high"]
-    >>> result = sl.fit(OrdinalRegression(), X, y, classes=["low", "mid", "high"])
-    >>> sl.predict(result, [[0], [1]]).tolist()
-    ['low', 'high']
+    Examples:
+        From 0 to 1, the odds of being above either cutpoint are multiplied by 3.
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X = [[0], [0], [0], [0], [1], [1], [1], [1]]
+        >>> y = ["low", "low", "mid", "high", "low", "mid", "high", "high"]
+        >>> result = sl.fit(sl.OrdinalRegression(), X, y, classes=["low", "mid", "high"])
+        >>> sl.predict(result, [[0], [1]]).tolist()
+        ['low', 'high']
+        >>> print(f"{np.exp(result.params.coef[0]):.2f}")
+        3.00
+
+    References:
+        McCullagh (1980), "Regression models for ordinal data", Journal of the Royal Statistical
+        Society B.
     """
 
     link: str = static(default="logit")

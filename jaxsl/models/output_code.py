@@ -18,12 +18,18 @@ _DECODINGS = ("hamming", "loss")
 
 
 class OutputCode(Reduction):
-    """Each member learns one column of a code, and the nearest codeword decides.
+    """Classify K classes by an error-correcting code of two-class models.
 
-    The (n, K) scores are minus the distances. `result.params` has the `code` and its
-    `min_distance` s; Hamming decoding corrects any `(s - 1) // 2` wrong members.
+    Each class has a codeword, a row of the code. Each member learns one column, and the codeword
+    nearest to the members' answers decides. The (n, K) scores are minus the distances. There are no
+    probabilities.
+
+    `sl.fit` gives a `ReductionParams` in `params`, with the `members`' parameters, the `code`, and
+    its `min_distance` s. Hamming decoding corrects any `(s - 1) // 2` wrong members.
 
     Args:
+        base: the model for each column: a classifier, or a regression, which is fitted to -1 and
+            +1.
         code: a row for each of the sorted classes, of 0 and 1, or of -1 and +1 with a 0 where a
             member leaves the class out. None is every split of up to 7 classes, and for more a
             Hadamard code of fewer than 2 K columns.
@@ -31,10 +37,24 @@ class OutputCode(Reduction):
             "loss" sums `loss(score, side)` over the members.
         loss: a two-class loss for that sum.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.OutputCode(sl.LinearRegression()), np.eye(4), [0, 1, 2, 3])
-    >>> result.params.code.shape, result.params.min_distance
-    ((4, 7), 4)
+    Examples:
+        Four classes can be split in seven ways, and any one member may then be wrong.
+
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> X, y = np.eye(4), ["a", "b", "c", "d"]
+        >>> result = sl.fit(sl.OutputCode(sl.LinearRegression()), X, y)
+        >>> result.params.code.shape, result.params.min_distance
+        ((4, 7), 4)
+        >>> sl.predict(result, X).tolist()
+        ['a', 'b', 'c', 'd']
+
+    References:
+        Dietterich and Bakiri (1995), "Solving multiclass learning problems via error-correcting
+        output codes", Journal of Artificial Intelligence Research.
+
+        Allwein, Schapire and Singer (2000), "Reducing multiclass to binary: a unifying approach for
+        margin classifiers", Journal of Machine Learning Research.
     """
 
     code: Any = static(default=None)

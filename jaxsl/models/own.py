@@ -16,45 +16,67 @@ _TASKS = {"regression": Task.REGRESSION, "binary": Task.BINARY, "multiclass": Ta
 
 
 class Model(protocol.Model):
-    """Subclass it and write `learn` and `scores`. Then `fit`, selection and the wrappers take it.
+    """The base class for a model of your own, which works on plain arrays.
 
-    A subclass is a frozen dataclass. Its fields are traceable hyperparameters, unless declared
-    `dataclasses.field(metadata={"static": True})`. Define `probabilities(scores)`, giving (n, K),
-    to allow `predict_proba`; or `mean(scores)` where a regression's prediction is not its score.
+    Subclass it and write `learn` and `scores`. Then `fit`, selection and the wrappers take it.
+    Define `probabilities(scores)`, giving (n, K), to allow `predict_proba`; or `mean(scores)` where
+    a regression's prediction is not its score.
+
+    A subclass is a frozen dataclass. Its fields are the arguments of its constructor, and are
+    traceable hyperparameters, unless declared `dataclasses.field(metadata={"static": True})`.
+
+    `sl.fit` gives what `learn` returns in `params`. The status is `CONVERGED`, or `NONFINITE` if
+    that holds NaN. The model takes no offset.
 
     Attributes:
-        kind: "regression"; "binary", where y is -1 or +1 and a row has one score; or "multiclass",
-            where y is one-hot and a row has K scores.
+        kind: set on the class. "regression", the default; "binary", where y is -1 or +1 and a row
+            has one score; or "multiclass", where y is one-hot and a row has K scores.
 
-    >>> import jaxsl as sl
-    >>> class NearestMean(Model):
-    ...     kind = "multiclass"
-    ...     def learn(self, X, y, weight, key):
-    ...         members = weight[:, None] * y
-    ...         return members.T @ X / members.sum(axis=0)[:, None]
-    ...     def scores(self, means, X):
-    ...         return -jnp.sum((X[:, None] - means[None]) ** 2, axis=2)
-    >>> result = sl.fit(NearestMean(), [[0], [2], [10]], ["low", "low", "high"])
-    >>> sl.predict(result, [[5], [6]]).tolist()
-    ['low', 'high']
+    Examples:
+        >>> import jax.numpy as jnp
+        >>> import jaxsl as sl
+        >>> class NearestMean(sl.Model):
+        ...     kind = "multiclass"
+        ...
+        ...     def learn(self, X, y, weight, key):
+        ...         members = weight[:, None] * y
+        ...         return members.T @ X / members.sum(axis=0)[:, None]
+        ...
+        ...     def scores(self, means, X):
+        ...         return -jnp.sum((X[:, None] - means[None]) ** 2, axis=2)
+        >>> result = sl.fit(NearestMean(), [[0], [2], [10]], ["low", "low", "high"])
+        >>> sl.predict(result, [[5], [6]]).tolist()
+        ['low', 'high']
     """
 
     kind: ClassVar[str] = "regression"
 
     def learn(self, X: Array, y: Array, weight: Array, key: Array | None) -> Any:
-        """The parameters, as any pytree of arrays. It is compiled, and may be mapped.
+        """Learn the parameters from the training rows. It is compiled, and may be mapped.
 
         Args:
             X: (n, d) finite floats.
-            y: as `kind` says.
+            y: as `kind` says: (n,) or (n, K) responses, (n,) of -1 and +1, or (n, K) one-hot.
             weight: (n,) repeat counts. A row of weight zero must have no effect, since folds and
                 wrappers delete rows so.
             key: the one given to `fit`, or None.
+
+        Returns:
+            The parameters, as any pytree of arrays.
         """
         raise NotImplementedError(f"{type(self).__name__} must define learn(X, y, weight, key).")
 
     def scores(self, params: Any, X: Array) -> Array:
-        """(n,) or (n, K). A positive score favours the later of two classes."""
+        """Score rows. It is compiled, and may be mapped.
+
+        Args:
+            params: what `learn` returned.
+            X: (n, d) floats.
+
+        Returns:
+            An (n,) or (n, K) array, shaped as y is in `learn`. A positive score favours the later
+                of two classes, and of K scores the largest decides.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define scores(params, X).")
 
     @property

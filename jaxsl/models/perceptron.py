@@ -31,23 +31,41 @@ class _Pocket(NamedTuple):
 
 
 class Perceptron(Model):
-    """Take fixed steps down `max(0, -margin)`, counting a margin of zero as a mistake.
+    """The perceptron: a linear classifier that takes a fixed step for each mistake.
 
-    The margin is `y * score` for two classes, and for K the true class's lead over its best rival.
-    The result has the weights that made the fewest mistakes, and `info.optimality` is their share
-    of the rows. `info.status` is CONVERGED for no mistakes, STALLED for a change in the mean loss
-    below `tol`, and MAX_ITER otherwise.
+    The steps go down `max(0, -margin)`, and a margin of zero counts as a mistake. The margin is
+    `y * score` for two classes, with y of -1 or +1, and for K the true class's lead over its best
+    rival. There are no probabilities, and the fit cannot be differentiated.
+
+    `sl.fit` gives a `LinearParams` in `params`: `coef`, (d,) for two classes and (d, K) for more,
+    and `intercept`. They are the weights that made the fewest mistakes, and `info.optimality` is
+    the share of the rows that they get wrong. `info.status` is `CONVERGED` for no mistakes,
+    `STALLED` for a change in the mean loss below `tol`, and `MAX_ITER` otherwise.
 
     Args:
         rule: "batch" steps along the mean gradient; "row" along each row's in turn, in an order
-            that a `key` shuffles for each pass.
+            that a `key` given to `fit` shuffles for each pass.
+        step_size: what the gradient is multiplied by.
         max_iter: the most passes over the rows.
+        tol: stop once a pass changes the mean loss by less than this. With 0, none does.
+        fit_intercept: if False, the intercept is zero.
         history: whether to keep the weights after every pass in `info.history`.
 
-    >>> import jaxsl as sl
-    >>> X = [[0, 0], [0, 1], [1, 0], [1, 1]]
-    >>> sl.predict(sl.fit(sl.Perceptron(), X, [0, 0, 0, 1]), X).tolist()
-    [0, 0, 0, 1]
+    Examples:
+        Learning the logical "and":
+
+        >>> import jaxsl as sl
+        >>> X = [[0, 0], [0, 1], [1, 0], [1, 1]]
+        >>> result = sl.fit(sl.Perceptron(), X, [0, 0, 0, 1])
+        >>> sl.predict(result, X).tolist(), float(result.info.optimality)
+        ([0, 0, 0, 1], 0.0)
+
+    References:
+        Rosenblatt (1958), "The perceptron: a probabilistic model for information storage and
+        organization in the brain", Psychological Review.
+
+        Gallant (1990), "Perceptron-based learning algorithms", IEEE Transactions on Neural
+        Networks.
     """
 
     _: KW_ONLY

@@ -21,11 +21,18 @@ from jaxsl.runtime.precision import nan_unless
 
 
 class PipelineParams(OuterParams):
-    """What each transform learned, and the parameters of the model on the last one's columns.
+    """What each transform of a `Pipeline` learned, and the parameters of its model.
+
+    The attributes of `model`, such as `coef`, `intercept` or `cutpoints`, can be read from here
+    too.
 
     Attributes:
-        effects: for each factor that a formula absorbs, one for each level, of weighted mean zero.
-        n_set_aside: how many of those levels have no finite effect, as with no events.
+        transforms: a tuple with what each transform learned, in order.
+        model: the parameters of the model, on the last transform's columns.
+        effects: for each factor that a formula absorbs, by name, one effect for each level, of
+            weighted mean zero. None if nothing is absorbed.
+        n_set_aside: how many of those levels have no finite effect, as with no events. None if
+            nothing is absorbed.
     """
 
     transforms: tuple[Any, ...]
@@ -35,7 +42,30 @@ class PipelineParams(OuterParams):
 
 
 class Pipeline(OnFeatures):
-    """Fit `model` to the columns that `transforms`, from `jaxsl.features`, make of X in turn."""
+    """Fit a model to the columns that a sequence of transforms makes of X.
+
+    Each transform learns from the training rows and their weights, and is applied in the same way
+    to new rows. A pipeline is a model itself, so in cross-validation the transforms learn from the
+    training part of each fold alone. `sl.transform` gives the columns that the model sees.
+
+    `sl.fit` gives a `PipelineParams` in `params`: what the `transforms` learned, and the `model`'s
+    parameters, whose `coef` and `intercept` can be read from `params` too.
+
+    Args:
+        transforms: a list of transforms from `jaxsl.features`, which are applied in turn. A
+            `Formula` must be the first.
+        model: any model, which is fitted to the last transform's columns.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> model = sl.Pipeline([sl.features.Polynomial(2)], sl.LinearRegression())
+        >>> result = sl.fit(model, [[0], [1], [2], [3]], [1, 6, 17, 34])
+        >>> print(np.array(result.params.coef).round(2))
+        [2. 3.]
+        >>> print(f"{sl.predict(result, [[4]])[0]:.1f}")
+        57.0
+    """
 
     transforms: Sequence[Transform]
     model: Model

@@ -35,15 +35,29 @@ class NewtonForm(Pytree):
 
 
 class PolynomialRegression(Model):
-    """Least squares for `intercept + sum(coef[j] * x**(j + 1))`, where X is (n,) or (n, 1).
+    r"""Least squares for a polynomial of one input, where X is (n,) or (n, 1).
+
+    For degree p, the prediction is
+
+    $$
+    b + \beta_1 x + \beta_2 x^2 + \dots + \beta_p x^p
+    $$
 
     It fits and predicts in a well-conditioned basis, up to interpolation of n points by degree
-    n - 1. With too few distinct points it takes the lowest degree that fits; see `info.rank`.
+    n - 1. With too few distinct points it takes the lowest degree that fits; see `info.rank`. For
+    several inputs or a penalty, use a `Pipeline` with `features.Polynomial`.
 
-    >>> import jaxsl as sl
-    >>> result = sl.fit(sl.PolynomialRegression(2), [0, 1, 2, 3], [1, 6, 17, 34])
-    >>> result.params.intercept.item(), result.params.coef.tolist()
-    (1.0, [2.0, 3.0])
+    `sl.fit` gives a `LinearParams` in `params`: `intercept`, and `coef`, (degree,), where `coef[j]`
+    multiplies `x**(j + 1)`. For an (n, K) y they are (K,) and (degree, K).
+
+    Args:
+        degree: the highest power, as a Python int below the number of rows.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> params = sl.fit(sl.PolynomialRegression(2), [0, 1, 2, 3], [1, 6, 17, 34]).params
+        >>> print(f"{params.intercept:.2f} + {params.coef[0]:.2f} x + {params.coef[1]:.2f} x^2")
+        1.00 + 2.00 x + 3.00 x^2
     """
 
     degree: int = static()

@@ -23,7 +23,13 @@ from jaxsl.runtime.precision import safe_divide
 
 
 class QDAParams(Pytree):
-    """(K,) priors, (K, d) means, and covariances after shrinkage: (K, d, d), or (K, d)."""
+    """The Gaussians of a `QDA` fit.
+
+    Attributes:
+        priors: (K,) probabilities of the classes.
+        means: (K, d), a row for each class.
+        covariances: (K, d, d) after any shrinkage, or (K, d) if diagonal.
+    """
 
     priors: Array
     means: Array
@@ -31,22 +37,39 @@ class QDAParams(Pytree):
 
 
 class QDA(GaussianDiscriminant):
-    """Gaussian classes, each with a covariance S of its own, so that the boundaries are quadrics.
+    r"""Quadratic discriminant analysis: Gaussian classes, each with a covariance of its own.
 
-    The score is `log prior[k] + log N(x; mean[k], S[k])`, or for two classes the difference of
-    the two. A class whose covariance is singular is an error.
+    The boundaries between the classes are quadrics. With priors π, means μ and covariances S, the
+    score of class k is
+
+    $$
+    \log \pi_k + \log N(x; \mu_k, S_k)
+    $$
+
+    and the probabilities are the softmax of the scores. Two classes have one score, the later's
+    less the earlier's. The fit is in closed form. A class whose covariance is singular is an
+    error, which `shrinkage` avoids.
+
+    `sl.fit` gives a `QDAParams` in `params`: the `priors`, `means` and `covariances`.
 
     Args:
         priors: (K,) probabilities of the sorted classes; None takes their shares of the rows.
-        shrinkage: s in `(1 - s) * S + s * mean(diag(S)) * I`.
+        shrinkage: s, from 0 to 1, in `(1 - s) * S + s * mean(diag(S)) * I` for each class's S.
         diagonal: take the columns to be independent within a class: Gaussian naive Bayes.
         unbiased: divide a class's scatter by `n - 1`, as R does; False divides by n, which
             maximises the likelihood. n is the sum of the class's weights.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[-1], [0], [1], [-9], [0], [9]], 3 * ["narrow"] + 3 * ["wide"]
-    >>> sl.predict(sl.fit(sl.QDA(), X, y), [[-5], [0], [5]]).tolist()
-    ['wide', 'narrow', 'wide']
+    Examples:
+        Two classes with the same mean:
+
+        >>> import jaxsl as sl
+        >>> X, y = [[-1], [0], [1], [-9], [0], [9]], 3 * ["narrow"] + 3 * ["wide"]
+        >>> sl.predict(sl.fit(sl.QDA(), X, y), [[-5], [0], [5]]).tolist()
+        ['wide', 'narrow', 'wide']
+
+    References:
+        Hastie, Tibshirani and Friedman (2009), The Elements of Statistical Learning, 2nd edition,
+        Springer.
     """
 
     def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:

@@ -28,13 +28,13 @@ _WORST_FIRST = (
 
 
 class ReductionParams(Pytree):
-    """What the members learned.
+    """What the two-class members of `OneVsRest`, `OneVsOne` or `OutputCode` learned.
 
     Attributes:
         members: the base's parameters with a first axis over the members, or for a list of bases,
             a tuple of each one's.
-        present: (K,) ones, and zeros for the classes that had no rows. With many labels a row, it
-            is -1 for one that every row had.
+        present: (K,) ones, and zeros for the classes that had no rows, which score -inf. With many
+            labels a row, it is -1 for one that every row had.
     """
 
     members: Any

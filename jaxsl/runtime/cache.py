@@ -11,8 +11,8 @@ from platformdirs import user_cache_path
 def enable_cache(path: str | os.PathLike[str] | None = None) -> Path:
     """Turn on JAX's persistent cache for every program, so that a later process need not compile.
 
-    It changes JAX's settings for the whole process. JAX trusts what it finds there, so use a folder
-    that no one else can write to. It may be deleted at any time.
+    It changes JAX's settings for the whole process. JAX trusts what it finds in the folder, so use
+    one that no one else can write to. The folder may be deleted at any time.
 
     Args:
         path: the folder, which is made if need be. By default, `jaxsl` in the user's cache folder.
@@ -20,8 +20,9 @@ def enable_cache(path: str | os.PathLike[str] | None = None) -> Path:
     Returns:
         The folder.
 
-    >>> import jaxsl as sl
-    >>> folder = sl.enable_cache()  # doctest: +SKIP
+    Examples:
+        >>> import jaxsl as sl
+        >>> folder = sl.enable_cache()  # doctest: +SKIP
     """
     folder = user_cache_path("jaxsl") if path is None else Path(path).expanduser().absolute()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)

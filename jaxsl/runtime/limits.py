@@ -37,14 +37,23 @@ def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
     """Within a `with` block, let one piece of work take up to `n_bytes` on a device.
 
     The default is 4e9, or a quarter of an accelerator's memory if that is more. Larger work is
-    refused with a `ValueError`. `math.inf` refuses nothing.
+    refused with a `ValueError`, from its shapes alone, before it is compiled or allocated. The
+    limit also decides when a `KernelMachine` uses landmarks unasked, and how many.
 
-    >>> import jaxsl as sl
-    >>> ridge_on_rbf = sl.Pipeline([sl.features.RBF()], sl.LinearRegression(l2=0.1))
-    >>> with sl.scale.memory_limit(1e6):
-    ...     sl.fit(ridge_on_rbf, np.zeros((1000, 2)), np.zeros(1000))  # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    jaxsl.runtime.limits.TooLargeError: RBF would make 1,000 x 1,000 features. That takes about ...
+    Args:
+        n_bytes: the limit, as a positive Python number. `math.inf` refuses nothing.
+
+    Returns:
+        A context manager, which restores the earlier limit when it ends.
+
+    Examples:
+        >>> import numpy as np
+        >>> import jaxsl as sl
+        >>> ridge_on_rbf = sl.Pipeline([sl.features.RBF()], sl.LinearRegression(l2=0.1))
+        >>> with sl.scale.memory_limit(1e6):
+        ...     sl.fit(ridge_on_rbf, np.zeros((1000, 2)), np.zeros(1000))  # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        jaxsl.runtime.limits.TooLargeError: RBF would make 1,000 x 1,000 features. That takes ...
     """
     if isinstance(n_bytes, bool) or not isinstance(n_bytes, numbers.Real):
         raise TypeError(f"n_bytes must be a plain number of bytes, such as 16e9, not {n_bytes!r}.")

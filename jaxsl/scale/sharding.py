@@ -34,21 +34,29 @@ class _Report(NamedTuple):
 
 
 def shard(X: Any, y: Any, *more_rows: Any, sample_weight: Any = None) -> tuple[Array, ...]:
-    """Spread rows over all the devices, and return `(X, y, sample_weight, *more_rows)`.
+    """Spread rows over all the devices, so that `fit` works on them together.
 
     Every device gets as many rows, so copies of one row pad them, with a weight of zero. Pass the
     weights on to `fit` and to inference. Under `jax.distributed`, every process calls this with
-    its own rows, of any number, and the arrays hold them all.
+    its own rows, of any number, and the arrays hold them all. Call it outside `jit` and `vmap`.
 
     Args:
-        X, y: numbers or booleans. A JAX array cannot hold text or the names of columns.
-        more_rows: other arrays with an entry for each row, such as an offset or groups.
+        X: a dense (n, d) array of numbers or booleans. A JAX array cannot hold the names of
+            columns, so a data frame is refused.
+        y: numbers or booleans, with an entry for each row. A JAX array cannot hold text.
+        *more_rows: other arrays with an entry for each row, such as an offset or groups.
+        sample_weight: (n,) repeat counts. None is 1 for every row.
 
-    >>> import jaxsl as sl
-    >>> X, y, weight = sl.scale.shard([[0], [1], [2]], [1, 3, 5])
-    >>> result = sl.fit(sl.LinearRegression(), X, y, sample_weight=weight)
-    >>> print(f"{result.params.coef[0]:.3f}")
-    2.000
+    Returns:
+        The tuple `(X, y, sample_weight, *more_rows)` of JAX arrays, each sharded along its rows,
+            whose number is a multiple of the number of devices.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y, weight = sl.scale.shard([[0], [1], [2]], [1, 3, 5])
+        >>> result = sl.fit(sl.LinearRegression(), X, y, sample_weight=weight)
+        >>> print(f"{result.params.intercept:.3f} + {result.params.coef[0]:.3f} x")
+        1.000 + 2.000 x
     """
     rows, reports = _read_together(X, y, sample_weight, more_rows)
     if not sum(report.n_rows for report in reports):

@@ -8,14 +8,25 @@ from jaxsl.linalg.sparse import SparseColumns
 
 
 def sparse(X: Any) -> SparseColumns:
-    """A SciPy sparse matrix as a pytree on the device, which every verb takes as X.
+    """Put a SciPy sparse matrix on the device, as a pytree that can stand for X.
 
-    The verbs take SciPy's matrices as they are. This is for passing one through your own `jit` or
-    `vmap`, and for laying it out once before many fits. It has `shape` and `dtype`.
+    `fit` and the other functions take SciPy's matrices as they are. This is for passing one through
+    your own `jit` or `vmap`, and for laying it out once before many fits.
 
-    >>> import jaxsl as sl, scipy.sparse
-    >>> sl.scale.sparse(scipy.sparse.eye_array(1000, dtype="float32"))
-    SparseColumns(shape=(1000, 1000), dtype=float32)
+    Args:
+        X: an (n, d) SciPy sparse matrix or array.
+
+    Returns:
+        A pytree with `shape` and `dtype`, which is taken wherever a sparse X is.
+
+    Examples:
+        >>> import scipy.sparse
+        >>> import jaxsl as sl
+        >>> X = sl.scale.sparse(scipy.sparse.csr_array([[0.0], [1.0], [2.0]]))
+        >>> X
+        SparseColumns(shape=(3, 1), dtype=float32)
+        >>> print(f"{sl.fit(sl.LinearRegression(), X, [1, 3, 5]).params.coef[0]:.2f}")
+        2.00
     """
     if not is_sparse(X):
         raise TypeError(f"X must be a SciPy sparse matrix or array, not {type(X).__name__}.")

@@ -15,9 +15,13 @@ _TILE_ELEMENTS = 2**19
 
 
 class Neighbors(Pytree):
-    """(n, k) positions of training rows, nearest first, and their distances.
+    """The nearest training rows to each of n queries, as `neighbors` finds them.
 
     A query that has no distance, as when it holds NaN, gets -1 and NaN.
+
+    Attributes:
+        index: (n, k) positions of training rows, nearest first.
+        distance: (n, k) distances to them.
     """
 
     index: Array

@@ -68,11 +68,23 @@ class Estimator(BaseEstimator):
 
     @_WeightsOnlyAsRepeats
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit in float64, unless X is float32."""
+        """Fit the model, in float64 unless X is a float32 array.
+
+        Args:
+            X: (n, d) rows: an array, a data frame, or a sparse matrix where the model takes one.
+            y: their labels or responses, paired with the rows by position.
+            sample_weight: (n,) repeat counts, or one number. Weights that sum to 1, as boosting's
+                do, are scaled so that the positive ones have a mean of 1. For k-NN, where a weight
+                is not a repeat count, the signature does not list this argument.
+
+        Returns:
+            This estimator, with the fit in `result_`.
+        """
         return self._fit(X, y, sample_weight)
 
     @property
     def n_iter_(self) -> int:
+        """The steps that the solver took."""
         return int(self.result_.info.n_iter)
 
     def __sklearn_tags__(self) -> Tags:

@@ -16,33 +16,42 @@ from jaxsl.sklearn.base import Estimator
 
 
 class Classifier(ClassifierMixin, Estimator):
-    """A jaxsl classifier, for scikit-learn's pipelines, searches and scores.
+    """A jaxsl classifier as a scikit-learn estimator, for pipelines, searches and scores.
+
+    It fits in float64, unless X is a float32 array, and its answers are NumPy arrays. It has
+    `predict_proba` only where the model has probabilities.
 
     Args:
-        model: its hyperparameters are nested parameters, such as `model__l2`.
-        random_state: the seed of the `key` that a random model is fitted with.
+        model: any jaxsl classifier. Its hyperparameters are nested parameters, such as `model__l2`.
+        random_state: the seed of the `key` that a random model is fitted with: an int, or a NumPy
+            `RandomState` or None to draw one.
 
     Attributes:
-        result_: the `Fit`.
-        classes_: every label in y. One that had no weight has a probability of zero.
-        coef_, intercept_: for a linear model, (K, d) and (K,), or (1, d) and (1,) for two classes.
+        result_: the `Fit`, with NumPy arrays as its leaves.
+        classes_: every label in y, sorted. One that had no weight has a probability of zero.
 
-    >>> import jaxsl as sl
-    >>> Classifier(sl.LDA()).set_params(model__shrinkage=0.1).model.shrinkage
-    0.1
+    Examples:
+        >>> import jaxsl as sl
+        >>> from jaxsl.sklearn import Classifier
+        >>> X, y = [[0], [1], [2], [4], [6], [8]], ["a", "a", "a", "b", "b", "b"]
+        >>> classifier = Classifier(sl.LDA()).fit(X, y)
+        >>> classifier.predict([[3], [4]]).tolist(), classifier.score(X, y)
+        (['a', 'b'], 1.0)
+        >>> classifier.set_params(model__shrinkage=0.1).model.shrinkage
+        0.1
     """
 
     def predict(self, X: Any) -> np.ndarray:
-        """The likeliest of `classes_`."""
+        """Predict the likeliest of `classes_` for each row of X: (n,)."""
         return self._read(predict, X).astype(self._y_dtype)
 
     @available_if(lambda self: abilities.has_probabilities(self.model))
     def predict_proba(self, X: Any) -> np.ndarray:
-        """The probability of each of `classes_`: (n, K)."""
+        """Predict the probability of each of `classes_` for each row of X: (n, K)."""
         return self._for_every_class(self._read(predict_proba, X), 0)
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """(n, K) scores, or for two classes (n,), positive for the later."""
+        """Score the rows of X: (n, K), or for two classes (n,), positive for the later."""
         scores = self._read(_for_each_class, X)
         if len(self.classes_) == 2:
             return scores if scores.ndim == 1 else scores[:, 1] - scores[:, 0]
@@ -50,6 +59,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     @property
     def coef_(self) -> np.ndarray:
+        """The coefficients of a model that is linear in X: (K, d), or (1, d) for two classes."""
         rows = np.atleast_2d(self._linear("coef"))
         if len(self.classes_) == 2:
             return _one_row_for_two_classes(rows)
@@ -57,6 +67,7 @@ class Classifier(ClassifierMixin, Estimator):
 
     @property
     def intercept_(self) -> np.ndarray:
+        """The intercepts of a model that is linear in X: (K,), or (1,) for two classes."""
         row = np.atleast_1d(self._linear("intercept"))
         if len(self.classes_) == 2:
             return _one_row_for_two_classes(row)
@@ -96,23 +107,41 @@ class Classifier(ClassifierMixin, Estimator):
 
 
 class Regressor(RegressorMixin, Estimator):
-    """A jaxsl regression, for scikit-learn. The arguments are `Classifier`'s.
+    """A jaxsl regression as a scikit-learn estimator, for pipelines, searches and scores.
+
+    It fits in float64, unless X is a float32 array, and its answers are NumPy arrays.
+
+    Args:
+        model: any jaxsl regression. Its hyperparameters are nested parameters, such as `model__l2`.
+        random_state: the seed of the `key` that a random model is fitted with: an int, or a NumPy
+            `RandomState` or None to draw one.
 
     Attributes:
-        result_: the `Fit`.
-        coef_, intercept_: for a linear model, (d,) and a number, or (K, d) and (K,) for K outputs.
+        result_: the `Fit`, with NumPy arrays as its leaves.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> from jaxsl.sklearn import Regressor
+        >>> X, y = [[0], [1], [2]], [1, 3, 5]
+        >>> regressor = Regressor(sl.LinearRegression())
+        >>> regressor.fit(X, y).coef_.round(2).tolist()
+        [2.0]
+        >>> regressor.set_params(model__l2=2.0).fit(X, y).coef_.round(2).tolist()
+        [0.5]
     """
 
     def predict(self, X: Any) -> np.ndarray:
-        """The mean response: (n,), or (n, K) for K outputs."""
+        """Predict the mean response for each row of X: (n,), or (n, K) for K outputs."""
         return self._read(predict, X)
 
     @property
     def coef_(self) -> np.ndarray:
+        """The coefficients of a linear model: (d,), or (K, d) for K outputs."""
         return self._linear("coef")
 
     @property
     def intercept_(self) -> Any:
+        """The intercept of a linear model: a number, or (K,) for K outputs."""
         return self._linear("intercept")[()]
 
     def __sklearn_tags__(self) -> Tags:

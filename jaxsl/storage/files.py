@@ -33,9 +33,26 @@ _MAX_LABEL_BYTES = 2**28
 
 
 def save(path: str | os.PathLike[str], result: Fit) -> None:
-    """Write a fit, or a batch of fits, to `path` as one .npz file that holds no code.
+    """Write a fit, or a batch of fits, to one .npz file that holds no code.
 
-    The file appears whole or not at all: if saving fails, an earlier file stays as it was.
+    The file appears whole or not at all: if saving fails, an earlier file stays as it was. Your own
+    functions and classes are stored by name alone, and `load` must be given them again. A model
+    that keeps training rows, such as k-NN, has them in its file. Call this outside `jit` and
+    `vmap`.
+
+    Args:
+        path: the file to write. No suffix is added.
+        result: the `Fit`.
+
+    Examples:
+        >>> import tempfile
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.LinearRegression(), [[0], [1], [2]], [1, 3, 5])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sl.save(f"{folder}/line.npz", result)
+        ...     loaded = sl.load(f"{folder}/line.npz")
+        >>> print(f"{sl.predict(loaded, [[3]])[0]:.2f}")
+        7.00
     """
     if isinstance(path, Fit):
         raise TypeError("The path comes first: write save(path, result).")
@@ -49,17 +66,35 @@ def save(path: str | os.PathLike[str], result: Fit) -> None:
 
 
 def load(path: str | os.PathLike[str], *, functions: Any = (), max_bytes: float = 2**32) -> Fit:
-    """Read a fit that `save` wrote. No code in the file is run, and nothing it names is imported.
+    """Read a fit that `save` wrote.
+
+    No code in the file is run, and nothing that it names is imported.
 
     Args:
+        path: the file to read.
         functions: your own functions and classes that the model holds: a list, matched by
             `__name__`, or a dict from the names in the file, which the error for a missing one
             lists. For an equinox or flax module, pass one of the same structure.
         max_bytes: the largest file to read.
 
+    Returns:
+        The `Fit`, or the batch, with the same arrays bit for bit.
+
     Raises:
         ValueError: if the file is foreign, damaged, too large or newer than this release, or is
             float64 while JAX's x64 is off.
+
+    Examples:
+        >>> import tempfile
+        >>> import jaxsl as sl
+        >>> def squared(score, y):
+        ...     return (score - y) ** 2
+        >>> result = sl.fit(sl.Linear(squared), [[0], [1], [2]], [1, 3, 5])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     sl.save(f"{folder}/line.npz", result)
+        ...     loaded = sl.load(f"{folder}/line.npz", functions=[squared])
+        >>> print(f"{loaded.params.coef[0]:.2f}")
+        2.00
     """
     try:
         description, arrays = archive.read(Path(path), max_bytes)

@@ -41,12 +41,15 @@ def fit_stream(
     checkpoint: str | os.PathLike[str] | None = None,
     progress: bool = True,
 ) -> Fit:
-    """What `fit` gives on all the batches joined, with only one of them in memory at a time.
+    """Fit a model to a stream of batches, with only one of them in memory at a time.
 
-    Least squares, `LDA` and `QDA` read the batches once, and other smooth losses a few times. It
-    runs on the host, outside `jit`, `vmap` and `grad`.
+    The answer is what `fit` gives on all the batches joined. Least squares, `LDA` and `QDA` read
+    the batches once, and other smooth losses a few times. It runs on the host, outside `jit`,
+    `vmap` and `grad`.
 
     Args:
+        model: `LDA`, `QDA`, or a linear model with a smooth loss. That leaves out
+            `FirthRegression`, `ZeroInflated`, and a loss with parameters of its own to estimate.
         batches: a function that returns a fresh iterator of pairs `(X, y)`, or of dicts with `X`,
             `y` and any of `sample_weight`, `offset` and `classes`. Every call must give the same
             batches in the same order.
@@ -54,11 +57,21 @@ def fit_stream(
         checkpoint: a file to keep progress in. If it exists, the run resumes from it.
         progress: whether to show a progress bar, on standard error.
 
-    >>> import jaxsl as sl
-    >>> parts = [([[0], [1]], [1, 3]), ([[2]], [5])]
-    >>> result = sl.scale.fit_stream(sl.LinearRegression(), lambda: iter(parts), progress=False)
-    >>> print(f"{result.params.intercept:.3f} + {result.params.coef[0]:.3f} x")
-    1.000 + 2.000 x
+    Returns:
+        A `Fit`, like that of `fit`.
+
+    Raises:
+        ValueError: if a batch is bad, or the batches differ from those of an earlier pass or of the
+            checkpoint.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> def batches():
+        ...     yield [[0], [1]], [1, 3]
+        ...     yield [[2]], [5]
+        >>> result = sl.scale.fit_stream(sl.LinearRegression(), batches, progress=False)
+        >>> print(f"{result.params.intercept:.3f} + {result.params.coef[0]:.3f} x")
+        1.000 + 2.000 x
     """
     _require_streamable(model)
     if not callable(batches):
