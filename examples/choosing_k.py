@@ -2,7 +2,7 @@
 
 import numpy as np
 from _digits import load_digits
-from _figures import save
+from _figures import legend_below, save
 
 import jaxsl as sl
 from jaxsl import plot
@@ -16,4 +16,10 @@ search = sl.selection.grid_search(
     sl.KNNClassifier(1), X, y, splits, grid={"k": ks}, metric=sl.metrics.error_rate, refit=False
 )
 print(search)
-save(plot.cv_curve(search).figure, "choosing_k")
+ax = plot.cv_curve(search)
+ax.set(title=f"k-NN on {len(X):,} handwritten digits", xlabel="k, the number of neighbours")
+ax.containers[0].set_label("mean of 5 folds ± standard error")
+ax.yaxis.set_major_formatter("{x:.1%}")
+ax.figure.set_size_inches(7, 4)
+legend_below(ax.figure)
+save(ax.figure, "choosing_k")

@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
-from _figures import save
+from _figures import legend_under, save
 
 import jaxsl as sl
 from jaxsl import plot
@@ -27,11 +27,12 @@ table = sl.inference.summary(result, X, claims, offset=np.log(years))
 print(table)
 print("\nclaims a year for the first three policies:", sl.predict(result, X[:3], offset=0))
 
-figure, (left, right) = plt.subplots(1, 2, figsize=(11, 3.6), layout="constrained")
+figure, (left, right) = plt.subplots(1, 2, figsize=(10, 4), layout="constrained")
 plot.coefficients(table, label="estimate", ax=left)
 left.plot(truth, range(len(truth)), "kx", label="truth")
-left.set_title("Logarithms of the ratios of claim rates")
-left.legend()
+left.set_title("Effects on the log of the claim rate")
+legend_under(left)
 plot.residuals(result, X, claims, offset=np.log(years), kind="deviance", ax=right)
-right.set_title("A curve for each number of claims")
+right.set(title="Residuals: curves of 0, 1, 2 and 3 claims", xlabel="predicted claims")
+figure.suptitle(f"Poisson regression on {n_policies:,} simulated motor policies")
 save(figure, "claim_frequency")

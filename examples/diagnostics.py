@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 import pandas as pd
 from _data import DATA
-from _figures import save
+from _figures import legend_below, save
 
 import jaxsl as sl
 from jaxsl import plot
@@ -17,9 +17,16 @@ test = (X[1::2], y[1::2])
 result = sl.fit(sl.LogisticRegression(), *train)
 print(result)
 
-figure, panels = plt.subplots(1, 3, figsize=(12, 4), layout="constrained")
+figure, panels = plt.subplots(1, 3, figsize=(10, 4.2), layout="constrained")
 plot.roc(result, *train, label="training rows", ax=panels[0])
-plot.roc(result, *test, label="other rows", ax=panels[0])
+plot.roc(result, *test, label="held-out rows", ax=panels[0])
 plot.calibration(result, *test, bins=6, ax=panels[1])
 plot.confusion_matrix(result, *test, ax=panels[2])
+titles = ["ROC curves", "Calibration, held-out rows", "Counts of held-out rows"]
+for ax, title in zip(panels, titles, strict=True):
+    ax.set_title(title)
+panels[1].lines[0].set_label("chance (left), perfect calibration (middle)")
+panels[1].lines[1].set_color("C1")
+figure.suptitle("Heart disease: a logistic regression fitted to 231 men, and judged on 231 others")
+legend_below(figure)
 save(figure, "diagnostics")

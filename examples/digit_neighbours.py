@@ -3,7 +3,7 @@
 import matplotlib.pyplot as plt
 import numpy as np
 from _digits import load_digits
-from _figures import save
+from _figures import legend_under, save
 
 import jaxsl as sl
 
@@ -26,7 +26,7 @@ def vote(neighbours):
     return neighbours[np.arange(len(neighbours)), support.argmax(axis=1)]
 
 
-figure = plt.figure(figsize=(12, 4), layout="constrained")
+figure = plt.figure(figsize=(10, 4), layout="constrained")
 left, right = figure.subfigures(1, 2, width_ratios=[2, 3])
 curves = left.subplots()
 ks = range(1, MOST_K + 1)
@@ -38,16 +38,15 @@ for (name, model), panel in zip(models.items(), right.subfigures(2), strict=True
     )
     said = vote(neighbours[:, :3])
     wrong = np.flatnonzero(said != y_test)
-    print(summary := f"3-NN on {name}: {len(wrong)} of {len(y_test)} wrong")
+    print(summary := f"3-NN on {name}: {len(wrong)} of {len(y_test)} held-out digits wrong")
     panel.suptitle(f"{summary}, the first {SHOWN} shown" if len(wrong) > SHOWN else summary)
     axes = panel.subplots(1, SHOWN)
     for axis in axes:
         axis.set_axis_off()
     for axis, row in zip(axes, wrong, strict=False):
         axis.imshow(X_test[row], cmap="gray_r")
-        axis.set_title(f"{y_test[row]} as {said[row]}", fontsize=9)
-curves.set(
-    xlabel="k", xticks=ks, ylabel="error, %", ylim=(0, None), title=f"{len(X)} training images"
-)
-curves.legend()
+        axis.set_title(f"label {y_test[row]}\nread {said[row]}", fontsize=9)
+curves.set(title=f"k-NN with {len(X)} training digits", xticks=ks, ylim=(0, None))
+curves.set(xlabel="k, the number of neighbours", ylabel="held-out error, %")
+legend_under(curves)
 save(figure, "digit_neighbours")

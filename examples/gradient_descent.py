@@ -4,14 +4,14 @@ import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
-from _figures import save
+from _figures import legend_below, save
 
 import jaxsl as sl
 from jaxsl import plot
 
 rng = np.random.default_rng(0)
 x = rng.uniform(-1, 4, 100)
-figure = plt.figure(figsize=(13, 8.4), layout="constrained")
+figure = plt.figure(figsize=(10, 7.2), layout="constrained")
 top, bottom = figure.subfigures(2)
 (steps, progress) = top.subplots(1, 2)
 (convex, bumpy, bars) = bottom.subplots(1, 3)
@@ -32,8 +32,9 @@ fit = jax.jit(lambda solver: sl.fit(model.replace(solver=solver), X, labels, ini
 runs = {name: fit(solver) for name, solver in solvers.items()}
 plot.solver_steps(lambda params: sl.objective(model, params, X, labels), runs, ax=steps)
 plot.convergence(runs, ax=progress)
-steps.set_title("30 steps on one logistic regression")
-progress.set_title("How near each gets")
+steps.set(title="Up to 30 steps on one logistic regression", xlabel="slope")
+progress.set_title("How near each gets to the minimum")
+legend_below(top)
 
 # The same squared error, from five starts: one answer for a line, and several for a wave.
 y = np.sin(2.5 * x) + 0.3 * rng.normal(size=100)
@@ -50,14 +51,17 @@ def wave_error(p):
 
 
 for ax, error, title in (
-    (convex, line_error, "a x + b: convex, with one minimum"),
-    (bumpy, wave_error, "sin(a x) + b: local minima"),
+    (convex, line_error, "Fitting a x + b: one minimum"),
+    (bumpy, wave_error, "Fitting sin(a x) + b: local minima"),
 ):
     ends, infos = jax.vmap(lambda p, error=error: sl.minimize(error, p, solver=descent))(starts)
     plot.solver_steps(error, infos, limits=((-2, 6.6), (-2, 1.5)), ax=ax)
-    ax.plot(*ends.T, "k*")
+    for line in ax.lines:
+        line.set_label(None)
+    ax.plot(*starts.T, "ko", ms=8, fillstyle="none", label="start")
+    ax.plot(*ends.T, "k*", label="end")
+    ax.plot([], [], color="0.7", label="contours of the objective")
     ax.set(title=title, xlabel="a", ylabel="b")
-    ax.get_legend().remove()
     print(f"{title}; errors at the end:", *(f"{value:.2f}" for value in infos.objective))
 
 scores = jnp.array([3.0, 0.0, 1.0])
@@ -67,6 +71,6 @@ places = np.arange(len(temperatures))
 for k, score in enumerate(scores):
     bars.bar(places + 0.27 * (k - 1), chances[:, k], 0.27, label=f"score {score:g}")
 bars.set_xticks(places, [f"{t:g}" for t in temperatures])
-bars.set(title="softmax of (3, 0, 1)", xlabel="temperature", ylabel="probability")
-bars.legend()
+bars.set(title="Softmax of three scores", xlabel="temperature", ylabel="probability")
+legend_below(bottom)
 save(figure, "gradient_descent")

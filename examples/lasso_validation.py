@@ -5,13 +5,24 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 from _data import DATA
-from _figures import save
+from _figures import legend_under, save
 
 import jaxsl as sl
 from jaxsl import plot
 
+NAMES = {
+    "lcavol": "log cancer volume",
+    "lweight": "log prostate weight",
+    "lbph": "log benign hyperplasia",
+    "svi": "seminal vesicle invasion",
+    "lcp": "log capsular penetration",
+    "gleason": "Gleason score",
+    "pgg45": "% Gleason 4 or 5",
+}
+
 X = pd.read_csv(DATA / "prostate" / "prostate.csv").drop(columns="train")
 y = X.pop("lpsa")
+X = X.rename(columns=NAMES)
 penalties = np.geomspace(1, 1e-3, 30)
 model = sl.Pipeline([sl.features.Standardize()], sl.LinearRegression(l1=1))
 grid = {"model.l1": penalties}
@@ -22,9 +33,14 @@ search = sl.selection.grid_search(
     model, X, y, splits, grid=grid, metric=sl.metrics.mean_squared_error, rule="one_se", refit=False
 )
 
-figure, (slopes, errors) = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
+figure, (slopes, errors) = plt.subplots(1, 2, figsize=(10, 5.2), layout="constrained")
 plot.penalty_path(path, ax=slopes)
-slopes.axvline(penalties[search.best], color="grey", linestyle=":")
-slopes.set_title("Standardised coefficients")
-plot.cv_curve(search, ax=errors).set_title("The one-standard-error rule")
+slopes.axvline(penalties[search.best], color="grey", linestyle=":", label="chosen l1")
+slopes.set(title="The path", xlabel="penalty, l1", ylabel="coefficient of a standardised column")
+plot.cv_curve(search, ax=errors)
+errors.containers[0].set_label("mean of 10 folds ± standard error")
+errors.set(title="The largest l1 within a standard error of the best", xlabel="penalty, l1")
+figure.suptitle(f"The lasso, predicting log PSA for {len(X)} men with prostate cancer")
+legend_under(slopes)
+legend_under(errors, ncols=1)
 save(figure, "lasso_validation")
