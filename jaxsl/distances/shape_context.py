@@ -42,13 +42,28 @@ _SKETCHED_PIXELS = 2**16
 
 
 class ShapeMatch(Pytree):
-    """Shape `a` laid over shape `b`. Points are in the user's units, (row, column) in an image.
+    """Shape `a` laid over shape `b`, as `ShapeContext.match` returns it.
+
+    Points are in the user's units, which are (row, column) in an image. The three terms of the
+    distance are given before they are weighted.
 
     Attributes:
-        a, b: (n, 2) and (m, 2) points, in an order of the method's own.
-        warped: (n, 2), where the spline takes `a`, in the coordinates of `b`.
-        partner: (n,) the position in `b` of each point's match, or -1 if it has none.
-        context, appearance, bending: the three terms, before they are weighted.
+        a: The `(n, 2)` points of the first shape, in an order of the method's own.
+        b: The `(m, 2)` points of the second, likewise.
+        warped: `(n, 2)`, where the spline takes `a`, in the coordinates of `b`.
+        partner: `(n,)`, the position in `b` of each point's match, or -1 if it has none.
+        context: The mean cost of each point's best match, summed over both shapes.
+        appearance: The mean squared difference of the grey levels round matched points. It is zero
+            for point sets.
+        bending: The spline's bending energy.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> angles = np.linspace(0, 6, 30)
+        >>> ellipse = np.column_stack([2 * np.cos(angles), np.sin(angles)])
+        >>> match = sl.distances.ShapeContext().match(ellipse, 3 * ellipse + 10)
+        >>> match.warped.shape, int((match.partner >= 0).sum())
+        ((30, 2), 30)
     """
 
     a: Array
@@ -61,32 +76,50 @@ class ShapeMatch(Pytree):
 
 
 class ShapeContext(Distance):
-    """`context + appearance_weight * appearance + bending_weight * bending`, once `a` is on `b`.
+    """The distance between two outlines, once the first is warped on to the second.
 
-    A shape is an (n, 2) set of points or a (height, width) image. Its points are matched to the
+    A shape is an `(n, 2)` set of points or a `(height, width)` image. Its points are matched to the
     other's by their log-polar histograms, and a thin-plate spline warps it along the matches,
-    `n_iter` times over. Then `context` is the mean cost of each point's best match, summed over
-    both shapes; `appearance` is the mean squared difference of the grey levels round matched
-    points (zero for point sets); and `bending` is the spline's bending energy.
+    `n_iter` times over. Then:
+
+    $$
+    d(a, b) = C + w_A A + w_B B
+    $$
+
+    The context term `C` is the mean cost of each point's best match, summed over both shapes. The
+    appearance term `A` is the mean squared difference of the grey levels round matched points, and
+    is zero for point sets. `B` is the spline's bending energy.
 
     It ignores translation, scale and the order of points. A moderate affine map costs little, and
-    the distance is not symmetric.
+    the distance is not symmetric. Its time grows with the cube of the number of points, so by
+    default k-NN applies it to a shortlist of 20 rows.
 
     Args:
-        n_points: how many edge points to take from an image.
-        n_radii, n_angles: the rings and sectors of a histogram.
-        n_iter: rounds of matching and warping.
-        tangent_weight: in an image, the part of a match's cost that is `(1 - cos(turn)) / 2`
-            between the two edges; the rest is the chi-squared distance between the histograms.
-        outlier_cost: the cost of leaving a point unmatched, as up to a quarter may be.
-        stiffness: the spline's penalty on bending.
-        appearance_weight: the paper has 1.6; 10 did better on held-out MNIST training images.
+        n_points: How many edge points to take from an image.
+        n_radii: The rings of a histogram.
+        n_angles: The sectors of a histogram.
+        n_iter: The rounds of matching and warping.
+        tangent_weight: In an image, the part of a match's cost that is `(1 - cos(turn)) / 2`
+            between the two edges. The rest is the chi-squared distance between the histograms.
+        outlier_cost: The cost of leaving a point unmatched, as up to a quarter may be.
+        stiffness: The spline's penalty on bending.
+        appearance_weight: The weight of `A`. The paper has 1.6; 10 does better on held-out MNIST
+            training images.
+        bending_weight: The weight of `B`.
 
-    >>> import jaxsl as sl, numpy as np
-    >>> angles = np.linspace(0, 6, 30)
-    >>> ellipse = np.column_stack([2 * np.cos(angles), np.sin(angles)])
-    >>> round(float(sl.distances.ShapeContext()(ellipse, 3 * ellipse[::-1] + 10)), 4)
-    0.0
+    Examples:
+        A shape is at no distance from itself, reordered, enlarged and moved.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> angles = np.linspace(0, 6, 30)
+        >>> ellipse = np.column_stack([2 * np.cos(angles), np.sin(angles)])
+        >>> distance = sl.distances.ShapeContext()
+        >>> print(f"{abs(distance(ellipse, 3 * ellipse[::-1] + 10)):.3f}")
+        0.000
+
+    References:
+        Belongie, Malik and Puzicha (2002), "Shape matching and object recognition using shape
+        contexts", *IEEE Transactions on Pattern Analysis and Machine Intelligence*.
     """
 
     _: KW_ONLY
@@ -111,7 +144,25 @@ class ShapeContext(Distance):
         return super().__call__(_near_origin(as_row(a)), _near_origin(as_row(b)))
 
     def match(self, a: ArrayLike, b: ArrayLike) -> ShapeMatch:
-        """The points, the matches, the warp and the three terms behind `distance(a, b)`."""
+        """The points, the matches, the warp and the three terms behind `distance(a, b)`.
+
+        Args:
+            a: The shape to warp, as `(n, 2)` points or a `(height, width)` image.
+            b: The shape to lay it over, in either form.
+
+        Returns:
+            A `ShapeMatch`.
+
+        Examples:
+            Each point is warped on to its partner.
+
+            >>> import jaxsl as sl, numpy as np
+            >>> angles = np.linspace(0, 6, 30)
+            >>> ellipse = np.column_stack([2 * np.cos(angles), np.sin(angles)])
+            >>> match = sl.distances.ShapeContext().match(ellipse, 3 * ellipse + 10)
+            >>> np.allclose(match.warped, match.b[match.partner], atol=0.01)
+            True
+        """
         distance, shapes = self._prepare(a, b)
         return _match(distance, *shapes)
 

@@ -18,11 +18,16 @@ from jaxsl.runtime.tracing import is_traced
 
 
 class Euclidean(Distance):
-    """`sqrt(sum((a - b)^2))`.
+    r"""The straight-line distance between two rows.
 
-    >>> import jaxsl as sl
-    >>> float(sl.distances.Euclidean()([0, 0], [3, 4]))
-    5.0
+    $$
+    d(a, b) = \sqrt{\sum_j (a_j - b_j)^2}
+    $$
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.distances.Euclidean()([0, 0], [3, 4]))
+        5.0
     """
 
     ignores_origin: ClassVar[bool] = True
@@ -39,9 +44,19 @@ class Euclidean(Distance):
 
 
 class Cosine(Distance):
-    """`1 - a.b / (|a| |b|)`, accurate at small angles too.
+    r"""One less the cosine of the angle between two rows, from 0 to 2.
 
-    A row of zeros is at 1 from every row but another such.
+    $$
+    d(a, b) = 1 - \frac{a \cdot b}{\|a\| \|b\|}
+    $$
+
+    It is accurate at small angles too. A row of zeros is at 1 from every row but another such.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> distance = sl.distances.Cosine()
+        >>> [round(float(distance([1, 0], b)), 3) for b in ([5, 0], [0, 1], [-1, 0])]
+        [0.0, 1.0, 2.0]
     """
 
     embeds: ClassVar[bool] = True
@@ -60,7 +75,21 @@ class Cosine(Distance):
 
 
 class Minkowski(Distance):
-    """`sum(|a - b|^p)^(1 / p)`: p = 1 counts city blocks, and `inf` the largest difference."""
+    r"""The p-norm of the difference between two rows.
+
+    $$
+    d(a, b) = \left( \sum_j |a_j - b_j|^p \right)^{1/p}
+    $$
+
+    Args:
+        p: The power, at least 1. 1 is the city-block distance, 2 the Euclidean, and `inf` the
+            largest difference.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> [round(float(sl.distances.Minkowski(p)([0, 0], [3, 4])), 3) for p in (1, 2, np.inf)]
+        [7.0, 5.0, 4.0]
+    """
 
     p: ArrayLike = number(AT_LEAST_ONE, default=2.0)
 
@@ -91,11 +120,24 @@ class Minkowski(Distance):
 
 
 class Mahalanobis(Distance):
-    """`sqrt((a - b)' inverse(covariance) (a - b))`.
+    r"""The Euclidean distance after the columns are whitened by a covariance.
+
+    $$
+    d(a, b) = \sqrt{(a - b)^\top \Sigma^{-1} (a - b)}
+    $$
 
     Args:
-        covariance: a positive definite (d, d) matrix. With None, k-NN takes the unbiased
-            covariance of its training rows, and ignores any direction in which they do not vary.
+        covariance: A positive definite `(d, d)` matrix. With None, k-NN takes the unbiased
+            covariance of its training rows, and ignores any direction in which they do not vary. A
+            direct call needs the matrix.
+
+    Examples:
+        The columns have standard deviations of 10 and 1.
+
+        >>> import jaxsl as sl
+        >>> distance = sl.distances.Mahalanobis([[100, 0], [0, 1]])
+        >>> print(f"{distance([0, 0], [30, 4]):.2f}")
+        5.00
     """
 
     covariance: Any = None

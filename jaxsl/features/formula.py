@@ -32,20 +32,31 @@ _BASES: dict[str, Any] = {"spline": Spline, "poly": OrthogonalPolynomial}
 
 
 class Formula(Transform):
-    """Features by name, as a `Pipeline`'s first step: `"spline(age, 4) + sex * area | firm"`.
+    """Features by name, from a formula in R's manner: `"spline(age, 4) + sex * area | firm"`.
 
-    `a:b` is a product, `a * b` is `a + b + a:b`, `-` removes a term, and `.` is the other columns.
-    Factors are coded as R codes them, and those after `|` are absorbed. The functions are `log`,
-    `sqrt`, `exp`, `I(arithmetic)`, `C(x, ref=level)`, `poly(x, degree)` and `spline(x, df)`.
+    It is the first step of a `Pipeline`, and X must be a data frame.
+
+    - `a + b` has both terms, `a:b` is their product, and `a * b` is `a + b + a:b`.
+    - `-` removes a term, and `.` is the other columns.
+    - Factors are coded as R codes them. Those after `|` are absorbed: each level has an effect,
+      which is fitted but is not among the coefficients.
+    - The functions are `log`, `sqrt`, `exp`, `I(arithmetic)`, `C(x, ref=level)`, `poly(x, degree)`
+      and `spline(x, df)`.
 
     Args:
-        formula: the right-hand side alone, since y is an argument of `fit`. It is never run.
+        formula: The right-hand side alone, since y is an argument of `fit`. It is parsed, and never
+            run as Python.
 
-    >>> import jaxsl as sl, pandas as pd
-    >>> frame = pd.DataFrame({"dose": [1, 2, 4, 1, 2, 4], "drug": list("aaabbb")})
-    >>> model = sl.Pipeline([Formula("log(dose) * drug")], sl.LinearRegression())
-    >>> sl.fit(model, frame, [1, 2, 3, 2, 4, 6]).feature_names
-    ('log(dose)', 'drug[b]', 'log(dose):drug[b]')
+    Examples:
+        >>> import jaxsl as sl, pandas as pd
+        >>> frame = pd.DataFrame({"dose": [1, 2, 4, 1, 2, 4], "drug": list("aaabbb")})
+        >>> model = sl.Pipeline([sl.features.Formula("log(dose) * drug")], sl.LinearRegression())
+        >>> sl.fit(model, frame, [1, 2, 3, 2, 4, 6]).feature_names
+        ('log(dose)', 'drug[b]', 'log(dose):drug[b]')
+
+    References:
+        Wilkinson and Rogers (1973), "Symbolic description of factorial models for analysis of
+        variance", *Applied Statistics*.
     """
 
     formula: str = static()

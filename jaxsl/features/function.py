@@ -14,19 +14,22 @@ from jaxsl.features.base import Transform, plain
 
 
 class Function(Transform):
-    """The columns `f(X)`. It learns nothing, so a row's features must depend on that row alone.
+    """The columns `f(X)` of your own function, as a step of a `Pipeline`.
+
+    It learns nothing, so a row's features must depend on that row alone.
 
     Args:
-        f: a traceable function from (n, d) to (n, m) or (n,). The arrays of a module, or of a
+        f: A traceable function from `(n, d)` to `(n, m)` or `(n,)`. The arrays of a module, or of a
             `jax.tree_util.Partial`, are leaves that `vmap` and `grad` can reach.
 
-    Returns:
-        A transform, for `Pipeline`.
+    Examples:
+        y rises by 3 each time x doubles.
 
-    >>> import jaxsl as sl
-    >>> on_logs = sl.Pipeline([Function(jnp.log2)], sl.LinearRegression())
-    >>> sl.predict(sl.fit(on_logs, [[1], [2], [4]], [0, 3, 6]), [[8]]).round(3).tolist()
-    [9.0]
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> on_logs = sl.Pipeline([sl.features.Function(jnp.log2)], sl.LinearRegression())
+        >>> result = sl.fit(on_logs, [[1], [2], [4]], [0, 3, 6])
+        >>> print(f"{sl.predict(result, [[8]])[0]:.2f}")
+        9.00
     """
 
     f: Callable[[Array], Array]

@@ -31,20 +31,24 @@ _MEDIAN_ROWS = 1024
 
 
 class PolynomialKernel(Pytree):
-    """`k(a, b) = (a @ b + offset) ** degree`, for a `KernelMachine`.
+    r"""The polynomial kernel, a function of two rows to pass as a `KernelMachine`'s `kernel=`.
+
+    $$
+    k(a, b) = (a \cdot b + c)^p
+    $$
 
     The machine first divides the rows by its bandwidth, so scikit-learn's `gamma` is
     `1 / bandwidth**2`, and its `coef0` is `offset`.
 
     Args:
-        degree: the highest power of the columns that a score can hold.
-        offset: the weight of the lower powers. At zero there are none.
+        degree: `p`, the highest power of the columns that a score can hold.
+        offset: `c`, the weight of the lower powers. At zero there are none.
 
-    Returns:
-        A function of two rows.
-
-    >>> float(PolynomialKernel(2)(jnp.array([1.0, 2.0]), jnp.array([3.0, 0.5])))
-    25.0
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> kernel = sl.features.PolynomialKernel(2)
+        >>> float(kernel(np.array([1.0, 2.0]), np.array([3.0, 0.5])))  # (4 + 1)**2
+        25.0
     """
 
     degree: int = static(default=3)

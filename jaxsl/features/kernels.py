@@ -22,12 +22,26 @@ from jaxsl.runtime.shards import map_shards
 
 
 class RBF(Transform):
-    """One feature `k(x, centre)` for each centre.
+    r"""Radial basis features: the Gaussian kernel between a row and each of some centres.
+
+    $$
+    z_j(x) = \exp\left( -\frac{\|x - c_j\|^2}{2 h^2} \right)
+    $$
 
     Args:
-        bandwidth: one number, or one for each column.
-        centers: an (m, d) array; an int, to draw that many training rows with `key=`; or None for
-            every training row, which is the kernel model.
+        bandwidth: The kernel's width `h`, as one number or one for each column.
+        centers: An `(m, d)` array; an int, to draw that many training rows with the fit's `key=`;
+            or None for every training row, which is the kernel model. A training row that is
+            deleted, or repeats another, gives a feature of zero.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> bumps = sl.features.RBF(1.0, centers=np.array([[0.0], [2.0]]))
+        >>> model = sl.Pipeline([bumps], sl.LinearRegression())
+        >>> result = sl.fit(model, [[0], [1], [2], [3]], [1, 0, 3, 2])
+        >>> print(np.array(sl.transform(result, [[0], [1]])).round(2))
+        [[1.   0.14]
+         [0.61 0.61]]
     """
 
     bandwidth: ArrayLike = number(POSITIVE, max_ndim=1)
@@ -75,7 +89,35 @@ class NystroemBasis(Pytree):
 
 
 class Nystroem(Transform):
-    """Features whose inner products are `k` on `n_components` training rows, drawn with `key=`."""
+    r"""Features whose inner products approximate the Gaussian kernel, from some training rows.
+
+    The kernel is `k(a, b) = exp(-|a - b|^2 / (2 * h^2))`. The landmarks `C` are distinct training
+    rows, drawn in proportion to their weights with the fit's `key=`. The features `z` have
+
+    $$
+    z(a) \cdot z(b) = k(a, C) \, k(C, C)^{-1} \, k(C, b)
+    $$
+
+    which is `k(a, b)` itself where either row is a landmark.
+
+    Args:
+        n_components: The number of landmarks, and of features. It is at most the number of rows.
+        bandwidth: The kernel's width `h`, as one number or one for each column.
+
+    Examples:
+        With every row a landmark, the products are `exp(-distance**2 / 2)`.
+
+        >>> import jax, jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2]], [1, 0, 3]
+        >>> model = sl.Pipeline([sl.features.Nystroem(3)], sl.LinearRegression(l2=0.1))
+        >>> Z = np.array(sl.transform(sl.fit(model, X, y, key=jax.random.key(0)), X))
+        >>> print((Z @ Z[0]).round(2))
+        [1.   0.61 0.14]
+
+    References:
+        Williams and Seeger (2001), "Using the Nyström method to speed up kernel machines",
+        *Advances in Neural Information Processing Systems*.
+    """
 
     n_components: int = static(default=100)
     _: KW_ONLY
@@ -109,7 +151,33 @@ class Waves(Pytree):
 
 
 class RandomFourier(Transform):
-    """`n_components` random waves, drawn with `key=`, whose inner products are `k` on average."""
+    r"""Random cosine features, whose inner products are the Gaussian kernel on average.
+
+    The kernel is `k(a, b) = exp(-|a - b|^2 / (2 * h^2))`, and the features are
+
+    $$
+    z_j(x) = \sqrt{2 / m} \, \cos(\omega_j \cdot (x - \bar{x}) / h + \phi_j)
+    $$
+
+    The frequencies are standard normal and the phases uniform, both drawn with the fit's `key=`.
+    Rows are measured from their training mean. The error falls as `1 / sqrt(m)`.
+
+    Args:
+        n_components: `m`, the number of features.
+        bandwidth: The kernel's width `h`, as one number or one for each column.
+
+    Examples:
+        >>> import jax, jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2]], [1, 0, 3]
+        >>> model = sl.Pipeline([sl.features.RandomFourier(200)], sl.LinearRegression(l2=0.1))
+        >>> Z = np.array(sl.transform(sl.fit(model, X, y, key=jax.random.key(0)), X))
+        >>> np.allclose(Z @ Z[0], np.exp([0, -0.5, -2]), atol=0.2)
+        True
+
+    References:
+        Rahimi and Recht (2007), "Random features for large-scale kernel machines", *Advances in
+        Neural Information Processing Systems*.
+    """
 
     n_components: int = static(default=100)
     _: KW_ONLY

@@ -20,10 +20,21 @@ _TERM_BYTES = 200
 
 
 class Polynomial(Transform):
-    """Every product of 1 to `degree` columns, lowest degree first: a, b, a^2, a b, b^2, ...
+    """Every product of 1 to `degree` columns, lowest degree first: `a, b, a^2, a b, b^2, ...`.
 
-    `interactions=False` keeps the powers of single columns alone. Powers of an off-centre column
-    are nearly collinear, so put `Standardize()` first.
+    There is no constant column. Powers of an off-centre column are nearly collinear, so put
+    `Standardize()` first.
+
+    Args:
+        degree: The most factors in a product.
+        interactions: False keeps the powers of single columns alone.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.Pipeline([sl.features.Polynomial(2)], sl.LinearRegression(l2=0.1))
+        >>> result = sl.fit(model, [[0, 1], [1, 0], [2, 2]], [1, 0, 3])
+        >>> sl.transform(result, [[2, 3]]).tolist()
+        [[2.0, 3.0, 4.0, 6.0, 9.0]]
     """
 
     degree: int = static(default=2)

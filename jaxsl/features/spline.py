@@ -31,16 +31,23 @@ class Spline(Transform):
     """A natural spline of each column: `df` features, cubic between knots and straight beyond.
 
     The `df - 1` inner knots lie at the weighted quantiles `k / df` of the training rows, and the
-    outer two at their ends. With an intercept, the features span every such curve.
+    outer two at their ends. With an intercept, the features span every such curve. The basis is
+    that of R's `ns`.
 
     Args:
-        df: the features for each column. 1 is a straight line.
+        df: The number of features for each column. 1 is a straight line.
 
-    >>> import jaxsl as sl
-    >>> x = np.linspace(0, 3, 100)[:, None]
-    >>> model = sl.Pipeline([sl.features.Spline(df=5)], sl.LinearRegression())
-    >>> print(f"{sl.predict(sl.fit(model, x, np.sin(x[:, 0])), [[1.5]])[0]:.2f}")
-    1.00
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> x = np.linspace(0, 3, 30)
+        >>> model = sl.Pipeline([sl.features.Spline(df=5)], sl.LinearRegression())
+        >>> result = sl.fit(model, x[:, None], np.sin(x))
+        >>> print(f"{sl.predict(result, [[np.pi / 2]])[0]:.2f}")
+        1.00
+
+    References:
+        Hastie, Tibshirani and Friedman (2009), *The Elements of Statistical Learning*, 2nd ed.,
+        Springer.
     """
 
     df: int = static(default=4)

@@ -16,9 +16,23 @@ class Moments(Pytree):
 
 
 class Standardize(Transform):
-    """`(x - mean) / sd` with weighted moments, and `sum(w)` as the divisor of the variance.
+    r"""Centre and scale each column by its weighted mean and standard deviation in training.
+
+    $$
+    z = \frac{x - \mu}{\sigma}, \quad \sigma^2 = \frac{\sum_i w_i (x_i - \mu)^2}{\sum_i w_i}
+    $$
 
     A column that is constant on the training rows is centred and not scaled.
+
+    Examples:
+        The mean is 20 and the standard deviation is 10.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> model = sl.Pipeline([sl.features.Standardize()], sl.LinearRegression())
+        >>> result = sl.fit(model, [[10], [10], [30], [30]], [1, 0, 3, 2])
+        >>> print(np.array(sl.transform(result, [[10], [50]])).round(2))
+        [[-1.]
+         [ 3.]]
     """
 
     def learn(self, X: Columns, weights: Array, key: Array | None) -> Moments:

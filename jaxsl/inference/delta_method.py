@@ -26,22 +26,36 @@ from jaxsl.runtime.limits import check_memory
 
 
 def delta(result: Fit, X: Any, y: Any, *, of: Callable[[Fit], Any], **options: Any) -> Estimates:
-    """Estimate any function of a fit, with the error `sqrt(g' V g)` for its gradient g.
+    r"""Estimate any function of a fit, with a standard error by the delta method.
+
+    JAX takes the function's gradient `g` in the parameters, whose covariance is `V`:
+
+    $$
+    \mathrm{se} = \sqrt{g^\top V g}
+    $$
 
     Args:
-        X, y: the rows that were fitted.
-        of: a traceable function of one Fit, which gives numbers: an array or any pytree.
-        options: `summary`'s, such as `cov=` and `level=`.
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        of: A traceable function of one `Fit`, which gives numbers as an array or any pytree.
+        **options: Those of `summary`, such as `cov=` and `level=`, but not `reference=`.
 
     Returns:
-        `estimate`, `se`, `statistic`, `p_value` and `conf_int`, each shaped as `of(result)` is.
+        An `Estimates`, whose `estimate`, `se`, `statistic` and `p_value` are each shaped as
+            `of(result)` is. `conf_int` has a last axis for its two ends.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0], [1], [2], [3], [4]], [4.1, 2.9, 2.2, 0.8, 0.1]
-    >>> result = sl.fit(sl.LinearRegression(), X, y)
-    >>> root = delta(result, X, y, of=lambda fit: -fit.params.intercept / fit.params.coef[0])
-    >>> print(f"{root.estimate:.3f} +- {root.se:.3f}")
-    4.000 +- 0.145
+    Examples:
+        Where does the line cross zero?
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3], [4]], [4.1, 2.9, 2.2, 0.8, 0.1]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> def crossing(fit):
+        ...     return -fit.params.intercept / fit.params.coef[0]
+        >>> root = sl.inference.delta(result, X, y, of=crossing)
+        >>> print(f"{root.estimate:.3f} +- {root.se:.3f}")
+        4.000 +- 0.145
     """
     if "reference" in options:
         raise TypeError("delta takes no reference=; subtract that class's coefficients in of.")

@@ -19,13 +19,28 @@ _FIGURES = ("estimate", "se", "statistic", "p_value", "conf_low", "conf_high")
 
 
 class Estimates(Tabular):
-    """Functions of a fit, with their errors. `estimate` is an array or any pytree.
+    """Functions of a fit with their standard errors, as `delta` and `effects` return them.
+
+    It prints as a table. `se`, `statistic` and `p_value` are each shaped as `estimate` is.
 
     Attributes:
-        se: NaN for a function that is not identified, and for all if the fit failed.
-        df: the degrees of freedom of `statistic`; infinite where it is a z and not a t.
-        names: of the first axis after any batch axes, where its entries have names.
-        classes: of a second axis, if there is an estimate for each class.
+        estimate: The values, as an array or any pytree.
+        se: Their standard errors. It is NaN for a function that is not identified, and for all if
+            the fit failed.
+        df: The degrees of freedom of `statistic`, which are infinite where it is a z and not a t.
+        level: The coverage of `conf_int`.
+        status: The fit's `Status` code.
+        names: The names along the first axis after any batch axes, or None if it has none.
+        classes: The labels along a second axis, if there is an estimate for each class.
+        method: How the errors were estimated, in words.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> table = sl.inference.effects(result, X, y)
+        >>> print(np.array(table.estimate).round(1), np.array(table.conf_int).round(1))
+        [0.6] [[-1.8  3. ]]
     """
 
     estimate: Any
@@ -40,11 +55,12 @@ class Estimates(Tabular):
 
     @property
     def statistic(self) -> Any:
+        """The t or z of each estimate: `estimate / se`."""
         return self._each(t_statistic)
 
     @property
     def p_value(self) -> Any:
-        """Two-sided, against zero."""
+        """The two-sided p-value of each estimate, against zero."""
         return self._each(t_p_value, self.df)
 
     @property

@@ -36,25 +36,37 @@ Places = tuple[Any, Any]
 
 
 def test(result: Fit, X: Any, y: Any, *, terms: Any, value: Any = 0.0, **options: Any) -> Tests:  # noqa: PT028
-    """Wald's joint test: `W = d' (L V L')^-1 d` for `d = L b - value`.
+    r"""Wald's joint test that some coefficients, or combinations of them, have a given value.
 
-    The statistic is `W / df` against F where `summary` uses t, and otherwise W against chi-squared.
+    For the coefficients `b` with covariance `V`, the test of `L b = v` is
+
+    $$
+    W = (L b - v)^\top (L V L^\top)^{-1} (L b - v)
+    $$
+
+    The statistic is `W / df` against F where `summary` uses t, and otherwise `W` against
+    chi-squared.
 
     Args:
-        X, y: the rows that were fitted.
-        terms: a name or a list of them, each a term or one coefficient; or the matrix L, with a
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        terms: A name or a list of them, each a term or one coefficient; or the matrix `L`, with a
             column for each entry of `summary(...).coef`, flattened.
-        value: a number, or one for each coefficient or row of L.
-        options: `summary`'s, such as `cov=`.
+        value: `v`, as one number, or one for each coefficient or row of `L`.
+        **options: Those of `summary`, such as `sample_weight=` and `cov=`.
 
     Returns:
-        `statistic`, `df`, `df_denominator` and `p_value`.
+        A `Tests`, with one `statistic`, `df`, `df_denominator` and `p_value`.
 
-    >>> import jaxsl as sl, pandas as pd
-    >>> X, y = pd.DataFrame({"diet": list("aabbcc")}), [1, 2, 4, 5, 2, 4]
-    >>> found = test(sl.fit(sl.LinearRegression(), X, y), X, y, terms="diet")
-    >>> print(f"F = {found.statistic:.2f} on {found.df:.0f} df, p = {found.p_value:.3f}")
-    F = 4.50 on 2 df, p = 0.125
+    Examples:
+        Do three diets differ?
+
+        >>> import jaxsl as sl, pandas as pd
+        >>> X, y = pd.DataFrame({"diet": list("aabbcc")}), [1, 2, 4, 5, 2, 4]
+        >>> found = sl.inference.test(sl.fit(sl.LinearRegression(), X, y), X, y, terms="diet")
+        >>> print(f"F = {found.statistic:.2f} on {found.df:.0f} df, p = {found.p_value:.3f}")
+        F = 4.50 on 2 df, p = 0.125
     """
 
     def of_fit(result: Fit, reported: Reported, method: Method) -> tuple[Any, dict[str, Any]]:
@@ -85,22 +97,31 @@ test.__test__ = False  # type: ignore[attr-defined]
 def anova(result: Fit, X: Any, y: Any, **options: Any) -> Tests:
     """Wald's test of each term, given all the others but those that contain it (type II).
 
-    A factor's levels or a spline's columns are one term. For least squares these are the F tests
-    of R's `car::Anova`.
+    A factor's levels or a spline's columns are one term. For least squares these are the F tests of
+    R's `car::Anova`.
 
     Args:
-        X, y: the rows that were fitted.
-        options: `summary`'s, such as `cov=`.
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        **options: Those of `summary`, such as `sample_weight=` and `cov=`.
 
     Returns:
-        `names`, and for each a `statistic`, `df` and `p_value`.
+        A `Tests`, with the terms' `names`, and a `statistic`, `df` and `p_value` of shape
+            `(terms,)`.
 
-    >>> import jaxsl as sl, pandas as pd
-    >>> X = pd.DataFrame({"diet": list("aabbcc"), "age": [1, 2, 1, 3, 2, 3]})
-    >>> y = [1, 2, 4, 5, 2, 4]
-    >>> table = anova(sl.fit(sl.LinearRegression(), X, y), X, y)
-    >>> table.names, table.df.tolist()
-    (('diet', 'age'), [2.0, 1.0])
+    Examples:
+        >>> import jaxsl as sl, numpy as np, pandas as pd
+        >>> X = pd.DataFrame({"diet": list("aabbcc"), "age": [1, 2, 1, 3, 2, 3]})
+        >>> y = [1, 2, 4, 5, 2, 4]
+        >>> table = sl.inference.anova(sl.fit(sl.LinearRegression(), X, y), X, y)
+        >>> table.names, table.df.tolist()
+        (('diet', 'age'), [2.0, 1.0])
+        >>> print(np.array(table.p_value).round(2))
+        [0.11 0.17]
+
+    References:
+        Fox and Weisberg (2019), *An R Companion to Applied Regression*, 3rd ed., Sage.
     """
 
     def of_fit(result: Fit, reported: Reported, method: Method) -> tuple[Any, dict[str, Any]]:

@@ -53,16 +53,32 @@ _SHOWN_TERMS = 12
 
 
 class Diagnostics(Tabular):
-    """An entry for each row, NaN for one of zero weight. It prints the most influential.
+    """Each row's residuals and influence, and each term's collinearity, from `diagnostics`.
+
+    The figures by row are `(n,)`, and NaN for a row of zero weight. It prints the most influential
+    rows.
 
     Attributes:
-        score: the fitted score.
-        leverage: the diagonal of the hat matrix, h.
-        pearson, deviance: the residuals of those names.
-        standardized: the deviance residual over `sqrt(dispersion * (1 - h))`.
+        score: The fitted score.
+        leverage: The diagonal of the hat matrix, `h`.
+        cooks_distance: How far the coefficients move without the row, relative to their errors.
+        pearson: The residual over the root of the family's variance function.
+        deviance: The signed root of the row's deviance.
+        standardized: The deviance residual over `sqrt(dispersion * (1 - h))`.
         studentized: R's `rstudent`, which leaves the row out of the dispersion.
-        dfbeta: (rows, names): each coefficient, less what it would be without the row.
-        vif: the generalised variance inflation factor of each of `terms`.
+        dfbeta: `(n, names)`, each coefficient less what it would be without the row.
+        vif: `(terms,)`, the generalised variance inflation factor of each of `terms`.
+        status: The fit's `Status` code.
+        names: The name of each coefficient.
+        terms: The name of each term but the intercept. A factor or a spline is one term.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> found = sl.inference.diagnostics(result, X, y)
+        >>> print(np.array(found.leverage).round(2))
+        [0.7 0.3 0.3 0.7]
     """
 
     score: Array
@@ -105,23 +121,43 @@ class Diagnostics(Tabular):
 
 
 def diagnostics(result: Fit, X: Any, y: Any, **options: Any) -> Diagnostics:
-    """Leverage, residuals and influence for a model with one score a row.
+    r"""Leverage, residuals and influence for a model with one score a row and a smooth loss.
 
-    Cook's distance is `pearson^2 * h / ((1 - h)^2 * dispersion * rank)`. Deleting a row is exact
-    for least squares, and one Newton step otherwise. With frequency weights, one repeat is deleted.
+    For a row with Pearson residual `r` and leverage `h`, in a fit with dispersion `phi` and `p`
+    effective parameters (its rank, if there is no penalty), Cook's distance is
+
+    $$
+    D = \frac{r^2 h}{(1 - h)^2 \phi p}
+    $$
+
+    Deleting a row is exact for least squares, and one Newton step otherwise. With frequency
+    weights, one repeat is deleted.
 
     Args:
-        X, y: the rows that were fitted.
-        options: `summary`'s. `cov=` bears on `vif` alone.
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        **options: Those of `summary`, such as `sample_weight=`. `cov=` bears on `vif` alone.
 
     Returns:
-        A `Diagnostics`.
+        A `Diagnostics`, with an entry for each row.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0], [1], [2], [3], [10]], [1, 0, 3, 2, 2]
-    >>> found = diagnostics(sl.fit(sl.LinearRegression(), X, y), X, y)
-    >>> print(f"{found.leverage[4]:.3f}, {found.cooks_distance.argmax()}")
-    0.936, 4
+    Examples:
+        The last row lies far from the others.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3], [10]], [1, 0, 3, 2, 2]
+        >>> found = sl.inference.diagnostics(sl.fit(sl.LinearRegression(), X, y), X, y)
+        >>> print(f"row {found.cooks_distance.argmax()}, of leverage {found.leverage[4]:.2f}")
+        row 4, of leverage 0.94
+
+    References:
+        Belsley, Kuh and Welsch (1980), *Regression Diagnostics*, Wiley.
+
+        Pregibon (1981), "Logistic regression diagnostics", *Annals of Statistics*.
+
+        Fox and Monette (1992), "Generalized collinearity diagnostics", *Journal of the American
+        Statistical Association*.
     """
 
     def for_one(result: Fit) -> Diagnostics:

@@ -31,7 +31,23 @@ from jaxsl.runtime.fallback import fallbacks_on_demand
 
 
 class Interval(Pytree):
-    """A prediction and its ends. The ends are NaN for a row that the data do not identify."""
+    """Predictions and their ends, from `confidence_interval` or `prediction_interval`.
+
+    Each has an entry for each new row. The ends are NaN for a row that the data do not identify.
+
+    Attributes:
+        mean: The predicted mean, or the probability of the later of two classes.
+        lower: The lower end.
+        upper: The upper end.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> band = sl.inference.confidence_interval(result, X, y, [[1.5], [3.0]])
+        >>> print(np.array(band.upper - band.lower).round(1))  # Narrowest at the mean of X.
+        [5.4 9.1]
+    """
 
     mean: Array
     lower: Array
@@ -41,9 +57,35 @@ class Interval(Pytree):
 def confidence_interval(
     result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
 ) -> Interval:
-    """For the mean response of each row of `X_new`, or its probability of the later of two classes.
+    r"""An interval for each new row's mean response, or its chance of the later of two classes.
 
-    It is symmetric on the scale of the link. `options` are `summary`'s, `level` among them.
+    It is symmetric on the scale of the link `g`. For a score `s`, and the quantile `q` of the t or
+    z that `summary` uses, the ends are
+
+    $$
+    g^{-1}(s \pm q \, \mathrm{se}(s))
+    $$
+
+    It serves `summary`'s models that have one score a row, and `LocalRegression`.
+
+    Args:
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        X_new: The `m` rows to predict.
+        new_offset: Their offset, which is required if the fit had one. 0 gives rates.
+        **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
+
+    Returns:
+        An `Interval`, whose `mean`, `lower` and `upper` are `(m,)`, or `(m, outputs)`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> band = sl.inference.confidence_interval(result, X, y, [[1.5]])
+        >>> print(f"{band.mean[0]:.1f}, from {band.lower[0]:.1f} to {band.upper[0]:.1f}")
+        1.5, from -1.2 to 4.2
     """
     return _for_each_fit(result, X, y, X_new, new_offset, options, with_noise=False)
 
@@ -51,9 +93,36 @@ def confidence_interval(
 def prediction_interval(
     result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
 ) -> Interval:
-    """For one new observation, of weight 1, at each row of `X_new`, for Gaussian noise.
+    r"""An interval for one new observation, of weight 1, at each new row, under Gaussian noise.
 
-    `options` are `summary`'s, `level` among them.
+    It adds the variance of the noise to that of the prediction `s`. With the quantile `q` of the t
+    or z that `summary` uses, the ends are
+
+    $$
+    s \pm q \sqrt{\mathrm{se}(s)^2 + \sigma^2}
+    $$
+
+    Args:
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        X_new: The `m` rows to predict.
+        new_offset: Their offset, which is required if the fit had one. 0 gives rates.
+        **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
+
+    Returns:
+        An `Interval`, whose `mean`, `lower` and `upper` are `(m,)`, or `(m, outputs)`.
+
+    Raises:
+        TypeError: If the model is neither least squares nor a `LocalRegression`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> band = sl.inference.prediction_interval(result, X, y, [[1.5]])
+        >>> print(f"{band.mean[0]:.1f}, from {band.lower[0]:.1f} to {band.upper[0]:.1f}")
+        1.5, from -4.6 to 7.6
     """
     return _for_each_fit(result, X, y, X_new, new_offset, options, with_noise=True)
 

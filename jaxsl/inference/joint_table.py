@@ -18,12 +18,26 @@ _FIGURES = ("statistic", "df", "df_denominator", "p_value")
 
 
 class Tests(Tabular):
-    """One test, or one for each of `names`. The outputs of a regression add a last axis.
+    """One joint test, or one for each of `names`, as `test`, `anova` and `compare` return them.
+
+    It prints as a table. The outputs of a regression add a last axis.
 
     Attributes:
         statistic: F, or chi-squared where `df_denominator` is infinite. It is NaN if the fit
             failed, a coefficient is not identified, or there are too few clusters.
-        df: how many constraints are tested.
+        df: How many constraints are tested.
+        df_denominator: The degrees of freedom of F's denominator.
+        status: The fit's `Status` code.
+        names: The term that each test is of, or None for one test.
+        method: How the errors were estimated, in words.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> found = sl.inference.test(result, X, y, terms="x0")
+        >>> print(f"{found.df:.0f} and {found.df_denominator:.0f} df, p = {found.p_value:.2f}")
+        1 and 2 df, p = 0.40
     """
 
     statistic: Array
@@ -41,6 +55,7 @@ class Tests(Tabular):
 
     @property
     def p_value(self) -> Array:
+        """The chance of a `statistic` at least this large, if the constraints hold."""
         on_host = functools.partial(self._tail, np, upper_tail_on_host)
         traceable = functools.partial(self._tail, jnp, upper_tail)
         figures = self.statistic, self.df, self.df_denominator

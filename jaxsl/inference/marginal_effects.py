@@ -62,25 +62,37 @@ class _Plan(NamedTuple):
 
 
 def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: Any) -> Estimates:
-    """The average effect of each of X's columns on the mean, or on each class's probability.
+    r"""The average effect of each of X's columns on the mean, or on each class's probability.
 
-    For a number it is `mean(d prediction / d x)`, through any splines and interactions. For a level
-    it is the mean change from setting every row to it and not to the first, and likewise for a
-    column of 0 and 1. Errors are by the delta method, with the rows held fixed.
+    For a number it is the mean slope of the prediction, through any splines and interactions:
+
+    $$
+    \frac{1}{\sum_i w_i} \sum_i w_i \frac{\partial \mu(x_i)}{\partial x_{ij}}
+    $$
+
+    For a level it is the mean change from setting every row to it and not to the first, and
+    likewise for a column of 0 and 1. Errors are by the delta method, with the rows held fixed.
 
     Args:
-        X, y: the rows that were fitted, and are averaged over with their weights.
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted, which are averaged over with their weights.
+        y: The responses or labels that were fitted.
         discrete: False gives a column of 0 and 1 its slope, as a traced X always does.
-        options: `summary`'s, such as `cov=` and `level=`.
+        **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
 
     Returns:
-        `names`, with an `estimate`, `se`, `p_value` and `conf_int` for each, and for each class.
+        An `Estimates`, with `names`, and an `estimate`, `se`, `p_value` and `conf_int` for each.
+            The estimates are `(names,)`, or `(names, K)` for a model of K classes. A two-class
+            model's are for the later class.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0], [0], [0], [0], [1], [1], [1], [1]], [0, 0, 0, 1, 0, 1, 1, 1]
-    >>> table = effects(sl.fit(sl.LogisticRegression(), X, y), X, y)
-    >>> print(f"{table.estimate[0]:.3f} +- {table.se[0]:.3f}")
-    0.500 +- 0.306
+    Examples:
+        The probability goes from 1/4 to 3/4.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [0], [1], [1], [1], [1]], [0, 0, 0, 1, 0, 1, 1, 1]
+        >>> table = sl.inference.effects(sl.fit(sl.LogisticRegression(), X, y), X, y)
+        >>> print(f"{table.estimate[0]:.3f} +- {table.se[0]:.3f}")
+        0.500 +- 0.306
     """
 
     def for_one(result: Fit) -> Estimates:

@@ -46,27 +46,49 @@ Training = tuple[Fit, Dataset, Method]
 
 
 def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
-    """Test a fit against a larger one: `2 * (its log-likelihood - the smaller's)`, on chi-squared.
+    r"""Test a fit against a larger one that contains it, by their likelihood ratio.
 
-    Where the dispersion is estimated, it is the F test of the fall in deviance. With a robust
-    `cov`, or a loss that is no likelihood, it is Wald's test of what the larger model adds.
+    $$
+    \chi^2 = 2 (\log L_1 - \log L_0)
+    $$
+
+    The degrees of freedom are the parameters that the larger model adds. Where the dispersion is
+    estimated, it is the F test of the fall in deviance. With a robust `cov`, a loss that is no
+    likelihood, or Firth's correction, it is Wald's test of what the larger model adds.
+
+    A Poisson fit may be set against a negative binomial that estimates `alpha`. The p-value then
+    allows for `alpha = 0` being the edge of its range.
 
     Args:
-        smaller, larger: unpenalised fits to the same rows, the first a special case of the second.
-        X: a data frame that has the columns of both, or a tuple of each one's own X. Of one array,
+        smaller: An unpenalised fit that is a special case of `larger`.
+        larger: An unpenalised fit to the same rows.
+        X: A data frame that has the columns of both, or a tuple of each one's own X. Of one array,
             the smaller fit takes the first columns.
-        options: `summary`'s, such as `cov=`.
+        y: The responses or labels that both were fitted to.
+        **options: Those of `summary`, such as `sample_weight=` and `cov=`.
 
     Returns:
-        `statistic`, `df`, `df_denominator` and `p_value`.
+        A `Tests`, with one `statistic`, `df`, `df_denominator` and `p_value`.
 
-    >>> import jaxsl as sl, pandas as pd
-    >>> X, y = pd.DataFrame({"x": [0, 1, 2, 3, 4, 5]}), [9, 4, 2, 1, 3, 10]
-    >>> def fitted(formula):
-    ...     counts = sl.Linear(sl.losses.Poisson())
-    ...     return sl.fit(sl.Pipeline([sl.features.Formula(formula)], counts), X, y)
-    >>> print(f"{compare(fitted('x'), fitted('x + I(x^2)'), X, y).p_value:.4f}")
-    0.0002
+    Raises:
+        ValueError: If the first fit is no special case of the second, or either has a penalty.
+
+    Examples:
+        Does a square improve on a straight line?
+
+        >>> import jaxsl as sl, numpy as np
+        >>> x, y = np.arange(6.0), [9, 4, 2, 1, 3, 10]
+        >>> X = np.column_stack([x, x**2])
+        >>> line = sl.fit(sl.LinearRegression(), X[:, :1], y)
+        >>> curve = sl.fit(sl.LinearRegression(), X, y)
+        >>> found = sl.inference.compare(line, curve, X, y)
+        >>> print(f"F = {found.statistic:.0f} on {found.df:.0f} df, p = {found.p_value:.3f}")
+        F = 100 on 1 df, p = 0.002
+
+    References:
+        Self and Liang (1987), "Asymptotic properties of maximum likelihood estimators and
+        likelihood ratio tests under nonstandard conditions", *Journal of the American Statistical
+        Association*.
     """
     require_fit(smaller)
     require_fit(larger)

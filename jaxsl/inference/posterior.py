@@ -40,11 +40,24 @@ _MASSES = np.exp(-(_NODES**2) / 2) / np.exp(-(_NODES**2) / 2).sum()
 
 
 class Posterior(Pytree):
-    """A Gaussian over the coefficients, the intercept first: (terms,), or (terms, K) for K classes.
+    """A Gaussian over the coefficients, as `laplace` returns it.
 
     Attributes:
-        log_evidence: the log marginal likelihood, with a flat prior of density 1 on each
+        mean: The fitted coefficients with the intercept first, `(terms,)`, or `(terms, K)` for K
+            classes.
+        log_evidence: The log marginal likelihood, with a flat prior of density 1 on each
             coefficient that is not penalised.
+
+    Examples:
+        >>> import jax, jaxsl as sl
+        >>> X, y = [[0], [0], [0], [0], [1], [1], [1], [1]], [0, 0, 0, 1, 0, 1, 1, 1]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> posterior = sl.inference.laplace(result, X, y)
+        >>> draws = posterior.sample(jax.random.key(0), 1000)
+        >>> draws.coef.shape
+        (1000, 1)
+        >>> print(f"{(draws.coef > 0).mean():.1f}")  # The chance that the slope is positive.
+        0.9
     """
 
     mean: Array
@@ -58,21 +71,39 @@ class Posterior(Pytree):
 
     @property
     def covariance(self) -> Array:
-        """(terms, terms), or (terms, K, terms, K)."""
+        """The covariance of the coefficients: `(terms, terms)`, or `(terms, K, terms, K)`."""
         matrix = jnp.einsum("...ikp,...jlp->...ikjl", self._root, self._root, precision="highest")
         return matrix if self._fit.model.task is Task.MULTICLASS else matrix[..., 0, :, 0]
 
     def sample(self, key: Array, n_draws: int) -> LinearParams:
-        """Draws of the parameters, on a new axis after any batch axes."""
+        """Draw parameters from the posterior.
+
+        Args:
+            key: A random key.
+            n_draws: How many draws.
+
+        Returns:
+            `LinearParams` whose `coef` and `intercept` have an axis for the draws, after any batch
+                axes.
+        """
         require_count("n_draws", n_draws, least=1)
         return _sample(self, key, n_draws)
 
     def predict_proba(
         self, X: Any, *, offset: Any = None, key: Array | None = None, n_draws: int = 1000
     ) -> Array:
-        """Class probabilities averaged over the posterior: (n, K).
+        """Class probabilities averaged over the posterior.
 
-        Two classes are integrated by quadrature. More take `n_draws` draws, and need `key`.
+        Two classes are integrated by quadrature, and more by draws.
+
+        Args:
+            X: The `n` rows to predict.
+            offset: What is added to each row's score.
+            key: A random key, which a model of K classes needs.
+            n_draws: How many draws such a model is averaged over.
+
+        Returns:
+            The `(n, K)` probabilities.
         """
         task = self._fit.model.task
         if task is Task.REGRESSION:
@@ -98,11 +129,47 @@ def laplace(
     classes: Any = None,
     dispersion: Any = None,
 ) -> Posterior:
-    """The Gaussian at a MAP fit whose precision is the observed Hessian of the log posterior.
+    r"""Laplace's approximation to the posterior: a Gaussian centred on the fit.
 
-    `l2` is a Gaussian prior of precision `l2 * sum(w) / dispersion`. A family's dispersion, such as
-    the noise variance of least squares, is Pearson's estimate unless it is given. The posterior is
-    NaN if the fit failed or some coefficient is not identified.
+    Its precision is the observed Hessian of the negative log posterior. For the Hessian `H` of the
+    fit's objective, and the dispersion `phi`:
+
+    $$
+    \Sigma = \frac{\phi}{\sum_i w_i} H^{-1}
+    $$
+
+    So `l2` is a Gaussian prior of precision `l2 * sum(w) / dispersion`, and the fit is the MAP
+    estimate. It serves linear models whose loss is a likelihood with no parameters of its own to
+    fit.
+
+    Args:
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        sample_weight: The weights that were fitted, which count as repeats of a row.
+        offset: The offset that was fitted, if there was one.
+        classes: All the labels. By default they are the fit's.
+        dispersion: A known value. By default a family's dispersion, such as the noise variance of
+            least squares, is Pearson's estimate.
+
+    Returns:
+        A `Posterior`. Its covariance, evidence, draws and probabilities are NaN if the fit failed
+            or some coefficient is not identified.
+
+    Examples:
+        The fit's probability at `x = 1` is 3/4. With so few rows, the posterior's is nearer 1/2.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [0], [1], [1], [1], [1]], [0, 0, 0, 1, 0, 1, 1, 1]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> posterior = sl.inference.laplace(result, X, y)
+        >>> print(f"{posterior.mean[1]:.2f} +- {posterior.covariance[1, 1] ** 0.5:.2f}")
+        2.20 +- 1.63
+        >>> print(f"{posterior.predict_proba([[1]])[0, 1]:.2f}")
+        0.71
+
+    References:
+        Bishop (2006), *Pattern Recognition and Machine Learning*, Springer.
     """
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes}
 

@@ -56,28 +56,65 @@ def summary(
 ) -> Summary:
     """Test each coefficient of a fit, given the rows that it was fitted to.
 
+    A `Fit` does not hold its rows, so pass them again, with the same weights and offset. It serves
+    linear, polynomial, ordinal and `Differentiable` models with a smooth loss, linear quantile
+    regressions, and pipelines that end in one. The covariance of the coefficients is
+
+    $$
+    V = H^{-1} M H^{-1}
+    $$
+
+    `H` is the information matrix, plus any penalty. For the classical errors of a likelihood, `M`
+    is the information times the dispersion. For robust ones, it sums the outer products of the
+    rows' or the clusters' gradients. The tests use t where a scale is estimated or the weights are
+    a survey's, and otherwise z.
+
     Args:
-        cov: "classical", "HC0" to "HC3", or "cluster" with one or two labels for each row in
-            `groups`. For a quantile regression, "classical" is quantreg's "nid".
-        weights: what `sample_weight` is. "frequency" counts a row that many times. "precision"
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        sample_weight: The weights that were fitted, if there were any.
+        offset: The offset that was fitted, if there was one.
+        classes: All the labels. By default they are the fit's.
+        cov: `"classical"`, `"HC0"` to `"HC3"`, or `"cluster"` with `groups`. For a quantile
+            regression, `"classical"` is quantreg's `"nid"`.
+        groups: Each row's cluster, as one label or as two for two-way clustering.
+        weights: What `sample_weight` is. `"frequency"` counts a row that many times. `"precision"`
             counts it once, with a variance inversely proportional to its weight, as R does, and
-            "trials" is the same for a `Binomial`'s proportions. "sampling" is for a survey, and
-            gives design-based errors. None is "trials" for proportions and otherwise "frequency",
-            with a warning if the weights cannot be counts.
-        information: "expected" (Fisher's, as in R) or "observed". They differ only for a link
+            `"trials"` is the same for a `Binomial`'s proportions. `"sampling"` is for a survey, and
+            gives design-based errors. None is `"trials"` for proportions and otherwise
+            `"frequency"`, with a warning if the weights cannot be counts.
+        information: `"expected"` (Fisher's, as in R) or `"observed"`. They differ only for a link
             that is not canonical.
-        dispersion: a known value, or "pearson" to estimate it for a family that fixes it at 1.
-        level: the coverage of `conf_int`.
-        reference: for a softmax, the class to measure the others against.
+        dispersion: A known value, or `"pearson"` to estimate it for a family that fixes it at 1.
+        level: The coverage of `conf_int`.
+        reference: For a softmax, the class to measure the others against.
 
     Returns:
-        A `Summary`.
+        A `Summary`, whose `coef`, `se` and `p_value` are `(terms,)`, or `(terms, K)` for K scores,
+            with the intercept first.
 
-    >>> import jaxsl as sl
-    >>> X, y = [[0], [1], [2], [3], [4], [10]], [1, 0, 3, 2, 6, 9]
-    >>> table = sl.inference.summary(sl.fit(sl.LinearRegression(), X, y), X, y, cov="HC3")
-    >>> f"{table.coef[1]:.4f} +- {table.se[1]:.4f}"
-    '0.8842 +- 0.3271'
+    Raises:
+        ValueError: If the rows, weights or offset are not those that were fitted.
+        TypeError: If the model is not served, as one with `l1` or a hinge loss is not. Use
+            `selection.bootstrap_interval` for those.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> table = sl.inference.summary(result, X, y)
+        >>> table.names
+        ('intercept', 'x0')
+        >>> print(f"{table.coef[1]:.2f} +- {table.se[1]:.2f}, p = {table.p_value[1]:.2f}")
+        0.60 +- 0.57, p = 0.40
+
+    References:
+        MacKinnon and White (1985), "Some heteroskedasticity-consistent covariance matrix estimators
+        with improved finite sample properties", *Journal of Econometrics*.
+
+        Cameron, Gelbach and Miller (2011), "Robust inference with multiway clustering", *Journal of
+        Business and Economic Statistics*.
     """
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "groups": groups}
     choices = {"cov": cov, "weights": weights, "information": information, "dispersion": dispersion}
@@ -94,9 +131,25 @@ def summary(
 
 
 def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
-    """The covariance of `summary(result, X, y, **options).coef`; NaN where that has no `se`.
+    """The covariance matrix of `summary(result, X, y, **options).coef`.
 
-    It is (terms, terms), (terms, K, terms, K) for K classes, or (terms, terms, K) for K outputs.
+    Args:
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        **options: Those of `summary`, such as `sample_weight=` and `cov=`.
+
+    Returns:
+        An array of shape `(terms, terms)`, `(terms, K, terms, K)` for K classes, or
+            `(terms, terms, K)` for K outputs. It is NaN where the summary has no `se`.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> print(np.array(sl.inference.covariance(result, X, y)).round(2))
+        [[ 1.12 -0.48]
+         [-0.48  0.32]]
     """
 
     def for_one(result: Fit) -> Array:

@@ -25,25 +25,55 @@ _FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")
 
 
 class Summary(Tabular):
-    """Estimates and tests, the intercept first: (terms,), or (terms, K) for K scores.
+    """The table of coefficients that `summary` returns, with its measures of fit.
 
-    An ordinal regression has no intercept, and its cutpoints come last.
+    The estimates and tests are `(terms,)`, or `(terms, K)` for K scores, with the intercept first.
+    An ordinal regression has no intercept, and its cutpoints come last. A batch of fits adds its
+    axes in front.
 
     Attributes:
-        se: NaN for a coefficient that is not identified or has no finite estimate, and for all if
-            the fit failed.
-        df: the degrees of freedom of `statistic`; infinite where it is a z and not a t.
-        dispersion: Pearson's estimate where it is estimated: for least squares, RSS / df_residual.
-        log_likelihood: NaN, like `aic`, for a loss that has none.
-        r_squared: for least squares, else None. Without an intercept it is uncentred.
-        noise_variance: for least squares, the Gaussian maximum-likelihood estimate RSS / n_obs.
-        method: how the errors were estimated, and from which information matrix.
-        set_aside: with absorbed factors, the counts of groups and of rows that say nothing about
+        coef: The estimates.
+        se: Their standard errors. It is NaN for a coefficient that is not identified or has no
+            finite estimate, and for all if the fit failed.
+        df: The degrees of freedom of `statistic`, which are infinite where it is a z and not a t.
+        level: The coverage of `conf_int`.
+        dispersion: Pearson's estimate where it is estimated, which for least squares is
+            `RSS / df_residual`. Otherwise it is the value given, or 1. It is NaN for a quantile
+            regression.
+        deviance: Twice the weighted sum of the losses, which for least squares is the RSS.
+        log_likelihood: NaN, like `aic` and `bic`, for a loss that has none, a quasi-likelihood or
+            sampling weights.
+        aic: `2 * k - 2 * log_likelihood`. Its `k` parameters include a family's estimated
+            dispersion, the loss's own parameters and any absorbed effects.
+        r_squared: For least squares, and otherwise None. Without an intercept it is uncentred.
+        noise_variance: For least squares, the Gaussian maximum-likelihood estimate `RSS / n_obs`,
+            and otherwise None.
+        n_obs: The sum of frequency weights, and otherwise the number of rows of positive weight.
+        df_residual: `n_obs`, less the number of identified coefficients and absorbed effects. A
+            penalised coefficient counts as less than one, here and in `aic`.
+        rank: The number of independent columns, the intercept among them.
+        status: The fit's `Status` code.
+        names: The name of each term.
+        method: How the errors were estimated, and from which information matrix.
+        set_aside: With absorbed factors, the counts of groups and of rows that say nothing about
             the slopes, and are not in `n_obs`.
-        null_deviance: of the intercept and any offset alone, or None.
-        f_statistic: for least squares with classical errors, against that model, on `df_model`.
-        n_clusters: a count for each way of clustering.
-        own: the loss's own parameters, such as `own.estimate["alpha"]` and `own.se["alpha"]`.
+        null_deviance: The deviance of the intercept and any offset alone, or None.
+        bic: `log(n_obs) * k - 2 * log_likelihood`.
+        adjusted_r_squared: For least squares, `r_squared` adjusted for the degrees of freedom.
+        f_statistic: For least squares with classical errors, the test against the intercept and any
+            offset alone, and otherwise None.
+        df_model: The degrees of freedom of that test's numerator.
+        n_clusters: A count for each way of clustering, or None.
+        own: The loss's own parameters, such as `own.estimate["alpha"]` and `own.se["alpha"]`, or
+            None.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> table = sl.inference.summary(result, X, y)
+        >>> print(f"R^2 {table.r_squared:.2f}, RSS {table.deviance:.1f}")
+        R^2 0.36, RSS 3.2
     """
 
     coef: Array
@@ -78,11 +108,12 @@ class Summary(Tabular):
 
     @property
     def statistic(self) -> Array:
+        """The t or z of each coefficient: `coef / se`, as they are before any `exp`."""
         return t_statistic(self.status.ndim, *self._tested)
 
     @property
     def p_value(self) -> Array:
-        """Two-sided."""
+        """The two-sided p-value of each `statistic`."""
         return t_p_value(self.status.ndim, *self._tested, self.df)
 
     @property
@@ -93,6 +124,7 @@ class Summary(Tabular):
 
     @property
     def f_p_value(self) -> Array | None:
+        """The p-value of `f_statistic`, on `df_model` and `df_residual`; None if that is None."""
         if self.f_statistic is None:
             return None
         figures = self.f_statistic, self.df_model, self.df_residual
@@ -102,13 +134,16 @@ class Summary(Tabular):
         """Odds ratios or rate ratios: `exp(coef)`, with the ends of `conf_int` likewise.
 
         Returns:
-            A Summary with the same tests. Its `se` is `exp(coef) * se`, by the delta method.
+            A `Summary` with the same tests. Its `se` is `exp(coef) * se`, by the delta method.
 
-        >>> import jaxsl as sl
-        >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
-        >>> table = sl.inference.summary(sl.fit(sl.Linear(sl.losses.Poisson()), X, y), X, y)
-        >>> print(f"{table.exp().coef[1]:.3f}")
-        3.000
+        Examples:
+            The mean count goes from 2 to 6.
+
+            >>> import jaxsl as sl
+            >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
+            >>> table = sl.inference.summary(sl.fit(sl.Linear(sl.losses.Poisson()), X, y), X, y)
+            >>> print(f"{table.exp().coef[1]:.2f}")
+            3.00
         """
         if self._logarithms is not None:
             raise TypeError("This summary holds ratios already.")

@@ -13,14 +13,21 @@ from jaxsl.core.pytree import FINITE, Domain, Pytree
 
 
 class Loss(Pytree):
-    """A regression loss. Subclass it and write `__call__`; fields are traceable hyperparameters.
+    """The base class of losses, and of your own regression loss.
 
-    >>> class Cauchy(Loss):
-    ...     scale: float = 1.0
-    ...     def __call__(self, score, y):
-    ...         return jnp.log1p(((score - y) / self.scale) ** 2)
-    >>> float(Cauchy(scale=2.0)(1.0, 1.0))
-    0.0
+    A loss is a function `loss(score, y)` of one row, and a fit minimises its weighted mean.
+    Subclass this and write `__call__` with `jax.numpy`; JAX takes the derivatives. Each annotated
+    field becomes an argument of the constructor and a traceable hyperparameter. Define `mean` if
+    the prediction is not the score itself. For a classifier, subclass `Binary` or `Multiclass`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> class Cauchy(sl.losses.Loss):
+        ...     scale: float = 1.0
+        ...     def __call__(self, score, y):
+        ...         return jnp.log1p(((score - y) / self.scale) ** 2)
+        >>> print(f"{Cauchy(scale=2.0)(3.0, 1.0):.3f}")  # log(2)
+        0.693
     """
 
     task: ClassVar[Task] = Task.REGRESSION
@@ -35,6 +42,7 @@ class Loss(Pytree):
     score_names: ClassVar[tuple[str, ...]] = ()
 
     def __call__(self, score: Array, y: Array) -> Array:
+        """The loss of one row, from its score and its response."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, score, y).")
 
     @property
@@ -95,9 +103,19 @@ class Loss(Pytree):
 
 
 class Binary(Loss):
-    """A two-class loss: one score, and y is -1 or +1.
+    """The base class of two-class losses: a row has one score, and y is -1 or +1.
 
-    Define `probabilities(score)`, giving the negative class first, to allow `predict_proba`.
+    The later of the two sorted labels is +1, and a positive score predicts it. Write
+    `__call__(score, y)`. Define `probabilities(score)`, giving the negative class first, to allow
+    `predict_proba`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> class Exponential(sl.losses.Binary):
+        ...     def __call__(self, score, y):
+        ...         return jnp.exp(-y * score)
+        >>> print(f"{Exponential()(1.0, 1.0):.2f} {Exponential()(1.0, -1.0):.2f}")
+        0.37 2.72
     """
 
     task: ClassVar[Task] = Task.BINARY
@@ -110,9 +128,18 @@ class Binary(Loss):
 
 
 class Multiclass(Loss):
-    """A loss on K scores, where y is the index of the true class.
+    """The base class of losses on K scores, where y is the index of the true class.
 
-    Define `probabilities(score)` to allow `predict_proba`.
+    Write `__call__(score, y)` for a `score` of shape `(K,)`. The largest score is the predicted
+    class. Define `probabilities(score)` to allow `predict_proba`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> class SquaredIndicators(sl.losses.Multiclass):
+        ...     def __call__(self, score, y):
+        ...         return jnp.sum((score - (jnp.arange(len(score)) == y)) ** 2)
+        >>> float(SquaredIndicators()(jnp.array([0.5, 0.5, 0.0]), 0))
+        0.5
     """
 
     task: ClassVar[Task] = Task.MULTICLASS

@@ -14,7 +14,20 @@ from jaxsl.losses.special import log_normal_cdf, log_softmax, normal_cdf, sigmoi
 
 
 class Logistic(Binary):
-    """`log(1 + exp(-y * score))`: the score is the log odds of the positive class."""
+    r"""The loss of logistic regression, whose score is the log odds of the positive class.
+
+    For y of -1 or +1:
+
+    $$
+    \ell(s, y) = \log(1 + e^{-y s})
+    $$
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> loss = sl.losses.Logistic()
+        >>> print(f"{loss(2.0, 1.0):.2f} if right, {loss(2.0, -1.0):.2f} if wrong")
+        0.13 if right, 2.13 if wrong
+    """
 
     is_likelihood: ClassVar[bool] = True
 
@@ -32,7 +45,20 @@ class Logistic(Binary):
 
 
 class Probit(Binary):
-    """`-log(Phi(y * score))`, where Phi is the standard normal distribution function."""
+    r"""The loss of probit regression, in which the positive class has probability `Phi(score)`.
+
+    `Phi` is the standard normal distribution function. For y of -1 or +1:
+
+    $$
+    \ell(s, y) = -\log \Phi(y s)
+    $$
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> negative, positive = sl.losses.Probit().probabilities(1.96)
+        >>> print(f"{negative:.3f} {positive:.3f}")
+        0.025 0.975
+    """
 
     is_likelihood: ClassVar[bool] = True
 
@@ -51,20 +77,26 @@ class Probit(Binary):
 
 
 class Softmax(Multiclass):
-    """The cross-entropy `-sum(p * log(softmax(score / temperature)))`.
+    r"""The cross-entropy of the softmax of K scores, for `Linear` or `Differentiable`.
+
+    $$
+    \ell(s, y) = -\sum_k p_k \log \frac{e^{s_k / T}}{\sum_j e^{s_j / T}}
+    $$
 
     `p` is one at the true class, or else y itself, where that is a row of K probabilities.
 
     Args:
-        temperature: what the scores are divided by.
-        smoothing: puts `(1 - smoothing) * p + smoothing / K` in place of p. None is none.
+        temperature: `T`, which the scores are divided by.
+        smoothing: Label smoothing, from 0 to 1. It puts `(1 - smoothing) * p + smoothing / K` in
+            place of `p`. None is no smoothing.
 
-    Returns:
-        A loss, for `Linear` or `Differentiable`.
-
-    >>> score = jnp.log(jnp.array([0.5, 0.25, 0.25]))
-    >>> print(f"{Softmax()(score, 0):.4f} {Softmax(smoothing=0.3)(score, 0):.4f}")
-    0.6931 0.8318
+    Examples:
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> score = jnp.log(jnp.array([0.5, 0.25, 0.25]))
+        >>> print(f"{sl.losses.Softmax()(score, 0):.3f}")  # -log(0.5)
+        0.693
+        >>> print(f"{sl.losses.Softmax(smoothing=0.3)(score, 0):.3f}")
+        0.832
     """
 
     _: KW_ONLY

@@ -61,9 +61,30 @@ _BINOMIAL_LINKS = {
 
 
 class Binomial(Loss):
-    """A regression on proportions, with the numbers of trials as `sample_weight`.
+    r"""The binomial family: a regression on proportions, with the trials as `sample_weight`.
 
-    `link` is "logit", "probit" or "cloglog". The variance is `mean * (1 - mean)`.
+    y is from 0 to 1, and one trial has variance `mean * (1 - mean)`. The loss is half the unit
+    deviance of the mean:
+
+    $$
+    \ell = y \log \frac{y}{\mu} + (1 - y) \log \frac{1 - y}{1 - \mu}
+    $$
+
+    Args:
+        link: `"logit"`, `"probit"` or `"cloglog"`, for a mean of `1 / (1 + exp(-score))`,
+            `Phi(score)` or `1 - exp(-exp(score))`.
+
+    Examples:
+        One success in 10 trials, and 15 in 20:
+
+        >>> import jaxsl as sl, numpy as np
+        >>> model = sl.Linear(sl.losses.Binomial())
+        >>> result = sl.fit(model, [[0], [1]], [0.1, 0.75], sample_weight=[10, 20])
+        >>> print(f"odds ratio {np.exp(result.params.coef[0]):.1f}")
+        odds ratio 27.0
+
+    References:
+        McCullagh and Nelder (1989), *Generalized Linear Models*, 2nd ed., Chapman and Hall.
     """
 
     _: KW_ONLY
@@ -117,7 +138,25 @@ class _LogLinked(Loss):
 
 
 class Poisson(_LogLinked):
-    """Counts, with mean `exp(score)` and variance `mean`. Pass `log(exposure)` as the offset."""
+    r"""The Poisson family: counts, with mean `exp(score)` and a variance equal to the mean.
+
+    y may be any number that is not negative. Pass `log(exposure)` as the offset. The loss is half
+    the unit deviance of the mean:
+
+    $$
+    \ell = y \log \frac{y}{\mu} - (y - \mu)
+    $$
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
+        >>> result = sl.fit(sl.Linear(sl.losses.Poisson()), X, y)
+        >>> print(f"rate ratio {np.exp(result.params.coef[0]):.2f}")
+        rate ratio 3.00
+
+    References:
+        McCullagh and Nelder (1989), *Generalized Linear Models*, 2nd ed., Chapman and Hall.
+    """
 
     def __call__(self, score: Array, y: Array) -> Array:
         return _count_loss(score, y)
@@ -127,17 +166,30 @@ class Poisson(_LogLinked):
 
 
 class NegativeBinomial(_LogLinked):
-    """Counts, with mean `exp(score)` and variance `mean + alpha * mean**2`.
+    r"""The negative binomial family, for counts that vary more than Poisson's.
+
+    The mean is `exp(score)`, and the variance is `mean + alpha * mean**2`. The loss is half the
+    unit deviance of the mean:
+
+    $$
+    \ell = y \log \frac{y}{\mu} - (y + 1 / \alpha) \log \frac{1 + \alpha y}{1 + \alpha \mu}
+    $$
 
     Args:
-        alpha: None estimates it, as `result.params.alpha`. That is R's `1 / theta`, and is zero
-            for counts that vary no more than Poisson's.
+        alpha: A positive number, which is R's `1 / theta`. None estimates it by maximum likelihood,
+            as `result.params.alpha`. The estimate is zero for counts that vary no more than
+            Poisson's.
 
-    >>> import jaxsl as sl
-    >>> model = sl.Linear(NegativeBinomial(alpha=None))
-    >>> result = sl.fit(model, [[0], [0], [0], [1], [1], [1]], [0, 1, 8, 2, 3, 19])
-    >>> print(f"{result.params.alpha:.2f}")
-    1.08
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.Linear(sl.losses.NegativeBinomial(alpha=None))
+        >>> result = sl.fit(model, [[0], [0], [0], [1], [1], [1]], [0, 1, 8, 2, 3, 19])
+        >>> print(f"{result.params.alpha:.2f}")
+        1.08
+
+    References:
+        Cameron and Trivedi (2013), *Regression Analysis of Count Data*, 2nd ed., Cambridge
+        University Press.
     """
 
     _: KW_ONLY
@@ -179,9 +231,31 @@ class NegativeBinomial(_LogLinked):
 
 
 class Tweedie(_LogLinked):
-    """Mean `exp(score)` and variance `dispersion * mean**power`.
+    r"""The Tweedie family, with mean `exp(score)` and variance `dispersion * mean**power`.
 
-    A power of 1 is Poisson's and 2 is Gamma's. Between them y may be zero, as a total of claims is.
+    A power of 1 is Poisson's and 2 is Gamma's. Below 2, y may be zero, as a total of claims is. The
+    loss is half the unit deviance of the mean, or its limit at powers of 1 and 2:
+
+    $$
+    \ell = \frac{y^{2-p}}{(1-p)(2-p)} - \frac{y \mu^{1-p}}{1-p} + \frac{\mu^{2-p}}{2-p}
+    $$
+
+    The density has no closed form, so a summary's `log_likelihood` and `aic` are NaN.
+
+    Args:
+        power: `p`, which is at least 1.
+
+    Examples:
+        A score of 0 is a mean of 1.
+
+        >>> import jaxsl as sl
+        >>> loss = sl.losses.Tweedie(power=1.5)
+        >>> [round(float(loss(0.0, y)), 3) for y in (0.0, 1.0, 9.0)]
+        [2.0, 0.0, 8.0]
+
+    References:
+        Jørgensen (1987), "Exponential dispersion models", *Journal of the Royal Statistical
+        Society, Series B*.
     """
 
     _: KW_ONLY
@@ -215,9 +289,28 @@ class Tweedie(_LogLinked):
 
 
 class Gamma(Loss):
-    """Positive amounts, with variance `dispersion * mean**2`.
+    r"""The gamma family: positive amounts, with variance `dispersion * mean**2`.
 
-    The mean is `exp(score)` for `link="log"`, and `1 / score` for `link="inverse"`.
+    The loss is half the unit deviance of the mean, and depends on the ratio alone:
+
+    $$
+    \ell = \frac{y}{\mu} - 1 - \log \frac{y}{\mu}
+    $$
+
+    Args:
+        link: `"log"` for a mean of `exp(score)`, or `"inverse"` for `1 / score`. Under the inverse
+            link, a new row whose score is negative is predicted as NaN.
+
+    Examples:
+        Twice the mean costs the same at any scale.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> loss = sl.losses.Gamma()
+        >>> print(f"{loss(np.log(1.0), 2.0):.3f} {loss(np.log(100.0), 200.0):.3f}")
+        0.307 0.307
+
+    References:
+        McCullagh and Nelder (1989), *Generalized Linear Models*, 2nd ed., Chapman and Hall.
     """
 
     _: KW_ONLY

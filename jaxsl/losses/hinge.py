@@ -17,7 +17,27 @@ _FITTABLE = Domain(
 
 
 class Hinge(PiecewiseLinear, Binary):
-    """`max(0, margin - y * score)`. `objective` accepts a margin of 0, and `fit` does not."""
+    r"""The hinge loss of a support vector machine, which is zero once a row clears the margin.
+
+    For y of -1 or +1:
+
+    $$
+    \ell(s, y) = \max(0, m - y s)
+    $$
+
+    It gives no probabilities. `Linear(Hinge(), l2=...)` is the linear SVM.
+
+    Args:
+        margin: `m`. `objective` accepts a margin of 0, and `fit` does not.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> [float(sl.losses.Hinge()(score, 1.0)) for score in (-1.0, 0.5, 2.0)]
+        [2.0, 0.5, 0.0]
+
+    References:
+        Cortes and Vapnik (1995), "Support-vector networks", *Machine Learning*.
+    """
 
     _: KW_ONLY
     margin: ArrayLike = number(NON_NEGATIVE, default=1.0, to_fit=_FITTABLE)
@@ -27,7 +47,22 @@ class Hinge(PiecewiseLinear, Binary):
 
 
 class SquaredHinge(Binary):
-    """`max(0, margin - y * score)**2`, which is smooth."""
+    r"""The square of the hinge loss, which has no kink and so takes the smooth solvers and `l1`.
+
+    For y of -1 or +1:
+
+    $$
+    \ell(s, y) = \max(0, m - y s)^2
+    $$
+
+    Args:
+        margin: `m`. `objective` accepts a margin of 0, and `fit` does not.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> [float(sl.losses.SquaredHinge()(score, 1.0)) for score in (-1.0, 0.5, 2.0)]
+        [4.0, 0.25, 0.0]
+    """
 
     _: KW_ONLY
     margin: ArrayLike = number(NON_NEGATIVE, default=1.0, to_fit=_FITTABLE)
@@ -41,13 +76,32 @@ class SquaredHinge(Binary):
 
 
 class MulticlassHinge(PiecewiseLinear, Multiclass):
-    """The sum over rival classes k of `max(0, margin - score[y] + score[k])` (Weston-Watkins).
+    r"""The hinge loss for K classes: the true class's score should lead each rival's by a margin.
 
-    With `worst_rival`, only the largest term counts (Crammer-Singer).
+    By default it is Weston and Watkins's sum over the rivals:
 
-    >>> score = jnp.array([1.0, 0.5, 2.0])
-    >>> float(MulticlassHinge()(score, 0)), float(MulticlassHinge(worst_rival=True)(score, 0))
-    (2.5, 2.0)
+    $$
+    \ell(s, y) = \sum_{k \ne y} \max(0, m - s_y + s_k)
+    $$
+
+    Args:
+        margin: `m`. `objective` accepts a margin of 0, and `fit` does not.
+        worst_rival: Count only the largest term, as Crammer and Singer do.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> score = jnp.array([1.0, 0.5, 2.0])
+        >>> float(sl.losses.MulticlassHinge()(score, 0))
+        2.5
+        >>> float(sl.losses.MulticlassHinge(worst_rival=True)(score, 0))
+        2.0
+
+    References:
+        Weston and Watkins (1999), "Support vector machines for multi-class pattern recognition",
+        *European Symposium on Artificial Neural Networks*.
+
+        Crammer and Singer (2001), "On the algorithmic implementation of multiclass kernel-based
+        vector machines", *Journal of Machine Learning Research*.
     """
 
     _: KW_ONLY

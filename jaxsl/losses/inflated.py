@@ -17,20 +17,35 @@ _LEAST_SHARE = 0.1
 
 
 class ZeroInflated(Loss):
-    """A zero with probability `p`, and otherwise a draw from `count`.
+    r"""A zero-inflated family: a zero with probability `p`, and otherwise a draw from `count`.
 
     A row has two scores: the count's log mean, and then the log odds of `p`. Its mean is
-    `(1 - p) * exp(score[0])`. An offset with one number for each row goes to the count alone.
+    `(1 - p) * exp(score[0])`. An offset with one number for each row goes to the count alone. With
+    `c` as the loss of `count` at the first score:
+
+    $$
+    \ell = \begin{cases}
+    -\log(p + (1 - p) e^{-c}) & y = 0 \\
+    c - \log(1 - p) & y > 0
+    \end{cases}
+    $$
 
     Args:
         count: `Poisson()` or `NegativeBinomial()`, whose `alpha` may be None.
 
-    >>> import jaxsl as sl
-    >>> y = [0, 0, 0, 0, 4, 5, 6, 5]
-    >>> result = sl.fit(sl.Linear(ZeroInflated(Poisson())), jnp.zeros((8, 0)), y)
-    >>> log_mean, log_odds = result.params.intercept
-    >>> print(f"{jnp.exp(log_mean):.3f}, with {sigmoid(log_odds):.1%} extra zeros")
-    4.965, with 49.6% extra zeros
+    Examples:
+        With no columns, the fit is its two intercepts.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> model = sl.Linear(sl.losses.ZeroInflated(sl.losses.Poisson()))
+        >>> result = sl.fit(model, np.zeros((8, 0)), [0, 0, 0, 0, 4, 5, 6, 5])
+        >>> mean, odds = np.exp(result.params.intercept)
+        >>> print(f"mean {mean:.1f}, with {odds / (1 + odds):.0%} extra zeros")
+        mean 5.0, with 50% extra zeros
+
+    References:
+        Lambert (1992), "Zero-inflated Poisson regression, with an application to defects in
+        manufacturing", *Technometrics*.
     """
 
     count: Loss

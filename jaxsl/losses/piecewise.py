@@ -27,7 +27,19 @@ class PiecewiseLinear(Loss):
 
 
 class Absolute(PiecewiseLinear):
-    """`|y - score|`: the score is the median of y."""
+    r"""The absolute error, whose best score is the median of y.
+
+    $$
+    \ell(s, y) = |y - s|
+    $$
+
+    It has a kink at zero, so a linear model fits it by `solvers.InteriorPoint`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.losses.Absolute()(1.0, 4.0))
+        3.0
+    """
 
     depends_on_residual: ClassVar[bool] = True
 
@@ -36,10 +48,25 @@ class Absolute(PiecewiseLinear):
 
 
 class Quantile(PiecewiseLinear):
-    """`max(q * r, (q - 1) * r)` for the residual `r = y - score`: the score is y's quantile `q`.
+    r"""The pinball loss of quantile regression, whose best score is the quantile `q` of y.
 
-    >>> Quantile(0.75)(0.0, jnp.array([-1.0, 1.0])).tolist()
-    [0.25, 0.75]
+    $$
+    \ell(s, y) = \max(q r, (q - 1) r), \quad r = y - s
+    $$
+
+    Args:
+        q: Which quantile, strictly between 0 and 1.
+
+    Examples:
+        For the upper quartile, a score that is too low costs three times as much as one too high.
+
+        >>> import jaxsl as sl
+        >>> loss = sl.losses.Quantile(0.75)
+        >>> float(loss(0.0, 1.0)), float(loss(0.0, -1.0))
+        (0.75, 0.25)
+
+    References:
+        Koenker and Bassett (1978), "Regression quantiles", *Econometrica*.
     """
 
     q: ArrayLike = number(FRACTION)

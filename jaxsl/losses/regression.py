@@ -12,7 +12,17 @@ from jaxsl.losses.base import Loss
 
 
 class Squared(Loss):
-    """Half the squared error, `(score - y)**2 / 2`."""
+    r"""Half the squared error, the loss of least squares.
+
+    $$
+    \ell(s, y) = \frac{1}{2} (s - y)^2
+    $$
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.losses.Squared()(1.0, 4.0))
+        4.5
+    """
 
     depends_on_residual: ClassVar[bool] = True
     is_likelihood: ClassVar[bool] = True
@@ -26,9 +36,29 @@ class Squared(Loss):
 
 
 class Huber(Loss):
-    """`r**2 / 2` where the residual has `|r| <= delta`, and `delta * (|r| - delta / 2)` beyond.
+    r"""Huber's loss: squared for small residuals, and linear for large ones.
 
-    `delta` is in the units of y.
+    No row pulls on the fit harder than one with a residual of `delta`. For `r = s - y`:
+
+    $$
+    \ell(s, y) = \begin{cases}
+    r^2 / 2 & |r| \le \delta \\
+    \delta (|r| - \delta / 2) & |r| > \delta
+    \end{cases}
+    $$
+
+    Args:
+        delta: The size of residual at which the loss turns linear, in the units of y.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> loss = sl.losses.Huber(delta=1.0)
+        >>> float(loss(0.0, 0.5)), float(loss(0.0, 10.0))
+        (0.125, 9.5)
+
+    References:
+        Huber (1964), "Robust estimation of a location parameter", *Annals of Mathematical
+        Statistics*.
     """
 
     _: KW_ONLY

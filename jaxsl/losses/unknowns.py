@@ -41,21 +41,24 @@ def estimated(range: str = "real", *, start: float = 1.0, default: Any = None) -
     define it, so keep every term that depends on the field.
 
     Args:
-        range: "real", "positive" or "non-negative".
-        start: the first guess.
-        default: a number to hold the field at, unless None is passed.
+        range: The values that the estimate may take: `"real"`, `"positive"` or `"non-negative"`.
+        start: The first guess, which must be positive unless the range is `"real"`.
+        default: A number to hold the field at, unless None is passed.
 
     Returns:
-        The field. The estimate is `result.params.<its name>`.
+        The field, to assign in the body of the class. The estimate is `result.params.<its name>`.
 
-    >>> import jaxsl as sl
-    >>> class Normal(sl.losses.Loss):
-    ...     sd: float | None = estimated("positive")
-    ...     def __call__(self, score, y):
-    ...         return jnp.log(self.sd) + ((y - score) / self.sd) ** 2 / 2
-    >>> result = sl.fit(sl.Linear(Normal()), [[0], [0], [1], [1]], [0, 4, 1, 5])
-    >>> print(f"{result.params.sd:.3f}")
-    2.000
+    Examples:
+        Every residual here is 2 or -2.
+
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> class Normal(sl.losses.Loss):
+        ...     sd: float | None = sl.losses.estimated("positive")
+        ...     def __call__(self, score, y):
+        ...         return jnp.log(self.sd) + ((y - score) / self.sd) ** 2 / 2
+        >>> result = sl.fit(sl.Linear(Normal()), [[0], [0], [1], [1]], [0, 4, 1, 5])
+        >>> print(f"{result.params.sd:.2f}")
+        2.00
     """
     if range not in _RANGES:
         raise ValueError(f"range must be one of {tuple(_RANGES)}, not {range!r}.")

@@ -19,11 +19,25 @@ _LEAST_ROWS = 4096
 
 
 class Metric(Pytree):
-    """Call it as `f(y, prediction, *, sample_weight=None, classes=None, **options)`.
+    """A measure of predictions that knows what it needs and which way is better.
+
+    Every measure in `jaxsl.metrics` is one, and `metric` makes one of your own function. Call it as
+    `f(y, prediction, *, sample_weight=None, classes=None, **options)`, or pass it as `metric=` in
+    `jaxsl.selection`, which then makes the kind of prediction that it needs.
+
+    The built-in ones can be traced. They ignore a row of zero weight, and are NaN if any other
+    row's predicted mean, probability or score is NaN.
 
     Attributes:
-        needs: what `prediction` is: "labels", "probabilities", "scores" or a regression's "mean".
-        greater_is_better: None for a result, such as a table, that cannot rank models.
+        needs: What `prediction` is: `"labels"`, `"probabilities"`, `"scores"` or a regression's
+            `"mean"`.
+        greater_is_better: Whether a larger value is a better model. It is None for a result, such
+            as a table, that cannot rank models.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> sl.metrics.log_loss.needs, sl.metrics.log_loss.greater_is_better
+        ('probabilities', False)
     """
 
     formula: Callable[..., Array] = static()
@@ -52,7 +66,20 @@ class Metric(Pytree):
         return _evaluate(self.using(**options), scored)
 
     def using(self, **options: Any) -> "Metric":
-        """The same metric with options filled in, such as `f1.using(average="macro")`."""
+        """The same metric with options filled in, to pass as `metric=`.
+
+        Args:
+            **options: The metric's own keyword arguments, such as `average=` or `loss=`.
+
+        Returns:
+            A new `Metric`.
+
+        Examples:
+            >>> import jaxsl as sl
+            >>> macro_recall = sl.metrics.recall.using(average="macro")
+            >>> float(macro_recall([0, 0, 1, 1], [0, 1, 1, 1]))
+            0.75
+        """
         loss = self.loss if self.is_own else options.pop("loss", self.loss)
         return self.replace(
             options=tuple(sorted((dict(self.options) | options).items())), loss=loss
@@ -73,13 +100,29 @@ class Metric(Pytree):
 
 
 def metric(function: Callable[..., Array], *, needs: str, greater_is_better: bool) -> Metric:
-    """Wrap a traceable `function(y, prediction, *, sample_weight)` for use in `jaxsl.selection`.
+    """Wrap your own function as a `Metric`, for use in `jaxsl.selection`.
 
-    There it gets every row, with a weight of zero on those that are not held out. Labels that JAX
-    cannot hold, such as text, come as positions in the sorted classes.
+    There it gets every row, with a weight of zero on those that are not held out, so it must use
+    the weights. Labels that JAX cannot hold, such as text, come as positions in the sorted classes.
 
     Args:
-        needs: "labels", "probabilities", "scores" or a regression's "mean".
+        function: A traceable `function(y, prediction, *, sample_weight)`. In a direct call it gets
+            the arguments as they are, unchecked, and `sample_weight` may be None.
+        needs: What `prediction` is: `"labels"`, `"probabilities"`, `"scores"` or a regression's
+            `"mean"`.
+        greater_is_better: Whether a search should maximise it.
+
+    Returns:
+        A `Metric`.
+
+    Examples:
+        >>> import jax.numpy as jnp, jaxsl as sl
+        >>> def worst_error(y, prediction, *, sample_weight):
+        ...     return jnp.where(sample_weight > 0, jnp.abs(y - prediction), 0).max()
+        >>> worst = sl.metrics.metric(worst_error, needs="mean", greater_is_better=False)
+        >>> y, held_out = jnp.array([1.0, 2.0, 9.0]), jnp.array([1.0, 1.0, 0.0])
+        >>> float(worst(y, jnp.zeros(3), sample_weight=held_out))
+        2.0
     """
     if needs not in _NEEDS:
         raise ValueError(f"needs must be one of {_NEEDS}, not {needs!r}.")

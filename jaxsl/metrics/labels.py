@@ -13,13 +13,46 @@ _AVERAGES = ("auto", "macro", "weighted", "micro", None)
 
 @built_in("labels", greater_is_better=True)
 def accuracy(scored: Scored) -> Array:
-    """The share of rows whose label is right, or whose many labels all are."""
+    """The weighted share of rows whose label is right, or whose many labels all are.
+
+    Args:
+        y: The true labels, `(n,)`. With many labels a row, an `(n, K)` table of 0 and 1.
+        prediction: The predicted labels, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. It is not needed, even where they are traced.
+
+    Returns:
+        A scalar from 0 to 1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> y, guess = ["cat", "cat", "dog", "dog"], ["cat", "dog", "dog", "dog"]
+        >>> float(sl.metrics.accuracy(y, guess))
+        0.75
+        >>> float(sl.metrics.accuracy(y, guess, sample_weight=[1, 4, 1, 2]))
+        0.5
+    """
     return scored.average(_hits(scored))
 
 
 @built_in("labels", greater_is_better=False)
 def error_rate(scored: Scored) -> Array:
-    """The share of rows whose label is wrong."""
+    """The weighted share of rows whose label is wrong, which is `1 - accuracy`.
+
+    Args:
+        y: The true labels, `(n,)`. With many labels a row, an `(n, K)` table of 0 and 1.
+        prediction: The predicted labels, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. It is not needed, even where they are traced.
+
+    Returns:
+        A scalar from 0 to 1. Lower is better.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.metrics.error_rate([0, 0, 1, 1], [0, 1, 1, 1]))
+        0.25
+    """
     return scored.average(1 - _hits(scored))
 
 
@@ -28,14 +61,19 @@ def balanced_accuracy(scored: Scored) -> Array:
     """The mean of the recalls of the classes in y, so that a rare one counts as much as any.
 
     Args:
-        y: the true labels.
-        prediction: the predicted ones.
+        y: The true labels, `(n,)`. With many labels a row, an `(n, K)` table of 0 and 1.
+        prediction: The predicted labels, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. By default they are those in `y` and `prediction`, so pass it if
+            those are traced or hold only one label.
 
     Returns:
-        A number from 0 to 1. Always guessing one of K classes gives `1 / K`.
+        A scalar from 0 to 1. Always guessing one of K classes gives `1 / K`.
 
-    >>> float(balanced_accuracy([0, 0, 0, 1], [0, 0, 0, 0]))
-    0.5
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.metrics.balanced_accuracy([0, 0, 0, 1], [0, 0, 0, 0]))
+        0.5
     """
     hits, true, _ = _totals(scored)
     return jnp.mean(safe_divide(hits, true), where=true > 0)
@@ -43,7 +81,27 @@ def balanced_accuracy(scored: Scored) -> Array:
 
 @built_in("labels", greater_is_better=None)
 def confusion_matrix(scored: Scored) -> Array:
-    """The weight of the rows of each true class (down) and predicted class (across)."""
+    """The weight of the rows of each true class (down) and predicted class (across).
+
+    It cannot rank models, so `selection.grid_search` refuses it.
+
+    Args:
+        y: The true labels, `(n,)`.
+        prediction: The predicted labels, `(n,)`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. By default they are those in `y` and `prediction`, so pass it if
+            those are traced or hold only one label.
+
+    Returns:
+        A `(K, K)` array of floats, with the classes in sorted order.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> y, guess = ["cat", "cat", "dog", "dog"], ["cat", "dog", "dog", "dog"]
+        >>> print(sl.metrics.confusion_matrix(y, guess))
+        [[1. 1.]
+         [0. 2.]]
+    """
     size = scored.n_classes
     if scored.has_many_labels:
         raise ValueError("Rows with many labels have no one confusion matrix; pass one column.")
@@ -55,23 +113,102 @@ def confusion_matrix(scored: Scored) -> Array:
 
 @built_in("labels", greater_is_better=True)
 def precision(scored: Scored, average: str | None = "auto") -> Array:
-    """Of the rows predicted to be in a class, the share that are; 0 if there are none.
+    r"""Of the rows predicted to be in a class, the share that are; 0 if there are none.
 
-    `average="auto"` takes the later of two classes, and is "macro" for more: the mean over the
-    classes that occur. The others are "weighted", "micro", and None for one value for each class.
+    From the weights of the true and false positives:
+
+    $$
+    \frac{TP}{TP + FP}
+    $$
+
+    Args:
+        y: The true labels, `(n,)`. With many labels a row, an `(n, K)` table of 0 and 1.
+        prediction: The predicted labels, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. By default they are those in `y` and `prediction`, so pass it if
+            those are traced or hold only one label.
+        average: How the classes are combined. `"auto"` takes the later of two classes, and is
+            `"macro"` for more, or with many labels a row. `"macro"` is the mean over the classes
+            that occur, `"weighted"` weighs each by its true rows, `"micro"` pools the counts, and
+            None keeps the classes apart.
+
+    Returns:
+        A scalar from 0 to 1, or `(K,)` with `average=None`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> y, guess = [0, 0, 0, 1], [0, 0, 1, 1]
+        >>> float(sl.metrics.precision(y, guess))
+        0.5
+        >>> sl.metrics.precision(y, guess, average=None).tolist()
+        [1.0, 0.5]
     """
     return _ratio(scored, average, predicted_part=1)
 
 
 @built_in("labels", greater_is_better=True)
 def recall(scored: Scored, average: str | None = "auto") -> Array:
-    """Of the rows in a class, the share predicted to be. `average` is as for `precision`."""
+    r"""Of the rows in a class, the share predicted to be; 0 if there are none.
+
+    From the weights of the true positives and false negatives:
+
+    $$
+    \frac{TP}{TP + FN}
+    $$
+
+    Args:
+        y: The true labels, `(n,)`. With many labels a row, an `(n, K)` table of 0 and 1.
+        prediction: The predicted labels, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. By default they are those in `y` and `prediction`, so pass it if
+            those are traced or hold only one label.
+        average: How the classes are combined. `"auto"` takes the later of two classes, and is
+            `"macro"` for more, or with many labels a row. `"macro"` is the mean over the classes
+            that occur, `"weighted"` weighs each by its true rows, `"micro"` pools the counts, and
+            None keeps the classes apart.
+
+    Returns:
+        A scalar from 0 to 1, or `(K,)` with `average=None`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.metrics.recall([0, 0, 1, 1], [0, 0, 0, 1]))
+        0.5
+    """
     return _ratio(scored, average, predicted_part=0)
 
 
 @built_in("labels", greater_is_better=True)
 def f1(scored: Scored, average: str | None = "auto") -> Array:
-    """The harmonic mean of a class's precision and recall. `average` is as for `precision`."""
+    r"""The harmonic mean of a class's precision and recall.
+
+    From the weights of the true positives, false positives and false negatives:
+
+    $$
+    F_1 = \frac{2 TP}{2 TP + FP + FN}
+    $$
+
+    Args:
+        y: The true labels, `(n,)`. With many labels a row, an `(n, K)` table of 0 and 1.
+        prediction: The predicted labels, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels. By default they are those in `y` and `prediction`, so pass it if
+            those are traced or hold only one label.
+        average: How the classes are combined. `"auto"` takes the later of two classes, and is
+            `"macro"` for more, or with many labels a row. `"macro"` is the mean over the classes
+            that occur, `"weighted"` weighs each by its true rows, `"micro"` pools the counts, and
+            None keeps the classes apart.
+
+    Returns:
+        A scalar from 0 to 1, or `(K,)` with `average=None`.
+
+    Examples:
+        The precision is 1/2 and the recall is 1.
+
+        >>> import jaxsl as sl
+        >>> print(f"{sl.metrics.f1([0, 0, 0, 1], [0, 0, 1, 1]):.3f}")
+        0.667
+    """
     return _ratio(scored, average, predicted_part=0.5)
 
 

@@ -16,9 +16,30 @@ from jaxsl.runtime.precision import safe_divide
 
 @built_in("probabilities", greater_is_better=False)
 def log_loss(scored: Scored) -> Array:
-    """The mean of `-log(probability of the true class)`. Nothing is clipped, so it can be inf.
+    r"""The mean of `-log(probability of the true class)`.
 
-    Where y holds probabilities, it is the cross-entropy.
+    $$
+    -\frac{\sum_i w_i \sum_k y_{ik} \log p_{ik}}{\sum_i w_i}
+    $$
+
+    Here y is one at a row's true class. Where y holds probabilities, this is the cross-entropy.
+
+    Args:
+        y: The true labels, `(n,)`, or an `(n, K)` table of probabilities.
+        prediction: Probabilities, `(n, K)`, or `(n,)` for the later of two classes.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels, one for each column of `prediction` in sorted order. Pass it if y
+            lacks a class, or is traced and has more than two.
+
+    Returns:
+        A scalar. Lower is better. Nothing is clipped, so it can be infinite.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> print(f"{sl.metrics.log_loss([0, 1], [0.5, 0.5]):.3f}")  # log(2)
+        0.693
+        >>> print(f"{sl.metrics.log_loss([0, 1], [0.1, 0.9]):.3f}")
+        0.105
     """
     chances = scored.prediction
     if scored.y.ndim == 2:
@@ -35,7 +56,33 @@ def log_loss(scored: Scored) -> Array:
 
 @built_in("probabilities", greater_is_better=False)
 def brier_score(scored: Scored) -> Array:
-    """The mean squared error of the probabilities: of one class out of two, or summed over more."""
+    r"""The mean squared error of the probabilities.
+
+    $$
+    \frac{\sum_i w_i \sum_k (p_{ik} - y_{ik})^2}{\sum_i w_i}
+    $$
+
+    Here y is one at a row's true class. Of two classes, only the later is in the sum.
+
+    Args:
+        y: The true labels, `(n,)`, or an `(n, K)` table of probabilities.
+        prediction: Probabilities, `(n, K)`, or `(n,)` for the later of two classes.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels, one for each column of `prediction` in sorted order. Pass it if y
+            lacks a class, or is traced and has more than two.
+
+    Returns:
+        A scalar from 0 to 1 for two classes, and from 0 to 2 for more. Lower is better.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> print(f"{sl.metrics.brier_score([0, 1], [0.2, 0.6]):.2f}")  # (0.2**2 + 0.4**2) / 2
+        0.10
+
+    References:
+        Brier (1950), "Verification of forecasts expressed in terms of probability", *Monthly
+        Weather Review*.
+    """
     squares = (_by_class(scored) - scored.by_class(scored.y)) ** 2
     if scored.has_many_labels:
         return scored.average(squares.mean(axis=1))
@@ -44,27 +91,62 @@ def brier_score(scored: Scored) -> Array:
 
 @built_in("scores", greater_is_better=True)
 def roc_auc(scored: Scored) -> Array:
-    """The chance that a positive row outscores a negative one, with a tie counting half.
+    """The area under the ROC curve: the chance that a positive row outscores a negative one.
 
-    For K classes it is the mean of each against the rest. It is NaN if a class has no rows.
+    A tie counts half. For K classes it is the mean of each against the rest.
+
+    Args:
+        y: The true labels, `(n,)`, or an `(n, K)` table of 0 and 1.
+        prediction: Scores or probabilities, `(n, K)`, or `(n,)` for the later of two classes.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels, one for each column of `prediction` in sorted order. Pass it if y
+            lacks a class, or is traced and has more than two.
+
+    Returns:
+        A scalar from 0 to 1, where guessing gives 0.5. It is NaN if a class has no rows.
+
+    Examples:
+        Three of the four pairs are in the right order.
+
+        >>> import jaxsl as sl
+        >>> float(sl.metrics.roc_auc([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]))
+        0.75
+
+    References:
+        Hanley and McNeil (1982), "The meaning and use of the area under a receiver operating
+        characteristic (ROC) curve", *Radiology*.
     """
     return _over_classes(_roc_area, scored)
 
 
 @built_in("scores", greater_is_better=True)
 def average_precision(scored: Scored) -> Array:
-    """`sum((recall[t] - recall[t - 1]) * precision[t])` over the distinct scores t, from the top.
+    r"""The area under the precision-recall curve, as a sum of steps.
+
+    With the precision `P` and the recall `R` at each distinct score t, from the top:
+
+    $$
+    \sum_t (R_t - R_{t-1}) P_t
+    $$
+
+    For K classes it is the mean of each against the rest.
 
     Args:
-        y: the true labels, or (n, K) of 0 and 1.
-        prediction: scores or probabilities: (n, K), or (n,) for the later of two classes.
+        y: The true labels, `(n,)`, or an `(n, K)` table of 0 and 1.
+        prediction: Scores or probabilities, `(n, K)`, or `(n,)` for the later of two classes.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: All the labels, one for each column of `prediction` in sorted order. Pass it if y
+            lacks a class, or is traced and has more than two.
 
     Returns:
-        The area under the precision-recall curve. For K classes it is the mean of each against the
-        rest, and NaN if one has no rows.
+        A scalar from 0 to 1. It is NaN if a class that it scores has no rows.
 
-    >>> round(float(average_precision([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8])), 4)
-    0.8333
+    Examples:
+        The positive rows rank first and third, at precisions of 1 and 2/3.
+
+        >>> import jaxsl as sl
+        >>> print(f"{sl.metrics.average_precision([0, 0, 1, 1], [0.1, 0.4, 0.35, 0.8]):.3f}")
+        0.833
     """
     return _over_classes(_precision_area, scored)
 

@@ -16,19 +16,79 @@ from jaxsl.metrics.base import built_in
 
 @built_in("mean", greater_is_better=False)
 def mean_squared_error(scored: Scored) -> Array:
-    """The mean of `(y - prediction)^2`."""
+    r"""The weighted mean of the squared errors.
+
+    $$
+    \frac{\sum_i w_i (y_i - \hat{y}_i)^2}{\sum_i w_i}
+    $$
+
+    Args:
+        y: The responses, `(n,)` or `(n, outputs)`.
+        prediction: The predicted means, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: Ignored, since a regression has none.
+
+    Returns:
+        A scalar, averaged over any outputs. Lower is better.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.metrics.mean_squared_error([1, 2, 3, 4], [1, 2, 4, 7]))
+        2.5
+    """
     return scored.average(scored.residuals**2).mean()
 
 
 @built_in("mean", greater_is_better=False)
 def mean_absolute_error(scored: Scored) -> Array:
-    """The mean of `|y - prediction|`."""
+    r"""The weighted mean of the absolute errors.
+
+    $$
+    \frac{\sum_i w_i |y_i - \hat{y}_i|}{\sum_i w_i}
+    $$
+
+    Args:
+        y: The responses, `(n,)` or `(n, outputs)`.
+        prediction: The predicted means, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: Ignored, since a regression has none.
+
+    Returns:
+        A scalar, averaged over any outputs. Lower is better.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> float(sl.metrics.mean_absolute_error([1, 2, 3, 4], [1, 2, 4, 7]))
+        1.0
+    """
     return scored.average(jnp.abs(scored.residuals)).mean()
 
 
 @built_in("mean", greater_is_better=True)
 def r_squared(scored: Scored) -> Array:
-    """One less the squared error over the variance of y; NaN if y is constant."""
+    r"""The share of the variance of y that the predictions explain.
+
+    $$
+    R^2 = 1 - \frac{\sum_i w_i (y_i - \hat{y}_i)^2}{\sum_i w_i (y_i - \bar{y})^2}
+    $$
+
+    The mean of y is weighted, and is that of the rows being scored.
+
+    Args:
+        y: The responses, `(n,)` or `(n, outputs)`.
+        prediction: The predicted means, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: Ignored, since a regression has none.
+
+    Returns:
+        A scalar of at most 1, averaged over any outputs. It is negative for predictions that do
+            worse than the mean, and NaN if y is constant.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> print(f"{sl.metrics.r_squared([1, 2, 3, 4], [1, 2, 3, 5]):.2f}")
+        0.80
+    """
     y = lax.optimization_barrier(scored.y - scored.y[jnp.argmax(scored.weight)][None])
     y += or_zero(scored.y_remainder)
     variance = scored.average((y - scored.average(y)[None]) ** 2)
@@ -38,9 +98,34 @@ def r_squared(scored: Scored) -> Array:
 
 @built_in("mean", greater_is_better=False)
 def deviance(scored: Scored, loss: Loss | None = None) -> Array:
-    """The mean unit deviance of the family `loss`, such as `losses.Poisson()`.
+    r"""The mean unit deviance of a family, which is twice its mean loss.
 
-    By default that is the model's own loss in `jaxsl.selection`, and `Squared()` elsewhere.
+    $$
+    \frac{2 \sum_i w_i \ell_i}{\sum_i w_i}
+    $$
+
+    For `Squared()` that is the mean squared error.
+
+    Args:
+        y: The responses, `(n,)` or `(n, outputs)`.
+        prediction: The predicted means, in the shape of `y`.
+        sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
+        classes: Ignored, since a regression has none.
+        loss: The family, such as `losses.Poisson()`. By default it is the model's own loss in
+            `jaxsl.selection`, and `Squared()` elsewhere.
+
+    Returns:
+        A scalar, averaged over any outputs. Lower is better.
+
+    Raises:
+        TypeError: If the loss leaves a parameter to be estimated, or is `ZeroInflated` outside
+            `jaxsl.selection`, since a mean does not give its two scores.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> poisson = sl.losses.Poisson()
+        >>> print(f"{sl.metrics.deviance([0, 2], [1.0, 1.0], loss=poisson):.3f}")  # 2 log(2)
+        1.386
     """
     family = loss or Squared()
     y = scored.y

@@ -35,23 +35,35 @@ def calibration(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """What was observed against what was predicted, in `bins` of equal weight.
+    """Draw what was observed against what was predicted, in bins of equal weight.
 
-    For a classifier that is each class's share. For a regression it is `sum(y) / sum(exposure)`.
+    For a classifier that is each class's share, or the later one's of two. For a regression it is
+    `sum(y) / sum(exposure)`. A well calibrated model lies along the diagonal.
 
     Args:
-        X, y: any rows, which are best held out.
-        exposure: what each count or amount is over, such as years insured. Rows are then ranked
-            by their predicted rate. It leaves the predictions alone, so pass `offset=` too.
+        result: One `Fit`, of a classifier with probabilities or of a regression on one response.
+        X: Any rows, which are best held out.
+        y: Their labels or responses.
+        bins: How many bins the predictions are sorted into.
+        sample_weight: A weight for each row.
+        offset: What is added to each row's score.
+        exposure: What each count or amount is over, such as years insured. Rows are then ranked by
+            their predicted rate. It leaves the predictions alone, so pass `offset=` too.
+        label: A name for the legend, to tell apart several calls on the same axes.
+        ax: The axes to draw on. None makes a new figure.
 
     Returns:
         The axes.
 
-    >>> import jaxsl as sl
-    >>> from jaxsl import plot
-    >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 4]
-    >>> plot.calibration(sl.fit(sl.Linear(sl.losses.Poisson()), X, y), X, y, bins=2).get_ylabel()
-    'observed mean'
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], ["no", "yes", "no", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> ax = plot.calibration(result, X, y, bins=2)
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('predicted probability of yes', 'observed share')
+        >>> plt.close(ax.figure)
     """
     require_one("calibration", result)
     require_count("bins", bins, least=1)
@@ -72,23 +84,29 @@ def calibration(
 
 
 def diagnostics(result: Fit, X: Any, y: Any, *, ax: Any = None, **options: Any) -> np.ndarray:
-    """R's four panels: residuals, their normal quantiles, their spread, and their leverage.
+    """Draw R's four panels: residuals, their normal quantiles, their spread, and their leverage.
 
-    The rows of largest Cook's distance are marked with their positions.
+    The three rows of largest Cook's distance are marked with their positions.
 
     Args:
-        X, y: the rows that were fitted.
-        ax: four axes.
-        options: `inference.diagnostics`' own, such as `sample_weight=`.
+        result: One `Fit` that `inference.diagnostics` serves.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        ax: Four axes. None makes a new figure.
+        **options: Those of `inference.diagnostics`, such as `sample_weight=`.
 
     Returns:
-        The four axes.
+        An array of the four axes.
 
-    >>> import jaxsl as sl
-    >>> from jaxsl import plot
-    >>> X, y = [[0], [1], [2], [3], [4]], [1, 0, 3, 2, 6]
-    >>> plot.diagnostics(sl.fit(sl.LinearRegression(), X, y), X, y)[3].get_xlabel()
-    'leverage'
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> axes = plot.diagnostics(result, X, y)
+        >>> [ax.get_title() for ax in axes]
+        ['Residuals and fit', 'Normal quantiles', 'Spread and fit', 'Influence']
+        >>> plt.close(axes[0].figure)
     """
     require_one("diagnostics", result)
     found = inference.diagnostics(result, X, y, **options)

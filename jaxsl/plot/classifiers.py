@@ -25,7 +25,32 @@ def roc(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The ROC curve and its area: of the later of two classes, or of each of K against the rest."""
+    """Draw the ROC curve, with its area in the legend.
+
+    There is a curve for the later of two classes, or for each of K against the rest.
+
+    Args:
+        result: One `Fit` of a classifier.
+        X: Any rows, which are best held out.
+        y: Their labels, of two or more classes.
+        sample_weight: A weight for each row.
+        offset: What is added to each row's score.
+        label: A name for the legend, to tell apart several calls on the same axes.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], ["no", "yes", "no", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> ax = plot.roc(result, X, y)
+        >>> ax.get_legend_handles_labels()[1]
+        ['AUC 0.750']
+        >>> plt.close(ax.figure)
+    """
     require_one("roc", result, classifier=True)
     rows = read_rows(_ranking, result, X, y, sample_weight, offset=offset)
     if len(np.unique(rows.y)) < 2:
@@ -51,9 +76,31 @@ def confusion_matrix(
     offset: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The weight of each true class (down) and predicted class (across).
+    """Draw the weight of each true class (down) and predicted class (across).
 
-    With `normalize`, each true class's row is divided by its total.
+    Up to 20 classes, each cell shows its number. With more there is a colour bar.
+
+    Args:
+        result: One `Fit` of a classifier.
+        X: Any rows, which are best held out.
+        y: Their labels.
+        normalize: Whether to divide each true class's row by its total.
+        sample_weight: A weight for each row.
+        offset: What is added to each row's score.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], ["no", "yes", "no", "yes"]
+        >>> result = sl.fit(sl.LogisticRegression(), X, y)
+        >>> ax = plot.confusion_matrix(result, [[0], [1], [3]], ["no", "yes", "yes"])
+        >>> ax.images[0].get_array().tolist()
+        [[1.0, 0.0], [1.0, 1.0]]
+        >>> plt.close(ax.figure)
     """
     require_one("confusion_matrix", result, classifier=True)
     rows = read_rows(_positions, result, X, y, sample_weight, offset=offset)

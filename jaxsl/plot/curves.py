@@ -44,12 +44,34 @@ def fitted_curve(
     ax: Axes | None = None,
     **options: Any,
 ) -> Axes:
-    """The mean, or a classifier's probability, along one column. A batch gets a curve for each fit.
+    """Draw the mean, or a classifier's probability, along one column, with the rows and a band.
 
     Args:
-        band: "confidence" for the mean, "prediction" for a new row, or None. "auto" is the first
-            for one fit that `inference` serves. A band needs the rows that were fitted.
-        options: `summary`'s, such as `cov=` and `offset=`. The curve is at an offset of zero.
+        result: A `Fit` on one column. A batch gets a curve for each fit.
+        X: The `(n, 1)` rows to draw. A band needs those that were fitted.
+        y: Their responses or labels.
+        band: `"confidence"` for the mean, `"prediction"` for a new row, or None. `"auto"` is the
+            first for one fit that `inference` serves, if it has a likelihood and one score a row
+            and is not `Differentiable`, and is otherwise None.
+        level: The coverage of the band.
+        sample_weight: The weights that were fitted. Rows of zero weight are not drawn.
+        label: A name for the legend, to tell apart several calls on the same axes.
+        ax: The axes to draw on. None makes a new figure.
+        **options: Those of `inference.summary`, such as `cov=` and `offset=`, for the band. The
+            curve is at an offset of zero.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> ax = plot.fitted_curve(result, X, y, label="line")
+        >>> ax.get_legend_handles_labels()[1]
+        ['line', 'line, 95% confidence band']
+        >>> plt.close(ax.figure)
     """
     require_fit(result)
     rows = read_rows(read_inputs, result, X, y, sample_weight, plot="fitted_curve", n_columns=1)
@@ -85,11 +107,30 @@ def residuals(
     offset: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A regression's residuals against its predictions.
+    """Draw a regression's residuals against its predictions.
 
     Args:
-        kind: "response" is `y - prediction`. "deviance", for a GLM, is the signed root of the row's
-            unit deviance, whose spread is even if the family fits.
+        result: One `Fit` of a regression.
+        X: Any rows.
+        y: Their responses.
+        kind: `"response"` is `y - prediction`. `"deviance"`, for a GLM, is the signed root of the
+            row's unit deviance, whose spread is even if the family fits.
+        sample_weight: A weight for each row. Those of zero weight are not drawn.
+        offset: What is added to each row's score.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> ax = plot.residuals(result, X, y)
+        >>> ax.collections[0].get_offsets()[:, 1].round(1).tolist()
+        [0.4, -1.2, 1.2, -0.4]
+        >>> plt.close(ax.figure)
     """
     require_one("residuals", result, classifier=False)
     if kind not in ("response", "deviance"):

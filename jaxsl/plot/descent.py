@@ -29,11 +29,29 @@ class _Run(NamedTuple):
 
 
 def convergence(runs: Runs, *, minimum: float | None = None, ax: Axes | None = None) -> Axes:
-    """The objective's excess over its minimum at each step, on a logarithmic scale.
+    """Draw the objective's excess over its minimum at each step, on a logarithmic scale.
 
     Args:
-        runs: a Fit or an Info whose solver had `history=True`, a batch, or a dict of them by label.
-        minimum: by default the least objective that any of the runs reached.
+        runs: A `Fit` or an `Info` whose solver had `history=True`, a batch of them, or a dict of
+            them by label.
+        minimum: The objective's least value. By default it is the least that any of the runs
+            reached.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt, numpy as np
+        >>> from jaxsl import plot
+        >>> def bowl(x):
+        ...     return x[0] ** 2 + 3 * x[1] ** 2
+        >>> solver = sl.solvers.GradientDescent(step_size=0.25, history=True)
+        >>> x, info = sl.minimize(bowl, np.array([4.0, 2.0]), solver=solver)
+        >>> ax = plot.convergence({"fixed step": info}, minimum=0.0)
+        >>> ax.lines[0].get_ydata()[:3].tolist()
+        [28.0, 7.0, 1.75]
+        >>> plt.close(ax.figure)
     """
     each = _read_runs(runs)
     seen = np.concatenate([run.history.objective for run in each])
@@ -64,15 +82,33 @@ def solver_steps(
     limits: Any = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each run's iterates over the contours of `fun(params, *args)`.
+    """Draw each run's iterates over the contours of `fun(params, *args)`.
 
     Args:
-        fun: what was minimised; for a model, `lambda params: objective(model, params, X, y)`.
-        runs: as for `convergence`.
-        coordinates: which two of the flattened parameters to draw, if more than two move. The
+        fun: What was minimised. For a model it is `lambda params: objective(model, params, X, y)`.
+        runs: A `Fit` or an `Info` whose solver had `history=True`, a batch of them, or a dict of
+            them by label.
+        args: The other arguments of `fun`.
+        coordinates: Which two of the flattened parameters to draw, if more than two move. The
             contours hold the others at the best end of any run.
-        limits: `((left, right), (bottom, top))`; by default around the steps that are no worse
-            than their start.
+        limits: `((left, right), (bottom, top))`. By default they lie around the steps that are no
+            worse than their start.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt, numpy as np
+        >>> from jaxsl import plot
+        >>> def bowl(x):
+        ...     return x[0] ** 2 + 3 * x[1] ** 2
+        >>> solver = sl.solvers.GradientDescent(step_size=0.25, history=True)
+        >>> x, info = sl.minimize(bowl, np.array([4.0, 2.0]), solver=solver)
+        >>> ax = plot.solver_steps(bowl, info)
+        >>> ax.lines[0].get_xydata()[:3].tolist()
+        [[4.0, 2.0], [2.0, -1.0], [1.0, 0.5]]
+        >>> plt.close(ax.figure)
     """
     each = _read_runs(runs)
     terms = [entries_of(history.params, history.objective.shape) for _, history in each]

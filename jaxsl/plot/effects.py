@@ -49,25 +49,42 @@ def terms(
     ax: Any = None,
     **options: Any,
 ) -> np.ndarray:
-    """A panel for each term: `(features(x) - their training mean) @ coef`, with its band.
+    r"""Draw a panel for each term of a linear model, with what it adds to the score.
 
-    A term of two columns has a curve for each level, or for the quartiles, of the second.
+    For the term's features `z`, their training mean and their coefficients, that is
+
+    $$
+    (z(x) - \bar{z}) \cdot \beta
+    $$
+
+    A term of two columns has a curve for each level, or for the quartiles, of the second. Only the
+    ten commonest levels have one.
 
     Args:
-        X, y: the rows that were fitted.
-        terms: which to draw, by name. By default, all those of one or two columns.
-        band: False for a fit that `inference` does not serve, such as a lasso.
-        ax: an axes for each term.
-        options: `summary`'s, such as `cov=` and `offset=`.
+        result: One `Fit` of a `Linear` model with one score a row, or of a pipeline that ends in
+            one.
+        X: The inputs that were fitted.
+        y: The responses or labels that were fitted.
+        terms: Which to draw, by name, up to 24. By default, all those of one or two columns.
+        band: Whether to draw confidence bands. Pass False for a fit that `inference` does not
+            serve, such as a lasso.
+        level: The coverage of the bands.
+        sample_weight: The weights that were fitted, if there were any.
+        ax: An axes for each term. None makes a new figure.
+        **options: Those of `inference.summary`, such as `cov=` and `offset=`.
 
     Returns:
-        The axes, one for each term.
+        An array of the axes, one for each term.
 
-    >>> import jaxsl as sl
-    >>> from jaxsl import plot
-    >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
-    >>> plot.terms(sl.fit(sl.LinearRegression(), X, y), X, y)[0].get_xlabel()
-    'x0'
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> (ax,) = plot.terms(result, X, y)
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('x0', 'effect on the score')
+        >>> plt.close(ax.figure)
     """
     require_one("terms", result)
     if not isinstance(innermost(result.model), Linear) or np.ndim(result.params.coef) != 1:

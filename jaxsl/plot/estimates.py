@@ -22,11 +22,27 @@ def coefficients(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A summary's coefficients with their intervals, or a fit's without.
+    """Draw a summary's coefficients with their intervals, or a fit's without.
 
     Args:
-        intercept: whether to draw it too.
-        limit: the most terms to draw. The largest are kept, in their own order.
+        result: One `Summary`, or one `Fit` of a linear model.
+        intercept: Whether to draw the intercept too.
+        limit: The most terms to draw. The largest are kept, in their own order.
+        label: A name for the legend, to tell apart several calls on the same axes.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> result = sl.fit(sl.LinearRegression(), X, y)
+        >>> ax = plot.coefficients(sl.inference.summary(result, X, y))
+        >>> ax.get_xlabel()
+        'coefficient, with its 95% interval'
+        >>> plt.close(ax.figure)
     """
     require_count("limit", limit, least=1)
     terms, ends = _with_ends(result)
@@ -52,11 +68,27 @@ def coefficients(
 def penalty_path(
     results: Fit, *, over: str | None = None, limit: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """The coefficients of a batch of fits, from `selection.path` or `vmap`, against the penalty.
+    """Draw the coefficients of a batch of fits against the penalty.
 
     Args:
-        over: the hyperparameter on the x-axis, such as "l1"; by default the first that varies.
-        limit: how many of the largest coefficients are named. The rest are grey.
+        results: A `Fit` of a linear model with one batch axis, from `selection.path` or `vmap`.
+        over: The hyperparameter on the x-axis, such as `"l1"`. By default it is the first that
+            varies.
+        limit: How many of the largest coefficients are named. The rest are grey.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> results = sl.selection.path(sl.LinearRegression(), X, y, grid={"l2": [3.0, 1.0, 0.0]})
+        >>> ax = plot.penalty_path(results)
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('l2', 'coefficient')
+        >>> plt.close(ax.figure)
     """
     require_fit(results)
     require_count("limit", limit, least=0)

@@ -29,10 +29,30 @@ def decision_regions(
     """Shade each class's region of the plane, under the rows of a two-column X.
 
     Args:
-        levels: where to draw contours, such as `[-1, 0, 1]` for a hinge's margin.
-        of: what they are contours of, `of(result, points)`, by default `decision_function`. If it
-            has a column for each class, each is drawn in its class's colour.
-        limits: `((left, right), (bottom, top))`; by default a little beyond the rows.
+        result: One `Fit` of a classifier on two columns.
+        X: The `(n, 2)` rows to draw.
+        y: Their labels.
+        sample_weight: A weight for each row. Those of zero weight are not drawn.
+        levels: Where to draw contours, such as `[-1, 0, 1]` for a hinge's margin.
+        of: What they are contours of, as `of(result, points)`. By default it is
+            `decision_function`. If it has a column for each class, each is drawn in its class's
+            colour.
+        limits: `((left, right), (bottom, top))`. By default they lie a little beyond the rows.
+        resolution: The number of points along each side of the grid.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[0, 0], [0, 1], [1, 0], [1, 1]], ["left", "left", "right", "right"]
+        >>> result = sl.fit(sl.LogisticRegression(l2=0.1), X, y)
+        >>> ax = plot.decision_regions(result, X, y, levels=[0], resolution=50)
+        >>> ax.get_legend_handles_labels()[1]
+        ['left', 'right']
+        >>> plt.close(ax.figure)
     """
     require_one("decision_regions", result, classifier=True)
     require_count("resolution", resolution, least=2)

@@ -13,11 +13,33 @@ from jaxsl.selection.scoreboard import Search
 def cv_curve(
     search: Search, *, over: str | None = None, label: str | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Each candidate's mean score and standard error, with the chosen one ringed.
+    """Draw each candidate's mean score and standard error, with the chosen one ringed.
+
+    A candidate that failed is a cross along the bottom.
 
     Args:
-        over: the grid's name on the x-axis; by default the one with the most values. Each
+        search: What `selection.grid_search` returns.
+        over: The grid's name on the x-axis. By default it is the one with the most values. Each
             combination of the other names is a curve.
+        label: A name for the legend, to tell apart several calls on the same axes.
+        ax: The axes to draw on. None makes a new figure.
+
+    Returns:
+        The axes.
+
+    Examples:
+        >>> import jaxsl as sl, matplotlib.pyplot as plt
+        >>> from jaxsl import plot
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> search = sl.selection.grid_search(
+        ...     sl.LinearRegression(), X, y, splits,
+        ...     grid={"l2": [0.0, 1.0, 9.0]}, metric=sl.metrics.mean_squared_error,
+        ... )
+        >>> ax = plot.cv_curve(search)
+        >>> ax.get_xlabel(), ax.get_ylabel()
+        ('l2', 'held-out mean squared error')
+        >>> plt.close(ax.figure)
     """
     if not isinstance(search, Search):
         raise TypeError(f"search must be what grid_search returns, not {type(search).__name__}.")

@@ -38,7 +38,22 @@ _LOG_RANGE = 12
 
 
 class Tuned(Pytree):
-    """The tuned model, its fit to all the rows, its mean held-out score and the search's report."""
+    """The outcome of `tune`.
+
+    Attributes:
+        model: The model, with its tuned hyperparameters.
+        fit: That model fitted to all the rows.
+        score: Its mean held-out score, never negated.
+        info: How the search over the hyperparameters ended.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> tuned = sl.selection.tune(sl.LinearRegression(l2=0.1), X, y, splits, over="l2")
+        >>> print(f"{sl.predict(tuned.fit, [[1]])[0]:.1f}", bool(tuned.info.converged))
+        1.2 True
+    """
 
     model: Model
     fit: Fit
@@ -62,10 +77,39 @@ def tune(
 ) -> Tuned:
     """Improve the mean held-out score by gradient steps on the logarithms of hyperparameters.
 
+    The gradient passes through each split's fit, so many numbers, such as a penalty for each
+    column, can be tuned at once. It finds a local optimum, within a factor of `e^12` of the start.
+    With many hyperparameters it overfits the splits, so judge the result on other rows.
+
     Args:
-        over: paths of positive numbers or arrays, such as "l2". They start from the model's.
-        metric: a smooth one. By default it is the model's own loss, without the penalty.
-        solver: by default `LBFGS(max_iter=100, tol=1e-2)`.
+        model: The model, whose hyperparameters are the start.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        splits: The training and test weights, such as `kfold(n, 5)`.
+        over: The path of a positive number or array in the model, such as `"l2"`, or a list of
+            paths.
+        metric: A smooth one. By default it is the model's own loss, without the penalty.
+        solver: What takes the steps. By default `LBFGS(max_iter=100, tol=1e-2)`.
+        sample_weight: `(n,)` weights, which multiply both the training and the test weights.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
+
+    Returns:
+        A `Tuned`, with the `model`, its `fit` to all the rows and its held-out `score`.
+
+    Raises:
+        TypeError: If the metric is flat between jumps, as those of labels and ranks are.
+
+    Examples:
+        The two folds have slopes of 1 and 3, which predict each other best at `l2 = 2 / 3`.
+
+        >>> import jaxsl as sl
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> tuned = sl.selection.tune(sl.LinearRegression(l2=0.1), X, y, splits, over="l2")
+        >>> print(f"l2 {tuned.model.l2:.1f}, loss {tuned.score:.2f}")
+        l2 0.7, loss 1.60
     """
     require_solver(solver)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
@@ -93,9 +137,41 @@ def influence(
     classes: Any = None,
     key: Array | None = None,
 ) -> Any:
-    """The change in `on(fit)` if each training row were deleted, to first order, on a last axis.
+    r"""The change in `on(fit)` if each training row were deleted, to first order.
 
-    `on` is any differentiable function of the fit, such as a prediction or a held-out loss.
+    It is the derivative in the row's weight, taken through one fit:
+
+    $$
+    \Delta_i = -w_i \frac{\partial f}{\partial w_i}
+    $$
+
+    Args:
+        model: The model to fit.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        on: `f`, any differentiable function of the `Fit`, such as a prediction or a held-out loss.
+            It may return an array or a pytree.
+        sample_weight: `(n,)` weights, which count as repeats of a row.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
+
+    Returns:
+        What `on` returns, with a last axis of length `n` on each array.
+
+    Examples:
+        The first and last rows flatten the line, so its slope rises without either.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [1], [2], [3]], [1, 0, 3, 2]
+        >>> model = sl.LinearRegression()
+        >>> changes = sl.selection.influence(model, X, y, on=lambda fit: fit.params.coef[0])
+        >>> print(np.array(changes).round(2))
+        [ 0.12 -0.12 -0.12  0.12]
+
+    References:
+        Koh and Liang (2017), "Understanding black-box predictions via influence functions",
+        *International Conference on Machine Learning*.
     """
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
     return _influence(shared, model, Partial(on))

@@ -43,23 +43,40 @@ def penalties(
     classes: Any = None,
     key: Array | None = None,
 ) -> Array:
-    """glmnet's grid: values of `l1` that fall evenly in their logarithm from `max |gradient|`.
+    r"""A grid of `l1` values that suits the data, as glmnet makes it.
 
-    The gradient is the mean loss's at the fit that has only an intercept, so the first value is the
-    least that sets every coefficient to zero.
+    The first is the least that sets every coefficient to zero. That is the largest entry of the
+    mean loss's gradient `g`, at the fit that has only an intercept. The rest fall evenly in their
+    logarithm:
+
+    $$
+    \lambda_k = r^{k / (n - 1)} \max_j |g_j|, \quad k = 0, \dots, n - 1
+    $$
 
     Args:
-        model: a linear or ordinal model, or a pipeline that ends in one. Its penalties are ignored.
-        n: how many values.
-        ratio: the last over the first. By default 1e-4, or 0.01 with more columns than rows.
+        model: A linear model with a smooth loss, an ordinal one, or a pipeline that ends in either
+            and absorbs no factors. Its penalties are ignored.
+        X: The inputs, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        n: How many values.
+        ratio: `r`, the last over the first. By default 1e-4, or 0.01 with more columns than rows.
+        sample_weight: A weight for each row, which counts as repeats of it.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
 
     Returns:
-        The (n,) values, for `grid={"l1": ...}`.
+        The `(n,)` values from the largest down, for `grid={"l1": ...}`.
 
-    >>> import jaxsl as sl
-    >>> grid = penalties(sl.LinearRegression(), [[0], [1], [2]], [0, 3, 6], n=3)
-    >>> [f"{l1:.4f}" for l1 in grid]
-    ['2.0000', '0.0200', '0.0002']
+    Examples:
+        >>> import jaxsl as sl
+        >>> grid = sl.selection.penalties(sl.LinearRegression(), [[0], [1], [2]], [0, 3, 6], n=3)
+        >>> [f"{l1:.4f}" for l1 in grid]
+        ['2.0000', '0.0200', '0.0002']
+
+    References:
+        Friedman, Hastie and Tibshirani (2010), "Regularization paths for generalized linear models
+        via coordinate descent", *Journal of Statistical Software*.
     """
     require_model(model)
     require_count("n", n, least=1)

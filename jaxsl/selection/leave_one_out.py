@@ -34,13 +34,23 @@ _ROWS_AT_ONCE = 4096
 
 
 class LeaveOneOut(Pytree):
-    """With `every_k`, `score` and `decision_function` have a first axis for k = 1, 2, ...
+    """Each row's prediction from the others, and their score, as `leave_one_out` returns them.
+
+    With `every_k`, `score` and `decision_function` have a first axis for k = 1, 2, ...
 
     Attributes:
-        score: the metric over all the rows' left-out predictions.
-        decision_function: each row's scores from a fit without it.
-        status: the fit's; where each row was refitted, one for each row.
+        score: The metric over all the rows' left-out predictions.
+        decision_function: `(n,)` or `(n, K)`, each row's scores from a fit without it.
+        status: The fit's `Status` code. Where each row was refitted, there is one for each row.
         exact: False where one Newton step stood in for each refit.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
+        >>> error = sl.metrics.mean_squared_error
+        >>> found = sl.selection.leave_one_out(sl.LinearRegression(), X, y, metric=error)
+        >>> found.decision_function.shape, found.exact
+        ((4,), True)
     """
 
     score: Array
@@ -63,14 +73,43 @@ def leave_one_out(
     key: Array | None = None,
     memory: float = DEFAULT_MEMORY,
 ) -> LeaveOneOut:
-    """Score each row by a fit that gives it no weight.
+    r"""Score each row by a fit that gives it no weight.
 
-    Least squares and ridge have a closed form, other smooth linear models take one Newton step
-    from the full fit, and k-NN takes one search. Any other model is refitted for each row.
+    Least squares and ridge have a closed form, other smooth linear models take one Newton step from
+    the full fit, and k-NN takes one search. Any other model, such as a lasso or a pipeline, is
+    refitted for each row. For unpenalised least squares, a row with residual `e` and leverage `h`
+    has the left-out residual
+
+    $$
+    \frac{e}{1 - h}
+    $$
 
     Args:
-        refit: refit for each row even where there is a shortcut.
-        every_k: for k-NN, score every k from 1 to the model's.
+        model: The model to assess.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        metric: What scores the left-out predictions, all together.
+        refit: Refit for each row even where there is a shortcut.
+        every_k: For k-NN with a fixed distance and no shortlist, score every k from 1 to the
+            model's.
+        sample_weight: `(n,)` weights. A row is left out with all of its weight.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
+        memory: About how many bytes of scratch a chunk of refits may take.
+
+    Returns:
+        A `LeaveOneOut`, with the `score` and each row's `decision_function`.
+
+    Examples:
+        Each row is predicted by the other one at the same x.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[0], [0], [1], [1]], [1, 3, 5, 7]
+        >>> error = sl.metrics.mean_squared_error
+        >>> found = sl.selection.leave_one_out(sl.LinearRegression(), X, y, metric=error)
+        >>> print(np.array(found.decision_function).round(2), f"{found.score:.2f}", found.exact)
+        [3. 1. 7. 5.] 4.00 True
     """
     require_metric(metric)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)

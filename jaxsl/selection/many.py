@@ -37,13 +37,36 @@ def fit_many(
     key: Array | None = None,
     memory: float = DEFAULT_MEMORY,
 ) -> Fit:
-    """`jax.vmap(fit)`, in chunks of about `memory` bytes of scratch, with a progress bar.
+    """Fit a batch of models or data sets, as `jax.vmap(fit)` does, within a budget of memory.
+
+    The fits run in chunks, with a progress bar. One that fails is named in a warning, and shows in
+    `info.status`.
 
     Args:
-        in_axes: the batch axis of each argument that has one, by name, as in
-            `{"sample_weight": 0}`; or a tuple for (model, X, y). A batch of models is a list, or
-            one model whose hyperparameters are arrays; its plain numbers are shared.
-            A batch of data frames is a list, and all are encoded as the first is.
+        model: A model, or a batch of them. A batch is a list, or one model whose hyperparameters
+            are arrays, and whose plain numbers are shared.
+        X: The inputs, or a batch of them. A batch of data frames is a list, and all are encoded as
+            the first is.
+        y: The responses or labels, or a batch of them.
+        in_axes: The batch axis of each argument that has one, by name, as in
+            `{"sample_weight": 0}`; or a tuple for `(model, X, y)`.
+        sample_weight: A weight for each row, or a batch of such weights.
+        offset: What is added to each row's score, or a batch of offsets.
+        classes: All the labels, which the whole batch shares.
+        init: The parameters or the `Fit` to start from, or a batch of them.
+        key: A random key for a model that needs one, or a batch of keys.
+        memory: About how many bytes of scratch a chunk of fits may take.
+
+    Returns:
+        One `Fit` whose arrays have the batch as their first axis.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> X, ys = [[0], [1], [2], [3]], np.array([[0, 1, 2, 3], [0, 2, 4, 6]])
+        >>> results = sl.selection.fit_many(sl.LinearRegression(), X, ys, in_axes={"y": 0})
+        >>> print(np.array(results.params.coef).round(2))
+        [[1.]
+         [2.]]
     """
     arguments = {"model": model, "X": X, "y": y, "sample_weight": sample_weight, "offset": offset}
     arguments |= {"init": wrapped(init.params if isinstance(init, Fit) else init), "key": key}
@@ -102,10 +125,33 @@ def path(
     classes: Any = None,
     key: Array | None = None,
 ) -> Fit:
-    """A batch of fits along `grid`, such as `{"l1": penalties}`, each started from the one before.
+    """Fit a model at each value along `grid`, starting each fit from the one before.
 
-    Several names move together. Penalties are best given from the largest down, except `l1`, whose
-    values are solved together in any order.
+    Penalties are best given from the largest down, except `l1`, whose values are solved together in
+    any order.
+
+    Args:
+        model: The model whose hyperparameters the grid replaces.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        grid: The values for each hyperparameter, by its path in the model, such as
+            `{"l1": penalties}`. Several names move together, so each needs as many values.
+        sample_weight: `(n,)` weights, which count as repeats of a row.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
+
+    Returns:
+        One `Fit` whose arrays have a first axis for the values, in the order given.
+
+    Examples:
+        The slope here is `2 / (1 + l2)`.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> results = sl.selection.path(sl.LinearRegression(), X, y, grid={"l2": [3.0, 1.0, 0.0]})
+        >>> print(np.array(results.params.coef[:, 0]).round(2))
+        [0.5 1.  2. ]
     """
     lists = read_grid(grid)
     if len({len(values) for values in lists.values()}) > 1:

@@ -46,8 +46,24 @@ _FIGURES = ("estimate", "se", "lower", "upper")
 class BootstrapInterval(Tabular):
     """A statistic of the full fit, its percentile interval, and its value on each resample.
 
-    A resample whose fit failed is NaN in `draws`, is left out of the interval, and shows in `info`.
-    `se` is the standard deviation of the others.
+    `bootstrap_interval` returns it. A resample whose fit failed is NaN in `draws`, is left out of
+    the interval and of `se`, and shows in `info`.
+
+    Attributes:
+        estimate: The statistic of the fit to all the rows, as an array or any pytree.
+        lower: The lower end of the interval, shaped as `estimate` is.
+        upper: The upper end, likewise.
+        draws: The statistic of each resample, on a first axis.
+        info: How each resample's fit ended.
+        se: The standard deviation of the draws, shaped as `estimate` is.
+
+    Examples:
+        >>> import jax, jaxsl as sl, numpy as np
+        >>> X, y = np.arange(20.0)[:, None], np.arange(20.0) + np.tile([-1, 1], 10)
+        >>> model = sl.LinearRegression()
+        >>> found = sl.selection.bootstrap_interval(model, X, y, key=jax.random.key(0))
+        >>> found.estimate.coef.shape, found.draws.coef.shape
+        ((1,), (1000, 1))
     """
 
     estimate: Any
@@ -60,7 +76,7 @@ class BootstrapInterval(Tabular):
 
     @property
     def names(self) -> tuple[str, ...]:
-        """Of each number in `estimate`, in the order of its leaves."""
+        """The name of each number in `estimate`, in the order of its leaves."""
         return self._names or entry_names(self.estimate, self.info.status.ndim - 1)
 
     def _columns(self) -> dict[str, Any]:
@@ -104,20 +120,41 @@ def bootstrap_interval(
     groups: Any = None,
     memory: float = DEFAULT_MEMORY,
 ) -> BootstrapInterval:
-    """Refit to rows drawn with replacement, for the spread of `statistic(fit)`.
+    """Refit to rows drawn with replacement, for a percentile interval of `statistic(fit)`.
+
+    The ends are the quantiles `(1 - level) / 2` and `(1 + level) / 2` of the statistic over the
+    resamples. It serves the models that `jaxsl.inference` does not, such as a lasso.
 
     Args:
-        statistic: a traceable function of one Fit; by default its `params`.
-        groups: a label for each row. Whole groups are then drawn, and not rows.
+        model: The model to fit.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        key: A random key, for the resamples and for a model that needs one.
+        statistic: A traceable function of one `Fit`. By default it gives the `params`.
+        n_resamples: How many resamples to fit.
+        level: The coverage of the interval, between 0 and 1.
+        sample_weight: `(n,)` weights. Rows are drawn with equal chances, and each one's weight
+            multiplies its count.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        groups: A label for each row, which cannot be traced. Whole groups are then drawn, and not
+            rows.
+        memory: About how many bytes of scratch a chunk of fits may take.
 
     Returns:
-        `estimate`, `se`, and the percentiles `lower` and `upper`, each shaped as the statistic is.
+        A `BootstrapInterval`, whose `estimate`, `se`, `lower` and `upper` are each shaped as the
+            statistic is.
 
-    >>> import jaxsl as sl
-    >>> X, y = np.arange(20.0)[:, None], np.arange(20.0) + np.tile([-1, 1], 10)
-    >>> found = bootstrap_interval(sl.LinearRegression(), X, y, key=jax.random.key(0))
-    >>> bool(found.lower.coef[0] < 1 < found.upper.coef[0])
-    True
+    Examples:
+        >>> import jax, jaxsl as sl, numpy as np
+        >>> X, y = np.arange(20.0)[:, None], np.arange(20.0) + np.tile([-1, 1], 10)
+        >>> model = sl.LinearRegression()
+        >>> found = sl.selection.bootstrap_interval(model, X, y, key=jax.random.key(0))
+        >>> print(f"{found.lower.coef[0]:.1f} to {found.upper.coef[0]:.1f}")
+        0.9 to 1.1
+
+    References:
+        Efron and Tibshirani (1993), *An Introduction to the Bootstrap*, Chapman and Hall.
     """
     require_count("n_resamples", n_resamples, least=2)
     if not 0 < level < 1:

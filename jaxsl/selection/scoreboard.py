@@ -19,15 +19,28 @@ _MAX_ROWS = 30
 
 
 class Search(Tabular):
-    """The outcome of `grid_search`, on the host.
+    """The outcome of `grid_search`, on the host. It prints as a table of the candidates.
 
     Attributes:
-        candidates: every combination of the grid, the last name varying fastest.
-        scores, status: (candidates, splits).
-        best: the chosen candidate's position.
-        model: the chosen candidate.
-        fit: that model fitted to all the rows; None with `refit=False`.
-        metric, rule: the names of the score, and of the rule that chose.
+        candidates: Every combination of the grid, each as a dict, the last name varying fastest.
+        scores: `(candidates, splits)`, the metric on the test rows, never negated.
+        status: `(candidates, splits)`, each fit's `Status` code.
+        best: The chosen candidate's position.
+        model: The chosen candidate.
+        fit: That model fitted to all the rows, or None with `refit=False`.
+        metric: The name of the score.
+        rule: The name of the rule that chose.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> search = sl.selection.grid_search(
+        ...     sl.LinearRegression(), X, y, splits,
+        ...     grid={"l2": [0.0, 1.0, 9.0]}, metric=sl.metrics.mean_squared_error,
+        ... )
+        >>> search.scores.shape, search.best, float(search.model.l2)
+        ((3, 2), 1, 1.0)
     """
 
     candidates: list[Settings]
@@ -46,6 +59,7 @@ class Search(Tabular):
 
     @property
     def standard_error(self) -> np.ndarray:
+        """The standard error of each `mean`, as if the splits were independent; NaN for one."""
         return standard_error(eligible(self.scores, self.status))
 
     def _settings(self) -> dict[str, list[Any]]:

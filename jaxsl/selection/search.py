@@ -52,13 +52,44 @@ def grid_search(
     """Cross-validate every combination in `grid`, choose one, and fit it to all the rows.
 
     Candidates that differ in numbers alone run as one program. One that fails on any split is
-    reported and never chosen. The choice is made on the host, so this cannot be traced.
+    reported in a warning and never chosen. The choice is made on the host, so this cannot be
+    traced.
 
     Args:
-        grid: values for each path, such as `{"l2": [0.1, 1], "loss.delta": [1, 2]}`.
-        rule: "best", or "one_se" for the simplest within one standard error of the best.
-        complexity: sorts candidates' settings, simplest first. By default larger penalties, `k`,
-            bandwidths, spans and shrinkage are simpler, and so are lower degrees.
+        model: The model whose hyperparameters the grid replaces.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        splits: The training and test weights, such as `kfold(n, 5)`.
+        grid: The values for each hyperparameter, by its path in the model, such as
+            `{"l2": [0.1, 1], "loss.delta": [1, 2]}`.
+        metric: What ranks the candidates, by its mean over the splits.
+        rule: `"best"`, or `"one_se"` for the simplest within one standard error of the best.
+        complexity: For `"one_se"`, a function of a candidate's dict of settings that sorts the
+            simplest first. By default larger penalties, `k`, bandwidths, spans and shrinkage are
+            simpler, and so are lower degrees and fewer components.
+        refit: Whether to fit the chosen candidate to all the rows.
+        sample_weight: `(n,)` weights, which multiply both the training and the test weights.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
+        memory: About how many bytes of scratch a chunk of fits may take.
+
+    Returns:
+        A `Search`, with `scores` of shape `(candidates, splits)`, the chosen `model` and its `fit`.
+
+    Raises:
+        FitError: If every candidate fails on some split.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> search = sl.selection.grid_search(
+        ...     sl.LinearRegression(), X, y, splits,
+        ...     grid={"l2": [0.0, 1.0, 9.0]}, metric=sl.metrics.mean_squared_error,
+        ... )
+        >>> print(search.mean.round(2), search.candidates[search.best])
+        [4.   3.25 4.45] {'l2': 1.0}
     """
     require_metric(metric)
     if metric.greater_is_better is None:

@@ -17,7 +17,23 @@ from jaxsl.runtime.tracing import is_traced
 
 
 class Splits(Pytree):
-    """Weights for training and for testing: (splits, rows) each."""
+    """Ways to split the rows, as weights for training and for testing.
+
+    A weight of zero leaves a row out, so every split shares one X and none copies it. `kfold` and
+    its like make the usual ones. `len(splits)` is their number.
+
+    Args:
+        train: `(splits, rows)`, the weight of each row in each fit.
+        test: `(splits, rows)`, the weight of each row in each score.
+
+    Examples:
+        One split, which holds out the last row:
+
+        >>> import jaxsl as sl, numpy as np
+        >>> held_out = np.array([[0.0, 0.0, 0.0, 1.0]])
+        >>> len(sl.selection.Splits(train=1 - held_out, test=held_out))
+        1
+    """
 
     train: Array
     test: Array
@@ -27,7 +43,22 @@ class Splits(Pytree):
 
 
 def kfold(n: int, k: int, *, key: Array | None = None) -> Splits:
-    """Hold out each of k folds of n rows. They are contiguous, unless `key` shuffles them."""
+    """Hold out each of k folds of n rows, whose sizes differ by at most one.
+
+    Args:
+        n: The number of rows.
+        k: The number of folds, from 2 to `n`.
+        key: A random key to shuffle the rows with. With None, the folds are contiguous.
+
+    Returns:
+        `Splits` whose `train` and `test` are `(k, n)` weights of 0 and 1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> print(sl.selection.kfold(5, 2).test)
+        [[1. 1. 1. 0. 0.]
+         [0. 0. 0. 1. 1.]]
+    """
     _require_folds(k, n, "rows")
     sizes = n // k + (np.arange(k) < n % k)
     folds = np.repeat(np.arange(k), sizes)
@@ -35,7 +66,23 @@ def kfold(n: int, k: int, *, key: Array | None = None) -> Splits:
 
 
 def stratified_kfold(y: Any, k: int, *, key: Array | None = None) -> Splits:
-    """k folds that each have their share of every class, to within one row."""
+    """Hold out each of k folds that have their share of every class, to within one row.
+
+    Args:
+        y: `(n,)` labels, which cannot be traced.
+        k: The number of folds, from 2 to `n`.
+        key: A random key to shuffle each class with. With None, a class's rows go to the folds in
+            order.
+
+    Returns:
+        `Splits` whose `train` and `test` are `(k, n)` weights of 0 and 1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> print(sl.selection.stratified_kfold(["a", "a", "a", "a", "b", "b"], 2).test)
+        [[1. 1. 0. 0. 1. 0.]
+         [0. 0. 1. 1. 0. 1.]]
+    """
     classes = _concrete_numbers("y", y)
     _require_folds(k, len(classes), "rows")
     # Dealing the sorted rows out in turn balances the classes and the sizes at once.
@@ -48,9 +95,23 @@ def stratified_kfold(y: Any, k: int, *, key: Array | None = None) -> Splits:
 
 
 def group_kfold(groups: Any, k: int, *, key: Array | None = None) -> Splits:
-    """k folds of whole groups, as even as putting the largest first in the emptiest makes them.
+    """Hold out each of k folds of whole groups, so that no group is on both sides of a split.
 
-    `key` shuffles groups of the same size.
+    The largest group is placed first, and each goes to the fold with the fewest rows so far.
+
+    Args:
+        groups: `(n,)` labels, which cannot be traced.
+        k: The number of folds, from 2 to the number of groups.
+        key: A random key, which shuffles groups of the same size.
+
+    Returns:
+        `Splits` whose `train` and `test` are `(k, n)` weights of 0 and 1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> print(sl.selection.group_kfold(["a", "b", "a", "c", "a", "b"], 2).test)
+        [[1. 0. 1. 0. 1. 0.]
+         [0. 1. 0. 1. 0. 1.]]
     """
     members = _concrete_numbers("groups", groups)
     sizes = np.bincount(members)
@@ -69,7 +130,25 @@ def group_kfold(groups: Any, k: int, *, key: Array | None = None) -> Splits:
 def forward(n: int, k: int, *, gap: int = 0) -> Splits:
     """For rows in time order: test on each of the last k of k + 1 blocks, and train on the past.
 
-    The `gap` rows before each block are left out of both.
+    A test block has `n // (k + 1)` rows, and any rows left over go to the first block.
+
+    Args:
+        n: The number of rows.
+        k: The number of splits.
+        gap: How many rows before each test block are left out of both training and testing.
+
+    Returns:
+        `Splits` whose `train` and `test` are `(k, n)` weights of 0 and 1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> splits = sl.selection.forward(6, 2, gap=1)
+        >>> print(splits.train)
+        [[1. 0. 0. 0. 0. 0.]
+         [1. 1. 1. 0. 0. 0.]]
+        >>> print(splits.test)
+        [[0. 0. 1. 1. 0. 0.]
+         [0. 0. 0. 0. 1. 1.]]
     """
     require_count("k", k, least=1)
     require_count("gap", gap, least=0)
@@ -86,7 +165,25 @@ def forward(n: int, k: int, *, gap: int = 0) -> Splits:
 
 
 def bootstrap(n: int, b: int, *, key: Array) -> Splits:
-    """b resamples of n rows: train on the counts, and test on the rows that were not drawn."""
+    """Resample the rows with replacement: train on the counts, and test on the rows not drawn.
+
+    Args:
+        n: The number of rows, and of draws in a resample.
+        b: The number of resamples.
+        key: A random key.
+
+    Returns:
+        `Splits` of shape `(b, n)`. `train` is how often each row was drawn, and `test` is 1 where
+            that is zero.
+
+    Examples:
+        >>> import jax, jaxsl as sl
+        >>> splits = sl.selection.bootstrap(5, 3, key=jax.random.key(0))
+        >>> splits.train.sum(axis=1).tolist()
+        [5.0, 5.0, 5.0]
+        >>> bool((splits.test == (splits.train == 0)).all())
+        True
+    """
     require_count("n", n, least=1)
     require_count("b", b, least=1)
     _check_memory(b, n)

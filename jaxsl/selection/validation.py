@@ -35,7 +35,22 @@ _LEAST_MODELS_BY_SPLIT = 16
 
 
 class CrossValidation(Pytree):
-    """The metric on each split's test rows, never negated, and how each split's fit ended."""
+    """The score and the outcome of each split, as `cross_validate` returns them.
+
+    Attributes:
+        scores: `(splits,)`, the metric on each split's test rows, never negated. A metric that
+            gives an array adds its own axes.
+        info: How each split's fit ended, as an `Info` with a first axis for the splits.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> model, error = sl.LinearRegression(), sl.metrics.mean_squared_error
+        >>> found = sl.selection.cross_validate(model, X, y, splits, metric=error)
+        >>> print(f"{found.scores.mean():.2f}", found.info.converged.tolist())
+        4.00 [True, True]
+    """
 
     scores: Array
     info: Info
@@ -56,13 +71,34 @@ def cross_validate(
 ) -> CrossValidation:
     """Fit on each split's training weights and score on its test weights, over one shared X.
 
-    `sample_weight` multiplies both. The fits run in chunks of about `memory` bytes of scratch.
+    A pipeline's transforms are learned afresh in each split. A fit that fails is named in a
+    warning, and shows in `info`. The call can be traced.
 
-    >>> import jaxsl as sl
-    >>> X, y, splits = [[0], [1], [2], [3]], [0, 1, 2, 4], sl.selection.kfold(4, 2)
-    >>> error = sl.metrics.mean_absolute_error
-    >>> cross_validate(sl.LinearRegression(), X, y, splits, metric=error).scores.round(4).tolist()
-    [1.5, 0.5]
+    Args:
+        model: The model to assess.
+        X: The inputs, with `n` rows, as for `fit`.
+        y: The responses or labels, as for `fit`.
+        splits: The training and test weights, such as `kfold(n, 5)`.
+        metric: One of `jaxsl.metrics`, or your own from `metrics.metric`.
+        sample_weight: `(n,)` weights, which multiply both the training and the test weights.
+        offset: What is added to each row's score, as for `fit`.
+        classes: All the labels, as for `fit`.
+        key: A random key, for a model that needs one.
+        memory: About how many bytes of scratch a chunk of fits may take.
+
+    Returns:
+        A `CrossValidation`, with `scores` of shape `(splits,)` and each fit's `info`.
+
+    Examples:
+        The folds have slopes of 1 and 3, so each fit misses the other fold's rows by 2.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> X, y = [[-1], [1], [-1], [1]], [-1, 1, -3, 3]
+        >>> splits = sl.selection.kfold(4, 2)
+        >>> model, error = sl.LinearRegression(), sl.metrics.mean_squared_error
+        >>> found = sl.selection.cross_validate(model, X, y, splits, metric=error)
+        >>> print(np.array(found.scores).round(2))
+        [4. 4.]
     """
     require_metric(metric)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)

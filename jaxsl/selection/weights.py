@@ -12,16 +12,24 @@ from jaxsl.runtime.tracing import is_traced
 
 
 def balanced(y: Any) -> Array:
-    """`n / (K * the number of rows in the row's class)`, so that every class weighs the same.
+    r"""Weights under which every class weighs the same.
+
+    For `n` rows in K classes, a row whose class has `n_k` rows gets
+
+    $$
+    w = \frac{n}{K n_k}
+    $$
 
     Args:
-        y: (n,) labels, which may be traced.
+        y: `(n,)` labels, which may be traced.
 
     Returns:
-        (n,) weights of mean 1, for `sample_weight`.
+        `(n,)` weights of mean 1, for `sample_weight`.
 
-    >>> balanced(["ham", "ham", "spam", "ham", "ham"]).tolist()
-    [0.625, 0.625, 2.5, 0.625, 0.625]
+    Examples:
+        >>> import jaxsl as sl
+        >>> sl.selection.balanced(["ham", "ham", "spam", "ham", "ham"]).tolist()
+        [0.625, 0.625, 2.5, 0.625, 0.625]
     """
     if not is_traced(y):
         classes = group_numbers("y", y)

@@ -112,12 +112,31 @@ def _plan_for_factors(problem: LinearProblem, history: bool) -> Plan | None:
 
 
 class Auto(Iterative):
-    """Newton's method for small problems, and L-BFGS for large ones.
+    """The default solver: Newton's method for small problems, and L-BFGS for large ones.
 
-    On a large linear model, L-BFGS takes its curvature from a sample of rows and its gradients
-    from all of them. It hands over to Newton's method where the sample cannot be trusted.
-    Squared error goes to `LeastSquares`, unless a history is asked for, piecewise-linear losses
-    to `InteriorPoint`, and an L1 penalty to the proximal form of Newton's method.
+    The choice depends on shapes and structure alone. For `minimize` and `Differentiable` it is
+    Newton's method up to 64 parameters. For a linear model:
+
+    - Squared error goes to `LeastSquares`, unless a history is asked for.
+    - Piecewise-linear losses go to `InteriorPoint`, or if they are too large for it, to the method
+      of multipliers.
+    - An L1 penalty goes to the proximal form of Newton's method. No other solver serves one.
+    - With many rows, L-BFGS takes its curvature from a sample of them and its gradients from all of
+      them. It hands over to Newton's method where the sample cannot be trusted.
+    - With very many columns, or sparse ones whose Hessian is costly, Newton's steps come from
+      conjugate gradients.
+
+    Args:
+        max_iter: The most steps to take.
+        tol: The value of `info.optimality` to stop at, whose meaning is the chosen method's. None
+            suits that method and the precision of the data.
+        history: Whether to keep every iterate and its objective, in `info.history`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> x, info = sl.minimize(lambda x: (x - 3) ** 2, 0.0, solver=sl.solvers.Auto(max_iter=50))
+        >>> round(float(x), 3), bool(info.converged)
+        (3.0, True)
     """
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:

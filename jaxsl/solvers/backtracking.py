@@ -17,21 +17,33 @@ class _Search(NamedTuple):
 
 
 class Backtracking(LineSearch):
-    """Multiply the step by `shrink` until it gains `decrease` of what the slope promises.
+    r"""A line search that shortens the step until it gains a share of what the slope promises.
 
-        while f(t) > f(0) + decrease * t * f'(0):
-            t = shrink * t
+    With `f(t)` as the objective at a step of `t` along the line, it multiplies `t` by `shrink`
+    until Armijo's test holds:
 
-    Boyd and Vandenberghe, Convex Optimization, algorithm 9.2.
+    $$
+    f(t) \le f(0) + c \, t \, f'(0)
+    $$
+
+    Where rounding hides the change in the objective, a step is judged by its slope.
 
     Args:
-        shrink: what the step is multiplied by after each failure.
-        decrease: the share of the promised gain that a step must achieve.
+        shrink: What the step is multiplied by after each failure, between 0 and 1.
+        decrease: `c`, the share of the promised gain that a step must achieve, between 0 and 1.
 
-    >>> import jaxsl as sl
-    >>> solver = sl.solvers.GradientDescent(line_search=Backtracking(shrink=0.1))
-    >>> round(float(sl.minimize(lambda x: 5 * (x - 2) ** 2, 0.0, solver=solver)[0]), 3)
-    2.0
+    Examples:
+        A step of 1 overshoots, and a step of 0.1 lands on the minimum.
+
+        >>> import jaxsl as sl
+        >>> solver = sl.solvers.GradientDescent(line_search=sl.solvers.Backtracking(shrink=0.1))
+        >>> x, info = sl.minimize(lambda x: 5 * (x - 2) ** 2, 0.0, solver=solver)
+        >>> round(float(x), 3), int(info.n_iter)
+        (2.0, 1)
+
+    References:
+        Boyd and Vandenberghe (2004), *Convex Optimization*, Cambridge University Press, algorithm
+        9.2.
     """
 
     _: KW_ONLY

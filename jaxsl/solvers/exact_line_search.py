@@ -24,13 +24,19 @@ _BISECTION_PERIOD = 3
 
 
 class Exact(LineSearch):
-    """Go to the minimum along the line, `t = argmin f(t)`, as nearly as rounding allows.
+    """A line search that goes to the minimum along the line, as nearly as rounding allows.
 
-    >>> import jaxsl as sl
-    >>> solver = sl.solvers.GradientDescent(line_search=Exact())
-    >>> x, info = sl.minimize(lambda x: 5 * (x - 2) ** 2, 0.0, solver=solver)
-    >>> round(float(x), 3), int(info.n_iter)
-    (2.0, 1)
+    It brackets the minimum, and closes in on a zero of the slope. If there are several minima along
+    the line, it finds a local one.
+
+    Examples:
+        In one dimension, one step is enough.
+
+        >>> import jaxsl as sl
+        >>> solver = sl.solvers.GradientDescent(line_search=sl.solvers.Exact())
+        >>> x, info = sl.minimize(lambda x: 5 * (x - 2) ** 2, 0.0, solver=solver)
+        >>> round(float(x), 3), int(info.n_iter)
+        (2.0, 1)
     """
 
     def search(self, line: Line, first: Array, active: Array) -> Trial:
@@ -38,10 +44,30 @@ class Exact(LineSearch):
 
 
 class Wolfe(LineSearch):
-    """Find a step that passes Armijo's test and has `|f'(t)| <= flatness * |f'(0)|` (strong Wolfe).
+    r"""A line search for a step that meets the strong Wolfe conditions: the default of `LBFGS`.
+
+    With `f(t)` as the objective at a step of `t` along the line, the step passes Armijo's test and
+    leaves only a share of the slope:
+
+    $$
+    f(t) \le f(0) + 10^{-4} \, t \, f'(0), \quad |f'(t)| \le c \, |f'(0)|
+    $$
+
+    Unlike `Backtracking`, it also lengthens a step that is too short.
 
     Args:
-        flatness: the share of the slope that may be left.
+        flatness: `c`, the share of the slope that may be left, between 0 and 1.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> solver = sl.solvers.GradientDescent(line_search=sl.solvers.Wolfe(flatness=0.1))
+        >>> x, info = sl.minimize(lambda x: (x - 2) ** 2 / 100, 0.0, solver=solver)
+        >>> print(f"{x:.2f}")
+        2.00
+
+    References:
+        Nocedal and Wright (2006), *Numerical Optimization*, 2nd ed., Springer, algorithms 3.5 and
+        3.6.
     """
 
     _: KW_ONLY

@@ -22,20 +22,35 @@ class _Memory(NamedTuple):
 
 
 class GradientDescent(FirstOrder):
-    """`x - step * gradient`, in the user's coordinates.
+    r"""Gradient descent, with a fixed step, a schedule or a line search.
 
-    Boyd and Vandenberghe, Convex Optimization, algorithm 9.3.
+    $$
+    x_{k+1} = x_k - t_k \nabla f(x_k)
+    $$
+
+    It steps in the user's coordinates, so it is slow on columns of very different scales. A model's
+    objective is a mean over the rows, and not a sum, which sets the scale of `t`.
 
     Args:
-        step_size: alone, a fixed step. With a `line_search`, the first step tried each time.
-            It may be a schedule, such as optax's: a function of the number of steps taken.
-        line_search: by default `Backtracking()`. With no `step_size`, it starts from twice the last
-            step.
+        max_iter: The most steps to take.
+        tol: The size of gradient to stop at, which is reported as `info.optimality`. None is 1e-5
+            in float32 and 1e-9 in float64.
+        history: Whether to keep every iterate and its objective, in `info.history`.
+        step_size: Alone, a fixed step. With a `line_search`, the first step tried each time. It may
+            be a schedule, such as optax's, which is a function of the number of steps taken.
+        line_search: What chooses `t`. With no `step_size`, it is `Backtracking()` by default, and
+            starts from twice the last step.
 
-    >>> import jaxsl as sl
-    >>> solver = GradientDescent(step_size=0.25, history=True)
-    >>> sl.minimize(lambda x: x**2, 8.0, solver=solver)[1].history.params[:4].tolist()
-    [8.0, 4.0, 2.0, 1.0]
+    Examples:
+        >>> import jaxsl as sl
+        >>> solver = sl.solvers.GradientDescent(step_size=0.25, history=True)
+        >>> x, info = sl.minimize(lambda x: x**2, 8.0, solver=solver)
+        >>> info.history.params[:4].tolist()
+        [8.0, 4.0, 2.0, 1.0]
+
+    References:
+        Boyd and Vandenberghe (2004), *Convex Optimization*, Cambridge University Press, algorithm
+        9.3.
     """
 
     _: KW_ONLY

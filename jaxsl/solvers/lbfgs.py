@@ -64,9 +64,34 @@ class Secants(NamedTuple):
 
 
 class LBFGS(FirstOrder):
-    """Limited-memory BFGS over the last `memory` steps, with `Wolfe()` as its line search.
+    r"""Limited-memory BFGS, a quasi-Newton method for a smooth objective with many parameters.
 
-    A linear model is solved on orthonormal columns, so their units do not matter.
+    $$
+    x_{k+1} = x_k - t_k B_k \nabla f(x_k)
+    $$
+
+    `B` approximates the inverse Hessian from the last few steps and the changes in gradient over
+    them, and is never formed. A linear model is solved on orthonormal columns, so their units do
+    not matter.
+
+    Args:
+        max_iter: The most steps to take.
+        tol: The size of gradient to stop at, which is reported as `info.optimality`. None is 1e-5
+            in float32 and 1e-9 in float64.
+        history: Whether to keep every iterate and its objective, in `info.history`.
+        memory: How many steps to remember.
+        line_search: What chooses `t`. None is `Wolfe()`.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np
+        >>> def bowl(x):
+        ...     return (x[0] - 1) ** 2 + 100 * (x[1] - 2) ** 2
+        >>> x, info = sl.minimize(bowl, np.zeros(2), solver=sl.solvers.LBFGS())
+        >>> print(np.array(x).round(2))
+        [1. 2.]
+
+    References:
+        Nocedal and Wright (2006), *Numerical Optimization*, 2nd ed., Springer, section 7.2.
     """
 
     _: KW_ONLY

@@ -26,18 +26,37 @@ class _State(NamedTuple):
 
 
 class Newton(Iterative):
-    """`x - step * solve(hessian, gradient)`, until the Newton decrement is small.
+    """Newton's method with a line search, for a smooth objective.
 
-    Boyd and Vandenberghe, Convex Optimization, algorithm 9.5. Where the Hessian is indefinite or
-    singular, the step is modified so that it descends.
+    With the gradient `g` and the Hessian `H`:
+
+    $$
+    x_{k+1} = x_k - t_k H_k^{-1} g_k
+    $$
+
+    Where the Hessian is indefinite or singular, the step is modified so that it descends. It stops
+    when the Newton decrement, `sqrt(g' H^-1 g)`, is small. On a linear model it stops when a step
+    hardly changes any row's score.
 
     Args:
-        line_search: what shortens the step, by default `Backtracking()`.
+        max_iter: The most steps to take.
+        tol: The value of `info.optimality` to stop at. None is 1e-5 in float32 and 1e-9 in float64,
+            or on a linear model, the square root of the machine epsilon.
+        history: Whether to keep every iterate and its objective, in `info.history`.
+        line_search: What shortens the step from `t = 1`. None is `Backtracking()`.
 
-    >>> import jaxsl as sl
-    >>> solver = Newton(history=True)
-    >>> sl.minimize(lambda x: 2 * (x - 3) ** 2, 0.0, solver=solver)[1].history.params[:2].tolist()
-    [0.0, 3.0]
+    Examples:
+        One step minimises a quadratic.
+
+        >>> import jaxsl as sl
+        >>> solver = sl.solvers.Newton(history=True)
+        >>> x, info = sl.minimize(lambda x: 2 * (x - 3) ** 2, 0.0, solver=solver)
+        >>> [round(float(x), 3) for x in info.history.params[:2]]
+        [0.0, 3.0]
+
+    References:
+        Boyd and Vandenberghe (2004), *Convex Optimization*, Cambridge University Press, algorithm
+        9.5.
     """
 
     _: KW_ONLY

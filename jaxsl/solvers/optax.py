@@ -20,24 +20,29 @@ from jaxsl.solvers.function import Evaluate, Point
 class Optax(FirstOrder):
     """Any optax optimiser, as its factory and arguments: `Optax(optax.adam, learning_rate=0.1)`.
 
-    Floats and arrays among the arguments are traceable; the others are static. The optimiser sees
-    the parameters as you do, such as `LinearParams(coef, intercept)`, so masks and labels apply.
+    The optimiser sees the parameters as you do, such as `LinearParams(coef, intercept)`, so masks
+    and labels apply. Each step uses all the rows, unless there is a `batch_size`.
 
     Args:
-        factory: makes the optimiser from the other arguments.
-        epochs: how many passes to make over the rows, in place of any test of convergence. The fit
-            then ends UNCHECKED, with no warning, and a history has a row for each epoch.
-        batch_size: with `epochs`, the rows in a step. Each epoch shuffles them, by the fit's `key`.
+        factory: What makes the optimiser from `arguments`, such as `optax.adam` itself.
+        max_iter: The most steps to take, where there are no `epochs`.
+        tol: The size of gradient to stop at. None is 1e-5 in float32 and 1e-9 in float64. It cannot
+            be given with `epochs`.
+        history: Whether to keep every iterate and its objective, in `info.history`.
+        batch_size: With `epochs`, the rows in a step. Each epoch shuffles them, by the fit's `key`.
+        epochs: For `Linear` and `Differentiable` models, how many passes to make over the rows, in
+            place of any test of convergence. The fit then ends `UNCHECKED`, with no warning, and a
+            history has a row for each epoch.
+        **arguments: What the factory is called with. Floats, arrays and a whole `learning_rate` are
+            traceable, and the others are static.
 
-    Returns:
-        A solver.
-
-    >>> import jaxsl as sl, optax
-    >>> solver = Optax(optax.sgd, learning_rate=0.2, batch_size=2, epochs=100)
-    >>> X, y = [[0.0], [1.0], [2.0], [-1.0]], [1.0, 3.0, 5.0, -1.0]
-    >>> result = sl.fit(sl.LinearRegression(solver=solver), X, y, key=jax.random.key(0))
-    >>> print(f"{result.params.coef[0]:.3f} after {result.info.n_iter} steps")
-    2.000 after 200 steps
+    Examples:
+        >>> import jax, jaxsl as sl, optax
+        >>> solver = sl.solvers.Optax(optax.sgd, learning_rate=0.2, batch_size=2, epochs=100)
+        >>> X, y = [[0.0], [1.0], [2.0], [-1.0]], [1.0, 3.0, 5.0, -1.0]
+        >>> result = sl.fit(sl.LinearRegression(solver=solver), X, y, key=jax.random.key(0))
+        >>> print(f"{result.params.coef[0]:.3f} after {result.info.n_iter} steps")
+        2.000 after 200 steps
     """
 
     factory: Callable[..., Any] = static()

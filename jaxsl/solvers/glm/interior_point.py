@@ -52,11 +52,32 @@ class _State(NamedTuple):
 
 
 class InteriorPoint(Iterative):
-    """The default for `Absolute`, `Quantile`, `Hinge` and `MulticlassHinge` on a linear model.
+    """Mehrotra's predictor-corrector method, for a linear model with a piecewise-linear loss.
+
+    It is the default for `Absolute`, `Quantile`, `Hinge` and `MulticlassHinge`, and serves no other
+    loss. It solves the fit as a linear program, or with `l2` a quadratic one.
 
     `info.optimality` is the relative duality gap: how far the objective can be above its minimum,
-    as a fraction of itself. It has converged at `tol`, by default 1e-8 in float64 and 1e-4 in
-    float32. By default it goes on for two more digits, if they come quickly.
+    as a fraction of itself.
+
+    Args:
+        max_iter: The most steps to take.
+        tol: The gap at which it has converged. None is 1e-8 in float64 and 1e-4 in float32, and
+            then it goes on for two more digits, if they come quickly.
+        history: Whether to keep every iterate and its objective, in `info.history`.
+
+    Examples:
+        The median line ignores the outlier.
+
+        >>> import jaxsl as sl
+        >>> model = sl.Linear(sl.losses.Absolute(), solver=sl.solvers.InteriorPoint())
+        >>> result = sl.fit(model, [[0], [1], [2], [3], [4]], [0, 2, 9, 6, 8])
+        >>> print(f"{result.params.coef[0]:.2f}")
+        2.00
+
+    References:
+        Mehrotra (1992), "On the implementation of a primal-dual interior point method", *SIAM
+        Journal on Optimization*.
     """
 
     _: KW_ONLY

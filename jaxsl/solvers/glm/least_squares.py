@@ -27,10 +27,26 @@ WIDE_COLUMNS = 256
 
 
 class LeastSquares(Solver):
-    """Solve the normal equations and refine the answer against the data: the default for `Squared`.
+    r"""The direct solver for a linear model with the `Squared` loss, and the default for it.
 
-    Collinear columns are whitened first, and their residuals taken in doubled precision. Where
-    they are dependent, `info.rank` says so and `coef` is the solution of least norm.
+    It solves the normal equations, and refines the answer against the data. For weights `W` that
+    sum to one, and with no penalty on the intercept, they are
+
+    $$
+    (X^\top W X + \lambda_2 I) \, \beta = X^\top W y
+    $$
+
+    Collinear columns are whitened first, and their residuals taken in doubled precision. Where they
+    are dependent, `info.rank` says so and `coef` is the solution of least norm.
+
+    Examples:
+        Two copies of a column share its slope of 2.
+
+        >>> import jaxsl as sl, numpy as np
+        >>> model = sl.LinearRegression(solver=sl.solvers.LeastSquares())
+        >>> result = sl.fit(model, [[0, 0], [1, 1], [2, 2], [3, 3]], [1, 3, 5, 7])
+        >>> print(np.array(result.params.coef).round(2), result.info.rank)
+        [1. 1.] 2
     """
 
     def solve_linear(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
