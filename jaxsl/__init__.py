@@ -50,6 +50,8 @@ if _typing.TYPE_CHECKING:
     from jaxsl.runtime.cache import enable_cache
     from jaxsl.storage.files import load, save
 
+__version__ = "0.2.0"
+
 __all__ = [
     "LDA",
     "QDA",

@@ -11,6 +11,9 @@ from jaxsl.core.status import History
 from jaxsl.distances.base import Distance
 from jaxsl.distances.shape_context import ShapeMatch
 from jaxsl.features.base import Transform
+from jaxsl.inference.estimates import Estimates
+from jaxsl.inference.influence import Diagnostics
+from jaxsl.inference.joint_table import Tests
 from jaxsl.models.lda import LDAParams
 from jaxsl.models.linear import JointParams
 from jaxsl.models.ordinal import OrdinalParams
@@ -38,6 +41,9 @@ RETURNED = (
     ReductionParams,
     Neighbors,
     ShapeMatch,
+    Estimates,
+    Tests,
+    Diagnostics,
 )
 # Users build these and pass them in. Their other methods are the library's own protocols.
 PASSED_IN = (
@@ -103,6 +109,11 @@ def sections():
         exported = {name: getattr(module, name) for name in module.__all__}
         yield namespace, {n: v for n, v in exported.items() if not inspect.ismodule(v)}
     yield "Returned by the verbs", {cls.__name__: cls for cls in RETURNED}
+
+
+def home(title, value):
+    """The module under which the reference lists a name of that section."""
+    return title if title in NAMESPACES else value.__module__
 
 
 def pinned_lines():

@@ -1,11 +1,9 @@
 """Standard errors, tests, effects, diagnostics and posteriors. Each takes a Fit and its rows."""
 
 from jaxsl.inference.delta_method import delta
-from jaxsl.inference.estimates import Estimates
 from jaxsl.inference.hypotheses import anova, test
-from jaxsl.inference.influence import Diagnostics, diagnostics
+from jaxsl.inference.influence import diagnostics
 from jaxsl.inference.intervals import Interval, confidence_interval, prediction_interval
-from jaxsl.inference.joint_table import Tests
 from jaxsl.inference.marginal_effects import effects
 from jaxsl.inference.nested import compare
 from jaxsl.inference.posterior import Posterior, laplace
@@ -13,12 +11,9 @@ from jaxsl.inference.summary import covariance, summary
 from jaxsl.inference.table import Summary
 
 __all__ = [
-    "Diagnostics",
-    "Estimates",
     "Interval",
     "Posterior",
     "Summary",
-    "Tests",
     "anova",
     "compare",
     "confidence_interval",
