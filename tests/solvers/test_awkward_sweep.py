@@ -24,6 +24,17 @@ def test_statuses_of_large_fits_can_be_believed(mode, family):
     _assert_believable(accuracy.verdicts(mode, family, range(6)))
 
 
+def test_heavy_rows_on_their_kinks_are_fitted_whatever_the_rounding():
+    """Powers of years make each score a difference of large terms. Row order varies its error."""
+    table = awkward_table(1, "quantile", *SHAPE)
+    assert {"years_and_powers", "a few huge weights"} <= set(table.flaws)
+    for seed in range(24):
+        order = np.random.default_rng(seed).permutation(SHAPE[0])
+        rows = {name: getattr(table, name)[order] for name in ("X", "y", "weight")}
+        [(result, _)] = accuracy.fits("eager", "quantile", dataclasses.replace(table, **rows))
+        assert accuracy.verdict("quantile", result, table) == "right"
+
+
 def _assert_believable(verdicts):
     verdicts = list(verdicts)
     assert [each for each in verdicts if each[0].isupper()] == []

@@ -14,9 +14,12 @@ from jax import Array, lax
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.linalg.basis import Basis, find_basis
-from jaxsl.linalg.cholesky import inverse_root
+from jaxsl.linalg.cholesky import InverseRoot, inverse_root
+from jaxsl.linalg.design import Design
+from jaxsl.linalg.doubled import Doubled
+from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.piecewise import PiecewiseLinear
-from jaxsl.runtime.batching import any_entry, select
+from jaxsl.runtime.batching import any_entry, only_if, select
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
 from jaxsl.runtime.precision import epsilon, magnitudes, safe_divide
 from jaxsl.solvers.base import Iterative, Run, iterate
@@ -43,12 +46,19 @@ class _Iterate(NamedTuple):
     multipliers: Array
 
 
+class _System(NamedTuple):
+    """Newton's equations: each piece's multiplier over its slack, and the Hessian's inverse."""
+
+    stiffness: Array
+    inverse: InverseRoot
+
+
 class _State(NamedTuple):
     iterate: _Iterate
     pieces: Array
     barrier: Array
     idle: Array
-    best_multipliers: Array
+    best: tuple[_Iterate, _System]
 
 
 class InteriorPoint(Iterative):
@@ -99,7 +109,7 @@ class InteriorPoint(Iterative):
 
         def advance(run: Run, active: Array) -> Run:
             last: _State = run.state
-            new = _step(program, last.iterate, last.pieces, run.optimality)
+            new, system = _step(program, last.iterate, last.pieces, run.optimality)
             scores = program.scores(new.u)
             pieces = program.pieces(scores)
             barrier = program.mean(new.slacks * new.multipliers)
@@ -117,16 +127,15 @@ class InteriorPoint(Iterative):
             latest = run.replace(x=basis.matrix @ new.u, value=value, optimality=gap)
             is_better = (gap <= run.optimality) | ((gap <= tol) & (value < run.value))
             best = select(is_better, latest, run)
-            multipliers = select(is_better, new.multipliers, last.best_multipliers)
-            return best.replace(
-                status=status, state=_State(new, pieces, barrier, idle, multipliers)
-            )
+            kept = select(is_better, (new, system), last.best)
+            return best.replace(status=status, state=_State(new, pieces, barrier, idle, kept))
 
         u = program.without_shifts(basis.inverse @ x)
         pieces = program.pieces(program.scores(u))
         run = self.begin(x, program.mean(largest(pieces)) + program.penalty(u))
         first = _centred(program, u, pieces)
-        state = _State(first, pieces, run.optimality, jnp.int32(0), first.multipliers)
+        unsolved = _System(first.slacks, InverseRoot(jnp.zeros((u.size, u.size), u.dtype), typical))
+        state = _State(first, pieces, run.optimality, jnp.int32(0), (first, unsolved))
         run = iterate(advance, run.replace(state=state), self.max_iter)
         status = first_status((run.optimality <= tol, Status.CONVERGED), otherwise=run.status)
         info = run.replace(status=status).report(basis.rank)
@@ -134,7 +143,40 @@ class InteriorPoint(Iterative):
         last: _State = run.state
         unseen = program.imbalance(basis.matrix @ last.iterate.u, last.iterate.multipliers)
         is_in_doubt |= (run.value > 0) & (typical * unseen > _FAR * run.value)
-        return run.x, stalled_if(is_in_doubt, info), last.best_multipliers
+        best, system = last.best
+        x = _refined(program, basis, best.u, system, run)
+        return x, stalled_if(is_in_doubt, info), best.multipliers
+
+
+def _refined(program: Program, basis: Basis, u: Array, system: _System, run: Run) -> Array:
+    """One step of iterative refinement, where the rounding of the scores shows in the objective.
+
+    Collinear columns make a score the difference of large terms. The iterates then fit that
+    score's rounding, and at a kink this costs in proportion and not as its square.
+    """
+    design = program.problem.design
+    if isinstance(design, SparseDesign):
+        return run.x
+
+    def refine() -> Array:
+        def exact_scores(block: Design) -> Doubled:
+            return (block.exact()[:, :, None] * Doubled.of(run.x[None])).sum(axis=1)
+
+        def value(scores: Array) -> Array:
+            return program.mean(largest(program.pieces(scores)))
+
+        scores = program.scores(u)
+        error = (design.per_row(exact_scores) - Doubled.of(scores)).high
+        error = jnp.where(program.problem.weights[:, None] > 0, error, 0)
+        pull = _excess(_normalised(system.stiffness), program.change_in_scores(error))
+        forces = jnp.where(program.live, system.stiffness * pull, 0)
+        gradient = program.gradient(jnp.zeros_like(u), forces)
+        step = program.without_shifts(-system.inverse.solve(gradient.ravel()).reshape(u.shape))
+        gains = value(scores + (error + program.scores(step))) < value(scores + error)
+        return jnp.where(gains, run.x + basis.matrix @ step, run.x)
+
+    rounding = epsilon(u) * jnp.max(program.column_sizes @ jnp.abs(run.x))
+    return only_if(rounding > gap_tolerance(u) * run.value, refine, run.x)
 
 
 def _centred(program: Program, u: Array, pieces: Array) -> _Iterate:
@@ -156,7 +198,7 @@ def _lightness(program: Program) -> Array:
     return lightness / program.mean(lightness)
 
 
-def _step(program: Program, here: _Iterate, pieces: Array, gap: Array) -> _Iterate:
+def _step(program: Program, here: _Iterate, pieces: Array, gap: Array) -> tuple[_Iterate, _System]:
     u, slacks, multipliers = here
     stiffness = multipliers / slacks
     excess = functools.partial(_excess, _normalised(stiffness))
@@ -192,7 +234,7 @@ def _step(program: Program, here: _Iterate, pieces: Array, gap: Array) -> _Itera
     # Near the end a solve leaves more of the gradient than the gap allows, so it is refined.
     n_solves = jnp.where(any_entry(gap < _NEAR * gap_tolerance(u)), 1 + _REFINEMENTS, 1)
     step = lax.fori_loop(0, n_solves, lambda _, step: balanced(step), step)
-    return _moved(program, here, step, _TO_BOUNDARY)
+    return _moved(program, here, step, _TO_BOUNDARY), _System(stiffness, inverse)
 
 
 def _moved(program: Program, here: _Iterate, step: _Iterate, fraction: float) -> _Iterate:

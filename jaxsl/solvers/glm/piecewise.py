@@ -153,7 +153,11 @@ class Program(Pieces):
 
     def change(self, direction: Array) -> Array:
         """What a step does to the pieces."""
-        return (self.slopes() * self.scores(direction).T[:, None, None]).sum(axis=0)
+        return self.change_in_scores(self.scores(direction))
+
+    def change_in_scores(self, change: Array) -> Array:
+        """What a (rows, K) change in the scores does to the pieces."""
+        return (self.slopes() * change.T[:, None, None]).sum(axis=0)
 
     def gradient(self, u: Array, multipliers: Array) -> Array:
         """The gradient of the Lagrangian, in which each term is a mixture of its pieces."""
