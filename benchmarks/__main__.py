@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import itertools
 import os
 import pkgutil
 import platform
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import jax
 
+from benchmarks import _page
 from benchmarks._harness import report
 
 SUITES = [s.name for s in pkgutil.iter_modules([str(Path(__file__).parent)]) if s.name[0] != "_"]
@@ -26,21 +28,45 @@ def cases_named(prefixes):
     return {name: case for name, case in cases.items() if name.startswith(prefixes)}
 
 
+def machine():
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return (
+        f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {cores} cores, "
+        f"Python {platform.python_version()}"
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", help=f"prefixes of suite.case: {', '.join(SUITES)}")
-    names = tuple(parser.parse_args().names) or ("",)
-    chosen = cases_named(names)
+    parser.add_argument(
+        "--write",
+        action="store_true",
+        help="rewrite the manual's tables and chart, for the suites named or all that it shows",
+    )
+    arguments = parser.parse_args()
+    names = tuple(arguments.names)
+    if arguments.write:
+        shown = tuple(_page.sections())
+        if not set(names) <= set(shown):
+            parser.error(f"--write takes whole suites, of {', '.join(shown)}")
+        names = tuple(f"{suite}." for suite in names or shown)
+    chosen = cases_named(names or ("",))
     if not chosen:
         parser.error(f"no benchmark starts with any of {names}")
-    print(
-        f"jax {jax.__version__} on {jax.devices()[0].device_kind}, "
-        f"{len(os.sched_getaffinity(0)) if hasattr(os, 'sched_getaffinity') else os.cpu_count()} "
-        f"cores, Python {platform.python_version()}"
-    )
-    for name, case in chosen.items():
-        print(f"\n{name}: {case.__doc__}", flush=True)
-        report(list(case()))
+    print(machine())
+    for suite, cases in itertools.groupby(chosen, lambda name: name.partition(".")[0]):
+        results = []
+        for name in cases:
+            case = chosen[name]
+            print(f"\n{name}: {case.__doc__}", flush=True)
+            rows = list(case())
+            report(rows)
+            results.append((case, rows))
+        if arguments.write:
+            _page.write(suite, _page.describe(results))
+    if arguments.write:
+        _page.draw()
 
 
 main()

@@ -29,6 +29,10 @@ class Timing:
     error: float
     accurate: bool
 
+    @property
+    def compiling(self):
+        return max(0, self.first - self.seconds)
+
 
 def ours(name, run, error, tolerance):
     """Time `run()`. `error(answer)` must be at most `tolerance` for the time to count."""
@@ -62,22 +66,33 @@ def in_reads(timing, X):
     return f"the fit takes as long as {timing.seconds / read.seconds:.1f} products X @ w"
 
 
+def fastest_peer(rows):
+    """Of those that are accurate enough, or None."""
+    peers = [row for row in rows if isinstance(row, Timing) and row.accurate and not row.is_ours]
+    return min(peers, key=lambda timing: timing.seconds, default=None)
+
+
 def report(rows):
-    """Print timings, each of ours against the fastest accurate peer, and any plain notes."""
+    """Print timings against the fastest peer, then any dicts as a table, then any plain notes."""
     timings = [row for row in rows if isinstance(row, Timing)]
-    best = min((t.seconds for t in timings if t.accurate and not t.is_ours), default=None)
+    best = fastest_peer(rows)
     if timings:
         print(f"  {'':44}{'seconds':>9}{'compile':>9}{'peak MB':>9}{'error':>9}")
     for timing in timings:
-        compiling = f"{max(0, timing.first - timing.seconds):.1f}" if timing.is_ours else ""
+        compiling = f"{timing.compiling:.1f}" if timing.is_ours else ""
         verdict = "" if timing.accurate else "not accurate enough"
         if timing.is_ours and timing.accurate and best:
-            ratio = best / timing.seconds
+            ratio = best.seconds / timing.seconds
             verdict = f"{ratio:.2f}x the best peer" + (", a LOSS" if ratio < 1 else "")
         print(
             f"  {timing.name:44}{timing.seconds:9.4f}{compiling:>9}"
             f"{timing.peak_bytes / 1e6:9.0f}{timing.error:9.1e}  {verdict}"
         )
+    if table := [row for row in rows if isinstance(row, dict)]:
+        lines = [list(table[0]), *(list(row.values()) for row in table)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        for line in lines:
+            print("  " + "  ".join(map(str.ljust, line, widths)))
     for note in (row for row in rows if isinstance(row, str)):
         print(f"  {note}", flush=True)
 

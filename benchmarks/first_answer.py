@@ -128,16 +128,26 @@ def jobs():
                 for setting in ("", f"sl.enable_cache({folder!r})")
             ]
         ratios.append([peer / seconds for seconds in times])
-        cells = "".join(f"{seconds:8.2f} ({peer / seconds:.2f}x)" for seconds in times)
-        yield f"{name:38}{peer:6.2f}{cells}"
-    cold, cached = map(statistics.geometric_mean, zip(*ratios, strict=True))
-    yield f"geometric mean of the peer's speed: {cold:.2f}x, and {cached:.2f}x with the cache"
+        yield _row(name, f"{peer:.2f}", [f"{seconds:.2f}" for seconds in times], ratios[-1])
+    means = map(statistics.geometric_mean, zip(*ratios, strict=True))
+    yield _row("geometric mean", "", ("", ""), list(means))
+
+
+def _row(job, peer, times, ratios):
+    return {
+        "Job": job,
+        "Peer, seconds": peer,
+        "jaxsl": times[0],
+        "Ratio": f"{ratios[0]:.2f}x",
+        "With a filled cache": times[1],
+        "Its ratio": f"{ratios[1]:.2f}x",
+    }
 
 
 def importing():
     """What any job pays before its first call, with NumPy and pandas loaded."""
     for statement in ("pass", "import jax", "import jaxsl", "import jaxsl; jaxsl.fit"):
-        yield f"{statement:38}{_seconds(statement):6.2f}"
+        yield f"a process that only runs `{statement}` takes {_seconds(statement):.2f} s"
 
 
 CASES = [jobs, importing]

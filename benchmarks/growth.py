@@ -46,9 +46,15 @@ def measure(model, rows, columns=32, classes=None, batch=None, predicts=False):
 
 def tenfold(name, model, grows="rows", **usual):
     small, large = measure(model, **usual), measure(model, **usual | {grows: 10 * usual[grows]})
-    times = f"{small[0]:.3f} to {large[0]:.3f} s ({large[0] / small[0]:.1f}x)"
-    sizes = f"{small[1]:.1f} to {large[1]:.1f} MB ({large[1] / small[1]:.1f}x)"
-    return f"{name:22}{usual[grows]:>8,} {grows:8}{times:>32}{sizes:>32}"
+    return {
+        "Model": name,
+        "Rows": f"{usual['rows']:,}",
+        "What grows tenfold": grows if grows == "rows" else f"{grows}, from {usual[grows]}",
+        "Seconds": f"{small[0]:.3f}",
+        "Time grows": f"{large[0] / small[0]:.1f}x",
+        "MB": f"{small[1]:.1f}",
+        "Memory grows": f"{large[1] / small[1]:.1f}x",
+    }
 
 
 def linear():

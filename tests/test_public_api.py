@@ -22,7 +22,8 @@ def test_every_public_name_is_documented_and_in_the_reference():
             home = public_api.home(title, value)
             wanted = [">>> "]
             if not inspect.isclass(value):
-                wanted += ["Args:", "Returns:"]
+                is_void = inspect.signature(value).return_annotation is None
+                wanted += ["Args:"] if is_void else ["Args:", "Returns:"]
             lacking += [(name, part) for part in wanted if part not in value.__doc__]
             if f"::: {home}.{name}\n" not in reference:
                 lacking.append((name, "a place in docs/reference"))

@@ -94,7 +94,7 @@ def check(result: Checked) -> Checked:
     lines: list[str] = [
         f"entries {_list(entries)}: {_explain(code, model)}" for code, entries in failures
     ]
-    count = f"{np.count_nonzero(statuses)} of {statuses.size} fits failed."
+    count = f"{np.count_nonzero(~is_usable(statuses))} of {statuses.size} fits failed."
     raise FitError("\n".join([count, *lines]))
 
 

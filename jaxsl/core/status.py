@@ -161,6 +161,16 @@ class FitError(RuntimeError):
     """Raised by `check` for a fit that did not converge.
 
     The message gives the status and its remedy, and for a batch the entries that failed.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> import jax, numpy as np
+        >>> path = jax.vmap(lambda l2: sl.fit(sl.LinearRegression(l2=l2), [[0], [1]], [0, 1]))
+        >>> try:
+        ...     sl.check(path(np.array([1.0, -1.0])))
+        ... except sl.FitError as error:
+        ...     print(str(error).splitlines()[0])
+        1 of 2 fits failed.
     """
 
 
@@ -169,6 +179,15 @@ class ConvergenceWarning(UserWarning):
 
     The result is still returned, with a status of `MAX_ITER`, `STALLED` or `NONFINITE`. A traced
     fit does not warn, and has only the status.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> import warnings
+        >>> hurried = sl.LogisticRegression(solver=sl.solvers.Newton(max_iter=1))
+        >>> with warnings.catch_warnings(record=True, action="always") as caught:
+        ...     result = sl.fit(hurried, [[0], [1], [2], [3]], [0, 1, 0, 1])
+        >>> caught[0].category is sl.ConvergenceWarning
+        True
     """
 
 

@@ -23,7 +23,7 @@ from jaxsl.losses.piecewise import Absolute, Quantile
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import coordinates_of, fitted_loss, unknowns
 from jaxsl.models.differentiable import Differentiable
-from jaxsl.models.firth import FirthRegression
+from jaxsl.models.firth import FirthRegression, correction
 from jaxsl.models.linear import Linear
 from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.pipeline import Pipeline, innermost
@@ -190,7 +190,10 @@ def view_of(result: Fit, data: Dataset) -> View:
         view = _linearised_view(model, params, data)
     else:
         view = _polynomial_view(params, state, data)
-    matches = data.valid & (isinstance(model, FirthRegression) | _has_objective(view, result))
+    reported = result.info.objective
+    if isinstance(model, FirthRegression):
+        reported += correction(*jax.lax.stop_gradient((view.problem, view.x, data)))
+    matches = data.valid & _has_objective(view, reported)
     strangers = result.info.converged & ~matches
     return view.replace(
         status=first_status((strangers, Status.INVALID_INPUT), otherwise=result.info.status)
@@ -313,9 +316,9 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
     return View(problem, zeros, coef, to_user, data.row_weights, response, None, ok, True)
 
 
-def _has_objective(view: View, result: Fit) -> Array:
+def _has_objective(view: View, reported: Array) -> Array:
     """Whether these rows give the objective that the fit reported, as its own rows would."""
-    view, reported = jax.lax.stop_gradient((view, result.info.objective))
+    view, reported = jax.lax.stop_gradient((view, reported))
     problem = view.problem
     x = view.x
     if view.own is not None:

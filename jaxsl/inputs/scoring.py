@@ -134,6 +134,9 @@ def _encode_both(
         ]
         if len({labels.dtype.kind in "biuf" for labels, _ in parts}) > 1:
             raise TypeError("Of y and prediction, one holds text and the other numbers.")
+        live = weight is None or (not is_traced(weight) and np.asarray(weight) > 0)
+        if (bad := parts[1][1] & live).any():
+            raise ValueError(f"prediction is missing, NaN or infinite in row {bad.argmax()}.")
         classes = np.unique(np.concatenate([labels[~missing] for labels, missing in parts]))
         if len(classes) == 1 and counts_classes:
             raise ValueError(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.pytree import FINITE, POSITIVE, fields_of
+from jaxsl.core.pytree import FINITE, NON_NEGATIVE, POSITIVE, fields_of
 from jaxsl.losses.base import Loss
 
 
@@ -65,6 +65,8 @@ def estimated(range: str = "real", *, start: float = 1.0, default: Any = None) -
     domain = FINITE if range == "real" else POSITIVE
     if not domain.contains(start):
         raise ValueError(f"start must be {domain.description}, not {start}.")
+    # A start of zero would have no gradient, but an estimate of zero can be passed back in.
+    domain = NON_NEGATIVE if range == "non-negative" else domain
     metadata = {"domain": domain, "max_ndim": 0, "to_fit": None, "estimated": (range, start)}
     return dataclasses.field(default=default, metadata=metadata)
 

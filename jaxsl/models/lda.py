@@ -37,6 +37,12 @@ class LDAParams(Pytree):
         intercept: (K,), or () for two classes.
         x0: for two classes, the (d,) point on the line through the means at which the score is
             zero, so that the score is `coef @ (x - x0)`; otherwise None.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> params = sl.fit(sl.LDA(), [[0], [2], [4], [6]], ["a", "a", "b", "b"]).params
+        >>> params.priors.tolist(), params.means.tolist()
+        ([0.5, 0.5], [[1.0], [5.0]])
     """
 
     priors: Array

@@ -94,6 +94,13 @@ class JointParams(LinearParams):
         coef: as in `LinearParams`.
         intercept: as in `LinearParams`.
         own: the loss's estimates, by name. Each is an attribute too: `params.alpha`.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.Linear(sl.losses.NegativeBinomial(alpha=None))
+        >>> params = sl.fit(model, [[0], [0], [1], [1]], [0, 8, 1, 15]).params
+        >>> print(f"{params.coef[0]:.2f}", list(params.own))
+        0.69 ['alpha']
     """
 
     own: dict[str, Array]

@@ -24,6 +24,13 @@ class OrdinalParams(Pytree):
     Attributes:
         coef: (d,) coefficients. A positive one favours the higher classes.
         cutpoints: the K - 1 rising cutpoints between K classes.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> X, y = [[0], [0], [0], [1], [1], [1]], [1, 2, 3, 1, 2, 3]
+        >>> params = sl.fit(sl.OrdinalRegression(), X, y).params
+        >>> print(*(f"{cutpoint:.2f}" for cutpoint in params.cutpoints))
+        -0.69 0.69
     """
 
     coef: Array

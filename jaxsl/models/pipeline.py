@@ -33,6 +33,13 @@ class PipelineParams(OuterParams):
             weighted mean zero. None if nothing is absorbed.
         n_set_aside: how many of those levels have no finite effect, as with no events. None if
             nothing is absorbed.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.Pipeline([sl.features.Polynomial(2)], sl.LinearRegression())
+        >>> params = sl.fit(model, [[-1], [0], [1], [2]], [1, 0, 3, 10]).params
+        >>> print(*(f"{coef:.1f}" for coef in params.coef))
+        1.0 2.0
     """
 
     transforms: tuple[Any, ...]

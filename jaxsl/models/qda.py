@@ -29,6 +29,12 @@ class QDAParams(Pytree):
         priors: (K,) probabilities of the classes.
         means: (K, d), a row for each class.
         covariances: (K, d, d) after any shrinkage, or (K, d) if diagonal.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> params = sl.fit(sl.QDA(), [[0], [2], [4], [8]], ["a", "a", "b", "b"]).params
+        >>> print(*(f"{variance:.1f}" for variance in params.covariances.ravel()))
+        2.0 8.0
     """
 
     priors: Array

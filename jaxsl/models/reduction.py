@@ -35,6 +35,12 @@ class ReductionParams(Pytree):
             a tuple of each one's.
         present: (K,) ones, and zeros for the classes that had no rows, which score -inf. With many
             labels a row, it is -1 for one that every row had.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> model = sl.OneVsRest(sl.LinearRegression())
+        >>> sl.fit(model, [[0], [1], [2], [3]], ["a", "b", "b", "c"]).params.members.coef.shape
+        (3, 1)
     """
 
     members: Any

@@ -170,7 +170,8 @@ def _draw(ax: Axes, result: Fit, table: Table, term: Term, own: slice, fitted: _
     if across.levels is not None and len(grid) <= _MAX_TICKS:
         ax.set_xticks(grid, map(literal, across.levels), rotation=90 if len(grid) > 6 else 0)
         ax.set_xlim(-0.5, len(grid) - 0.5)
-    ax.set(title=literal(term.name), xlabel=literal(across.name), ylabel="effect on the score")
+    title = "" if term.name == across.name else literal(term.name)
+    ax.set(title=title, xlabel=literal(across.name), ylabel="effect on the score")
     with_legend(ax)
 
 

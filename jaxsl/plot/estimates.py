@@ -51,7 +51,8 @@ def coefficients(
 
     ax = axes_for(ax, len(terms.scores))
     scores = terms.scores or (None,)
-    ax.axvline(0, **GUIDE)
+    are_ratios = isinstance(result, Summary) and result._logarithms is not None
+    ax.axvline(int(are_ratios), **GUIDE)
     for k, score in enumerate(scores):
         places = np.arange(len(shown)) + 0.7 * ((k + 0.5) / len(scores) - 0.5)
         (points,) = ax.plot(terms.values[shown, k], places, "o", ms=5, label=caption(label, score))
@@ -59,7 +60,8 @@ def coefficients(
     ax.set_yticks(range(len(shown)), [literal(terms.names[j]) for j in shown])
     ax.set(ylim=(len(shown) - 0.4, -0.6), xlabel="coefficient")
     if isinstance(result, Summary):
-        ax.set_xlabel(f"coefficient, with its {100 * float(result.level):g}% interval")
+        name = "ratio" if are_ratios else "coefficient"
+        ax.set_xlabel(f"{name}, with its {100 * float(result.level):g}% interval")
     if len(shown) < (count := len(terms.names) - first):
         ax.set_ylabel(f"the {len(shown)} largest of {count:,}")
     return with_legend(ax)

@@ -74,7 +74,7 @@ def decision_regions(
         ax.scatter(*own.T, color=colour, label=literal(label), zorder=2, **dots(len(rows.y)))
     across, up = map(literal, input_names(result))
     ax.set(xlabel=across, ylabel=up, xlim=grid[0, [0, -1], 0], ylim=grid[[0, -1], 0, 1])
-    return with_legend(ax, loc="upper right")
+    return with_legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _shade(ax: Axes, grid: np.ndarray, index: np.ndarray, palette: list[Any]) -> None:

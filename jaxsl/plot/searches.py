@@ -59,9 +59,8 @@ def cv_curve(
     error = search.standard_error
     for name, members in curves.items():
         at = sorted(members, key=lambda index: x[index])
-        ax.errorbar(
-            x[at], mean[at], error[at], fmt=".-", elinewidth=0.7, label=caption(label, name)
-        )
+        named = caption(label, name) or "mean and its standard error"
+        ax.errorbar(x[at], mean[at], error[at], fmt=".-", elinewidth=0.7, label=named)
     _mark(ax, search, x, caption(label, f"chosen: {settings_text(search.candidates[search.best])}"))
     ax.set(xlabel=literal(over), ylabel=literal(f"held-out {search.metric.replace('_', ' ')}"))
     # A curve bends away from its best point, which leaves space on the other side.

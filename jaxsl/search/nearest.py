@@ -22,6 +22,13 @@ class Neighbors(Pytree):
     Attributes:
         index: (n, k) positions of training rows, nearest first.
         distance: (n, k) distances to them.
+
+    Examples:
+        >>> import jaxsl as sl
+        >>> result = sl.fit(sl.KNNRegressor(2), [[0], [1], [2], [3]], [0, 1, 0, 1])
+        >>> found = sl.neighbors(result, [[0.75]])
+        >>> found.index.tolist(), found.distance.tolist()
+        ([[1, 0]], [[0.25, 0.75]])
     """
 
     index: Array

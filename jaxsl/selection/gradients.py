@@ -22,6 +22,7 @@ from jaxsl.metrics.base import Metric
 from jaxsl.metrics.probabilities import average_precision, roc_auc
 from jaxsl.models.loss_based import LossBased
 from jaxsl.models.on_features import behind_features
+from jaxsl.reports.text import describe
 from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
@@ -53,12 +54,17 @@ class Tuned(Pytree):
         >>> tuned = sl.selection.tune(sl.LinearRegression(l2=0.1), X, y, splits, over="l2")
         >>> print(f"{sl.predict(tuned.fit, [[1]])[0]:.1f}", bool(tuned.info.converged))
         1.2 True
+        >>> print(tuned)  # doctest: +ELLIPSIS
+        Tuned to a mean held-out score of ...LinearRegression(l2=...
     """
 
     model: Model
     fit: Fit
     score: Array
     info: Info
+
+    def __str__(self) -> str:
+        return f"Tuned to a mean held-out score of {describe(self.score)}.\n\n{self.fit}"
 
 
 def tune(

@@ -46,6 +46,9 @@ def test_check_names_the_failed_entries(grid):
         sl.FitError, match=r"3 of 6 .*\n.*\(1, 0\), \(1, 1\), \(1, 2\): INVALID_INPUT"
     ):
         sl.check(grid)
+    statuses = np.array([sl.Status.UNCHECKED, sl.Status.CONVERGED, sl.Status.STALLED])
+    with pytest.raises(sl.FitError, match="1 of 3 fits failed"):
+        sl.check(sl.Info(statuses, 0, 0, 0))
 
 
 def test_a_nan_score_never_becomes_a_label(grid):

@@ -1,3 +1,5 @@
+import doctest
+
 import jax
 import numpy as np
 import pytest
@@ -67,3 +69,21 @@ def test_mistakes_are_named():
         metrics.mean_squared_error(AMOUNT, MEAN[:, None])
     with pytest.raises(ValueError, match="for 3 classes, but the labels are of 2"):
         metrics.log_loss(Y > 0, CHANCES)
+
+
+def test_a_missing_prediction_is_not_blamed_on_y():
+    with pytest.raises(ValueError, match=r"prediction is missing.* row 1"):
+        metrics.accuracy([0.0, 1.0], [0, np.nan])
+    assert metrics.accuracy([0.0, 1.0], [0, np.nan], sample_weight=[1, 0]) == 1
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in metrics.__all__ if isinstance(getattr(metrics, name), metrics.Metric)]
+)
+def test_the_example_in_each_docstring(name):
+    """A metric is an instance, which pytest's own search for doctests passes over."""
+    text = getattr(metrics, name).__doc__
+    example = doctest.DocTestParser().get_doctest(text, {}, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted
+    assert not failed

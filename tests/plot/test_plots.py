@@ -112,6 +112,13 @@ def test_a_path_names_the_largest_coefficients(ax, lda):
     assert {NAMES[1], "the 1 largest of 2"} <= drawn_text(other)
 
 
+def test_odds_ratios_are_drawn_about_one(ax):
+    table = sl.inference.summary(sl.fit(sl.LogisticRegression(), X, two), X, two)
+    plot.coefficients(table.exp(), ax=ax)
+    assert list(ax.lines[0].get_xdata()) == [1, 1]
+    assert ax.get_xlabel().startswith("ratio")
+
+
 def test_a_cv_curve_has_a_line_for_each_other_setting(ax):
     candidates = [{"l2": l2, "rule": rule} for l2 in (1, 0.1, 0.01) for rule in ("$a$", "b")]
     scores, status = np.arange(12.0).reshape(6, 2), np.zeros((6, 2), int)

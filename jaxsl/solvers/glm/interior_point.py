@@ -286,7 +286,7 @@ def _require_program(problem: LinearProblem) -> None:
             f"{type(problem.rows.loss).__name__}; use Auto."
         )
     work = "InteriorPoint would factorise a {} matrix"
-    remedy = "use Auto, which needs none"
+    remedy = "use a smooth loss, or fit by Auto with no derivative, which needs none past 4,096"
     check_matrix_memory(work, problem.n_parameters, problem.design.dtype, remedy)
     work = "InteriorPoint would hold {} slopes"
     shape = (len(problem.y), *2 * problem.shape[1:])

@@ -54,7 +54,7 @@ class LeastSquares(Solver):
             name = type(problem.rows.loss).__name__
             raise TypeError(f"LeastSquares serves the Squared loss alone, not {name}; use Auto.")
         work = "LeastSquares would factorise a {} matrix"
-        remedy = "use Auto or LBFGS"
+        remedy = "use solver=LBFGS()"
         check_matrix_memory(work, factorised_side(problem.design), problem.design.dtype, remedy)
         problem = problem.replace(design=problem.design.replace(row_scratch=1))  # No curvatures.
         return _solve_wide(problem) if _is_wide(problem.design) else _solve(problem)
