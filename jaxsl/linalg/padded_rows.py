@@ -40,6 +40,8 @@ class PaddedRows(Pytree):
     most_strips: int = static()
 
     needs_newer_generator: ClassVar[bool] = True
+    # A step takes tens of products, where the estimate of a program's work assumes a few.
+    relative_work: ClassVar[int] = 4
 
     def __len__(self) -> int:
         return len(self.first) - 1

@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxsl.core.status import RUNNING, Info, Status, first_status
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.sparse_design import SparseDesign
+from jaxsl.losses.hinge import Hinge
 from jaxsl.losses.regression import Squared
 from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.contexts import for_one_eager_fit
@@ -32,6 +33,7 @@ from jaxsl.solvers.glm.matrix_free import truncated_newton
 from jaxsl.solvers.glm.multipliers import method_of_multipliers
 from jaxsl.solvers.glm.piecewise import Pieces, gap_tolerance
 from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.glm.sampled_gram import break_even
 from jaxsl.solvers.lbfgs import LBFGS
 from jaxsl.solvers.newton import Newton
 
@@ -71,6 +73,9 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
 
     if not problem.rows.loss.smooth:
         wastes_zeros = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
+        # A hinge nearly always has the ridge that the method of multipliers needs.
+        if type(problem.rows.loss) is Hinge and break_even(problem):
+            wastes_zeros = not problem.has_cheap_hessian()
         if problem.n_parameters <= _MAX_FACTORISED and not wastes_zeros:
             return Plan(interior_point)
         if hessian_fits:

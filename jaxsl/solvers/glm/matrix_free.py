@@ -4,6 +4,7 @@ Nocedal and Wright, Numerical Optimization, 2nd ed., algorithm 7.1. The Hessian 
 product, so this serves sparse and wide designs.
 """
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, Self
 
@@ -16,13 +17,14 @@ from jaxsl.core.status import Status, first_status
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.far_rows import far_rows_rule
 from jaxsl.losses.regression import Squared
-from jaxsl.runtime.batching import repeat_while
+from jaxsl.runtime.batching import only_if, repeat_while
 from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.solvers.base import Run
 from jaxsl.solvers.exact_line_search import Wolfe
 from jaxsl.solvers.glm.newton import Evidence, Step, drive
 from jaxsl.solvers.glm.problem import LinearProblem
 from jaxsl.solvers.glm.rows import Sizes, Terms, relative_change, weighted
+from jaxsl.solvers.glm.sampled_gram import break_even, sampled_root
 from jaxsl.solvers.line_search import Line, Trial
 
 # The share of the gradient that a step may leave, far from the minimum and near it.
@@ -165,11 +167,16 @@ def _down_columns(design: Design, rows: Array, total: Callable[[Design, Array], 
 
 
 class Direction(NamedTuple):
-    """A step, what it does to the scores, and whether it is as exact as was asked."""
+    """A step, what it does to the scores, and whether it is as exact as was asked.
+
+    Attributes:
+        is_slow: whether it or an earlier one took enough products to repay a sampled Gram matrix.
+    """
 
     step: Array
     change: Array
     solved: Array
+    is_slow: Array
 
 
 class _Search(NamedTuple):
@@ -184,15 +191,18 @@ class _Search(NamedTuple):
 
 
 def newton_direction(
-    hessian: Hessian, gradient: Array, forcing: ArrayLike, active: Array
+    hessian: Hessian, gradient: Array, forcing: ArrayLike, active: Array, is_slow: Array
 ) -> Direction:
     """Go on until the model's gradient is `forcing` times what it was, or only rounding."""
     rows = hessian.problem.rows
     scale = _preconditioner(hessian)
     inverse_scale = safe_divide(1, scale)
+    precondition: Map = functools.partial(jnp.multiply, inverse_scale)
+    if most_products := break_even(hessian.problem):
+        precondition = _sampled_if(active & is_slow, hessian, inverse_scale)
 
     def turn(last: _Search, u: Array, change: Array, gradient: Array) -> _Search:
-        downhill = -rows.without_shifts(inverse_scale * gradient)
+        downhill = -rows.without_shifts(precondition(gradient))
         size = -jnp.vdot(gradient, downhill)
         direction = downhill + safe_divide(size, last.size) * last.direction
         return _Search(u, change, gradient, direction, size, last.n_steps + 1)
@@ -216,7 +226,16 @@ def newton_direction(
     unseen = jnp.any((inverse_scale == 0) & (gradient != 0)) | (
         (start.size == 0) & start.gradient.any()
     )
-    return Direction(hessian.step_of(end.u), end.change, (end.size <= goal) & ~unseen)
+    is_slow |= end.n_steps > (most_products or MAX_PRODUCTS)
+    return Direction(hessian.step_of(end.u), end.change, (end.size <= goal) & ~unseen, is_slow)
+
+
+def _sampled_if(is_wanted: Array, hessian: Hessian, inverse_scale: Array) -> Map:
+    scale = jnp.sqrt(inverse_scale[:, 0])
+    curvatures = jnp.maximum(hessian.rows.diagonal[:, 0], 0)
+    arguments = hessian.problem, curvatures, hessian.means[:, 0], scale
+    root = only_if(is_wanted, lambda: sampled_root(*arguments), jnp.diag(scale))
+    return lambda gradient: ((root @ gradient[:, 0]) @ root)[:, None]
 
 
 def _preconditioner(hessian: Hessian) -> Array:
@@ -256,13 +275,20 @@ class TruncatedStep(NamedTuple):
 
 
 def truncated_step(
-    problem: LinearProblem, rows: Rows, x: Array, scores: Array, forcing: ArrayLike, active: Array
+    problem: LinearProblem,
+    rows: Rows,
+    x: Array,
+    scores: Array,
+    forcing: ArrayLike,
+    active: Array,
+    is_slow: Array,
 ) -> TruncatedStep:
     """Newton's step from `x`, with a line search that needs the scores alone and not the design."""
     gradient = gradient_of(problem, rows.slope, x)
     sizes = rows.sizes(scores, problem.weights)
-    direction = newton_direction(Hessian.of(problem, rows), gradient, forcing, active)
-    step, change, _ = direction
+    direction = newton_direction(Hessian.of(problem, rows), gradient, forcing, active, is_slow)
+    step = direction.step
+    change = direction.change
     pull = problem.ridge[:, None] * step
     decrement = -inner(gradient, step)
     penalty = problem.penalty(x)
@@ -293,7 +319,7 @@ def truncated_newton(problem: LinearProblem, run: Run, tol: ArrayLike, max_iter:
         scores = problem.scores(run.x)
         rows = Rows.at(model, scores, problem.weights).damped(damping)
         forcing = jnp.sqrt(run.optimality).clip(_TIGHTEST_FORCING, _LOOSEST_FORCING)
-        taken = truncated_step(problem, rows, run.x, scores, forcing, active)
+        taken = truncated_step(problem, rows, run.x, scores, forcing, active, run.state)
         direction = taken.direction
         sizes = taken.sizes
 
@@ -309,10 +335,10 @@ def truncated_newton(problem: LinearProblem, run: Run, tol: ArrayLike, max_iter:
             length=taken.length,
             is_exact=direction.solved,
         )
-        return Step(run.x, direction.step, taken.x, sizes.score_unit, evidence, None)
+        return Step(run.x, direction.step, taken.x, sizes.score_unit, evidence, direction.is_slow)
 
-    run = run.replace(x=problem.rows.without_shifts(run.x), state=None)
-    run, _ = drive(problem, method, run, tol, max_iter)
+    run = run.replace(x=problem.rows.without_shifts(run.x), state=jnp.array(False))
+    run = drive(problem, method, run, tol, max_iter)[0].replace(state=None)
 
     def curvatures() -> Array:
         rows = Rows.at(model, problem.scores(run.x), problem.weights)

@@ -52,6 +52,7 @@ class _Descent(NamedTuple):
     x: Array
     damping: Array
     stiffness: Array
+    is_slow: Array
 
 
 class _Standing(NamedTuple):
@@ -110,7 +111,7 @@ def method_of_multipliers(
     zero = jnp.int32(0)
     scores = program.scores(x)
     run = begin(x, program.mean(largest(program.pieces(scores))) + problem.penalty(x))
-    descent = _Descent(x, jnp.ones_like(typical), jnp.zeros_like(scores))
+    descent = _Descent(x, jnp.ones_like(typical), jnp.zeros_like(scores), jnp.array(False))
     rounding = _Rounding(program.resting(scores), _first_width(program, typical), zero)
     state = _State(descent, rounding, run.optimality, zero)
     run = iterate(advance, run.replace(state=state), max_iter).replace(state=None)
@@ -175,8 +176,9 @@ def _descended(
     distance = spread(program.pieces(scores))[0].min(axis=0) + width
     borrowed = _MOST_DAMPING * last.damping * here.slope * problem.weights / distance
     rows = rows.stiffened(borrowed[:, None] + (stiffness / width - rows.diagonal).clip(0))
-    step = truncated_step(problem, rows, last.x, scores, _FORCING, active)
-    return _Descent(step.x, next_damping(last.damping, step.length), stiffness)
+    step = truncated_step(problem, rows, last.x, scores, _FORCING, active, last.is_slow)
+    damping = next_damping(last.damping, step.length)
+    return _Descent(step.x, damping, stiffness, step.direction.is_slow)
 
 
 def _first_width(program: Pieces, typical: Array) -> Array:
