@@ -1,7 +1,8 @@
 """Running means, and a running square root of the scatter about them, in float64.
 
 A scatter matrix would square the condition number. Its triangular root, updated by Householder
-reflections, is as accurate as a QR factorisation of all the rows at once.
+reflections, is as accurate as a QR factorisation of all the rows at once. A block that is well
+conditioned loses nothing to its scatter matrix, and goes that quicker way.
 """
 
 import functools
@@ -16,6 +17,11 @@ from jaxsl.linalg.basis import RANK_ROUNDINGS
 
 _PANEL_COLUMNS = 16
 _TYPICAL_ROWS = 15
+_LEAST_CONDENSED_ROWS = 1024
+# A scatter matrix with this variance inflation keeps 13 digits, as a long stream's root does.
+_MOST_INFLATION = 1e3
+# Within this factor of 1, a column's squares neither overflow nor vanish.
+_LONGEST = 1e100
 # A narrow update is hundreds of tiny products. Threads gain it nothing, and on a busy machine they
 # wait for each other and make it fifty times slower.
 _LEAST_THREADED_COLUMNS = 1024
@@ -112,7 +118,26 @@ class Moments:
         elif root.size:
             threads = 1 if len(root) < _LEAST_THREADED_COLUMNS else None
             with _thread_pools().limit(limits=threads, user_api="blas"):
-                root[:] = lapack.dtpqrt(0, min(_PANEL_COLUMNS, len(root)), root, residuals)[0]
+                rows = _condensed(residuals)
+                root[:] = lapack.dtpqrt(0, min(_PANEL_COLUMNS, len(root)), root, rows)[0]
+
+
+def _condensed(rows: np.ndarray) -> np.ndarray:
+    """Few rows with the same scatter, by Cholesky's method, unless that would cost them digits."""
+    if len(rows) < max(_LEAST_CONDENSED_ROWS, 4 * rows.shape[1]):
+        return rows
+    scatter = rows.T @ rows
+    lengths = np.sqrt(np.diagonal(scatter))
+    is_used = (lengths > 1 / _LONGEST) & (lengths < _LONGEST)
+    if not is_used.any() or rows[:, ~is_used].any():
+        return rows
+    lengths = lengths[is_used]
+    root, failed = lapack.dpotrf(scatter[is_used][:, is_used] / np.outer(lengths, lengths))
+    if failed or not np.diagonal(lapack.dpotri(root)[0]).max() <= _MOST_INFLATION:
+        return rows
+    few = np.zeros((len(root), rows.shape[1]))
+    few[:, is_used] = root * lengths
+    return few
 
 
 def typical_values(rows: np.ndarray) -> np.ndarray:
