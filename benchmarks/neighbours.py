@@ -39,11 +39,24 @@ def compare(X, queries, k):
 
 
 def mnist():
-    """The 3 nearest of 60,000 x 784, for 10,000 queries."""
+    """The 3 nearest of MNIST's 60,000 x 784, for 10,000 queries."""
     if not PATH.exists():
         yield MISSING
         return
     (X, _), (queries, _) = load_mnist(flat=True)
+    yield from compare(X, queries, 3)
+
+
+def noisy():
+    """The same with normal noise of 40 grey levels, so that no projection holds enough."""
+    if not PATH.exists():
+        yield MISSING
+        return
+    rng = np.random.default_rng(0)
+    X, queries = (
+        images + 40 * rng.standard_normal(images.shape, np.float32)
+        for images, _ in load_mnist(flat=True)
+    )
     yield from compare(X, queries, 3)
 
 
@@ -53,4 +66,4 @@ def narrow():
     yield from compare(points[10_000:], points[:10_000], 10)
 
 
-CASES = [mnist, narrow]
+CASES = [mnist, noisy, narrow]
