@@ -16,7 +16,7 @@ BANDWIDTH = (2 * GAMMA) ** -0.5
 
 
 def exact():
-    """10,000 digits; the error is the share of test digits that are wrong"""
+    """10,000 digits."""
     if not PATH.exists():
         yield MISSING
         return

@@ -134,7 +134,7 @@ def adult():
 
 
 def softmax():
-    """MNIST, 60,000 x 784, l2 = 1e-4. The error is the excess over the peer's objective."""
+    """MNIST, 60,000 x 784, l2 = 1e-4, to the peer's objective."""
     (X, y), _ = load_mnist(flat=True)
     X, l2, reached = X / 255, 1e-4, []
 
