@@ -55,7 +55,11 @@ PASSED_IN = (
     Distance,
     sl.features.PolynomialKernel,
 )
-SHOWN_METHODS = {sl.OneVsRest: ["claims"], sl.distances.ShapeContext: ["match"]}
+SHOWN_METHODS = {
+    sl.Model: ["learn", "scores"],
+    sl.OneVsRest: ["claims"],
+    sl.distances.ShapeContext: ["match"],
+}
 BUILT_AND_READ = (sl.LinearParams, sl.selection.Splits)
 
 

@@ -77,7 +77,8 @@ def summary(
         offset: The offset that was fitted, if there was one.
         classes: All the labels. By default they are the fit's.
         cov: `"classical"`, `"HC0"` to `"HC3"`, or `"cluster"` with `groups`. For a quantile
-            regression, `"classical"` is quantreg's `"nid"`.
+            regression, `"classical"` is quantreg's `"nid"`. With sampling weights it becomes
+            `"survey"`, which is HC0 times n / (n - 1).
         groups: Each row's cluster, as one label or as two for two-way clustering.
         weights: What `sample_weight` is. `"frequency"` counts a row that many times. `"precision"`
             counts it once, with a variance inversely proportional to its weight, as R does, and

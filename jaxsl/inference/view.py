@@ -23,7 +23,7 @@ from jaxsl.losses.piecewise import Absolute, Quantile
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import coordinates_of, fitted_loss, unknowns
 from jaxsl.models.differentiable import Differentiable
-from jaxsl.models.firth import FirthRegression, correction
+from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.pipeline import Pipeline, innermost
@@ -157,7 +157,8 @@ def served_model(model: Model) -> Any:
         )
     if getattr(loss, "smoothing", None) is not None:
         raise TypeError(
-            "Inference needs a likelihood, which smoothed labels lack; use a bootstrap."
+            "Inference needs a likelihood, which smoothed labels lack; fit with smoothing=None, or "
+            "use a bootstrap."
         )
     return model
 
@@ -190,13 +191,11 @@ def view_of(result: Fit, data: Dataset) -> View:
         view = _linearised_view(model, params, data)
     else:
         view = _polynomial_view(params, state, data)
-    reported = result.info.objective
-    if isinstance(model, FirthRegression):
-        reported += correction(*jax.lax.stop_gradient((view.problem, view.x, data)))
-    matches = data.valid & _has_objective(view, reported)
-    strangers = result.info.converged & ~matches
+    # Firth's objective depends on which collinear columns were dropped, and on the weights' scale.
+    matches = data.valid & (isinstance(model, FirthRegression) | _has_objective(view, result))
+    is_other_data = result.info.converged & ~matches
     return view.replace(
-        status=first_status((strangers, Status.INVALID_INPUT), otherwise=result.info.status)
+        status=first_status((is_other_data, Status.INVALID_INPUT), otherwise=result.info.status)
     )
 
 
@@ -316,9 +315,9 @@ def _polynomial_view(params: Any, form: Any, data: Dataset) -> View:
     return View(problem, zeros, coef, to_user, data.row_weights, response, None, ok, True)
 
 
-def _has_objective(view: View, reported: Array) -> Array:
+def _has_objective(view: View, result: Fit) -> Array:
     """Whether these rows give the objective that the fit reported, as its own rows would."""
-    view, reported = jax.lax.stop_gradient((view, reported))
+    view, reported = jax.lax.stop_gradient((view, result.info.objective))
     problem = view.problem
     x = view.x
     if view.own is not None:

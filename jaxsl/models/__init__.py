@@ -1,1 +1,1 @@
-"""The models. Each is known to the rest of the library by the `Model` protocol alone."""
+"""The models. Each is known to the rest of the library as a `core.model.Model`."""

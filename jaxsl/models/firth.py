@@ -91,12 +91,8 @@ class FirthRegression(Linear):
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         plain = super().objective(params, data)
         problem = self.problem(data)
-        return plain - correction(problem, problem.from_user(self.stack(params)), data)
-
-
-def correction(problem: LinearProblem, x: Array, data: Dataset) -> Array:
-    """What Firth's method subtracts from the objective."""
-    return _log_prior(problem, _basis(problem), x) / data.total_weight
+        x = problem.from_user(self.stack(params))
+        return plain - _log_prior(problem, _basis(problem), x) / data.total_weight
 
 
 def _basis(problem: LinearProblem) -> Basis:

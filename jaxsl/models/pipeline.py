@@ -80,10 +80,10 @@ class Pipeline(OnFeatures):
     def __post_init__(self) -> None:
         given = self.transforms
         transforms = tuple(given) if isinstance(given, Sequence) else (given,)
-        if strangers := [step for step in transforms if not isinstance(step, Transform)]:
+        if others := [step for step in transforms if not isinstance(step, Transform)]:
             raise TypeError(
                 "transforms must be instances from jaxsl.features, such as [Standardize()], not "
-                f"{strangers[0]!r}."
+                f"{others[0]!r}."
             )
         require_model(self.model)
         vars(self)["transforms"] = transforms

@@ -38,7 +38,7 @@ _WORTH_SCREENING = 2**22
 _FEWEST_QUERIES = 4
 _WIDE = 192
 # bfloat16 moves each factor by 2^-8 at most, and `2 x.q` is at most `|x|^2 + |q|^2`.
-_HALVED_SLACK = 1.01 * 2**-7
+_BFLOAT16_SLACK = 1.01 * 2**-7
 
 # Each query's k positions, and whether they are proved.
 _Found = tuple[Array, Array]
@@ -83,15 +83,15 @@ def exact_search(distance: Distance, rows: Array, live: Array, queries: Array, k
     middle = middle.reshape(rows.shape[1:])
     space = _Space(distance, rows, live, middle, distance.embed(rows, middle))
     screened = _screen(space, k, layout)
-    projected = _projected(space, queries, k)
-    if projected is None:
+    first = _first_screen(space, queries, k)
+    if first is None:
         found = screened(queries)
     else:
-        found = _redone(screened, queries, projected, _RESCREENED_QUERIES)
+        found = _redone(screened, queries, first, _RESCREENED_QUERIES)
     return _redone(directly, queries, found, _REDONE_QUERIES)[0]
 
 
-def _projected(space: _Space, queries: Array, k: int) -> _Found | None:
+def _first_screen(space: _Space, queries: Array, k: int) -> _Found | None:
     """A first, cheaper screen of wide rows; None where there are too few queries to repay it."""
     n_rows, width = space.points.shape
     layout = _layout(n_rows, width, 3 * (k + _SPARE_GROUPS))
@@ -105,7 +105,7 @@ def _projected(space: _Space, queries: Array, k: int) -> _Found | None:
     def in_half_precision() -> _Found:
         if space.points.dtype != jnp.float32:  # bfloat16 lacks the range of float64.
             return jnp.zeros((len(queries), k), jnp.int32), jnp.zeros(len(queries), bool)
-        return _screen(space, k, layout, is_halved=True)(queries)
+        return _screen(space, k, layout, in_bfloat16=True)(queries)
 
     return lax.cond(any_entry(hold_enough), along_axes, in_half_precision)
 
@@ -141,18 +141,18 @@ def _layout(n_rows: int, width: int, chosen: int) -> _Layout:
 
 
 def _screen(
-    space: _Space, k: int, layout: _Layout, axes: Array | None = None, is_halved: bool = False
+    space: _Space, k: int, layout: _Layout, axes: Array | None = None, in_bfloat16: bool = False
 ) -> _Search:
     """Prepare a search whose floors come from all the coordinates, or from those along `axes`.
 
-    If it `is_halved`, the coordinates are multiplied in bfloat16.
+    `in_bfloat16` rounds them before they are multiplied, and widens the slack to match.
     """
     distance, rows, live, middle, points = space
     block, group, chosen = layout
     centre = distance.embed(middle[None], middle)
     slack = (points.shape[1] + 16) * epsilon(rows) if axes is None else projection_slack(axes)
-    slack += is_halved * _HALVED_SLACK
-    factor = jnp.bfloat16 if is_halved else rows.dtype
+    slack += in_bfloat16 * _BFLOAT16_SLACK
+    factor = jnp.bfloat16 if in_bfloat16 else rows.dtype
     firsts = jnp.arange(0, len(rows), block, dtype=jnp.int32)
     blocks = jax.vmap(lambda first: Block.at(first, block, len(rows)))(firsts)
     starts = blocks.start
@@ -164,11 +164,11 @@ def _screen(
 
     def placed(point: Array) -> tuple[Array, Array, Array]:
         """Its coordinates, its own term of a floor, and its squared length."""
-        shadow = point if axes is None else point @ axes
+        projection = point if axes is None else point @ axes
         length = jnp.sum(point**2, axis=-1)
-        return shadow, jnp.sum(shadow**2, axis=-1) - slack * length, length
+        return projection, jnp.sum(projection**2, axis=-1) - slack * length, length
 
-    shadows, terms, lengths = lax.map(lambda start: placed(centred(start)), starts)
+    projections, terms, lengths = lax.map(lambda start: placed(centred(start)), starts)
     halves = jnp.where(counts, terms / 2, jnp.inf)
     # Where squares overflow, a floor says nothing.
     in_range = jnp.where(counts, lengths, 0).max() < jnp.finfo(rows.dtype).max / 8
@@ -186,7 +186,7 @@ def _screen(
             )
             return (products - half).reshape(-1, group).max(axis=1)
 
-        best = lax.map(best_in_groups, (starts if axes is None else shadows, halves))
+        best = lax.map(best_in_groups, (starts if axes is None else projections, halves))
         scores, groups = lax.top_k(best.ravel(), chosen)
         # Slicing what top_k gives would make XLA sort the whole row, at several times the cost.
         return jnp.sort(groups), term - 2 * scores.min()

@@ -73,7 +73,8 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
 
     if not problem.rows.loss.smooth:
         wastes_zeros = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
-        # A hinge nearly always has the ridge that the method of multipliers needs.
+        # A hinge nearly always has the ridge that the method of multipliers needs. One that lacks
+        # it pays for compiling the fallback.
         if type(problem.rows.loss) is Hinge and break_even(problem):
             wastes_zeros = not problem.has_cheap_hessian()
         if problem.n_parameters <= _MAX_FACTORISED and not wastes_zeros:

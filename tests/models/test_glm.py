@@ -202,12 +202,6 @@ def test_firth_on_the_quasi_separated_case(dtype):
     )
 
 
-def test_a_firth_summary_refuses_other_rows():
-    X, y = column(0, 0, 0, 0, 1, 1, 1), [0, 1, 0, 1, 1, 1, 1]
-    with pytest.raises(ValueError, match="do not give the fit's objective"):
-        summary(sl.fit(sl.FirthRegression(), X, y), X, y[::-1])
-
-
 def test_a_negative_binomial_with_no_dispersion_is_poisson(dtype):
     X, y = column(0, 0, 0, 0, 1, 1, 1), [0, 1, 2, 5, 3, 4, 8]
     result = sl.fit(sl.Linear(NegativeBinomial(alpha=0.0)), X, y)

@@ -172,7 +172,9 @@ def _refined(program: Program, basis: Basis, u: Array, system: _System, run: Run
         forces = jnp.where(program.live, system.stiffness * pull, 0)
         gradient = program.gradient(jnp.zeros_like(u), forces)
         step = program.without_shifts(-system.inverse.solve(gradient.ravel()).reshape(u.shape))
-        gains = value(scores + (error + program.scores(step))) < value(scores + error)
+        added_penalty = jnp.sum((program.root @ u) * (program.root @ step))
+        moved = value(scores + (error + program.scores(step)))
+        gains = moved + added_penalty < value(scores + error)
         return jnp.where(gains, run.x + basis.matrix @ step, run.x)
 
     rounding = epsilon(u) * jnp.max(program.column_sizes @ jnp.abs(run.x))
@@ -286,7 +288,7 @@ def _require_program(problem: LinearProblem) -> None:
             f"{type(problem.rows.loss).__name__}; use Auto."
         )
     work = "InteriorPoint would factorise a {} matrix"
-    remedy = "use a smooth loss, or fit by Auto with no derivative, which needs none past 4,096"
+    remedy = "use a smooth loss, or Auto, which factorises none this large except for derivatives"
     check_matrix_memory(work, problem.n_parameters, problem.design.dtype, remedy)
     work = "InteriorPoint would hold {} slopes"
     shape = (len(problem.y), *2 * problem.shape[1:])
