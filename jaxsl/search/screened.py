@@ -3,8 +3,7 @@
 `|x|^2 + |q|^2 - 2 x.q` is quick, but cancels. Less a bound on its rounding, it is a floor under
 each squared distance. The groups of rows with the lowest floors are measured directly, and the
 answer is proved if its k-th row is below the floor of every other group. Any query that is left
-unproved is searched directly. Wide rows are first screened along their principal axes alone,
-or in half precision if those leave out too much.
+unproved is searched directly. Wide rows are first screened along their principal axes alone.
 """
 
 import math
@@ -17,7 +16,7 @@ from jax import Array, lax
 
 from jaxsl.distances.base import Distance
 from jaxsl.linalg.sampling import typical_row
-from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.batching import any_entry, only_if
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import epsilon
@@ -37,8 +36,6 @@ _REDONE_QUERIES = 16
 _WORTH_SCREENING = 2**22
 _FEWEST_QUERIES = 4
 _WIDE = 192
-# bfloat16 moves each factor by 2^-8 at most, and `2 x.q` is at most `|x|^2 + |q|^2`.
-_BFLOAT16_SLACK = 1.01 * 2**-7
 
 # Each query's k positions, and whether they are proved.
 _Found = tuple[Array, Array]
@@ -83,31 +80,23 @@ def exact_search(distance: Distance, rows: Array, live: Array, queries: Array, k
     middle = middle.reshape(rows.shape[1:])
     space = _Space(distance, rows, live, middle, distance.embed(rows, middle))
     screened = _screen(space, k, layout)
-    first = _first_screen(space, queries, k)
-    if first is None:
+    projected = _projected(space, queries, k)
+    if projected is None:
         found = screened(queries)
     else:
-        found = _redone(screened, queries, first, _RESCREENED_QUERIES)
+        found = _redone(screened, queries, projected, _RESCREENED_QUERIES)
     return _redone(directly, queries, found, _REDONE_QUERIES)[0]
 
 
-def _first_screen(space: _Space, queries: Array, k: int) -> _Found | None:
+def _projected(space: _Space, queries: Array, k: int) -> _Found | None:
     """A first, cheaper screen of wide rows; None where there are too few queries to repay it."""
     n_rows, width = space.points.shape
     layout = _layout(n_rows, width, 3 * (k + _SPARE_GROUPS))
     if width < _WIDE or len(queries) < 4 * width or n_rows < 16 * width or not layout.fits(n_rows):
         return None
     axes, hold_enough = principal_axes(space.points, space.live, width // 3)
-
-    def along_axes() -> _Found:
-        return _screen(space, k, layout, axes)(queries)
-
-    def in_half_precision() -> _Found:
-        if space.points.dtype != jnp.float32:  # bfloat16 lacks the range of float64.
-            return jnp.zeros((len(queries), k), jnp.int32), jnp.zeros(len(queries), bool)
-        return _screen(space, k, layout, in_bfloat16=True)(queries)
-
-    return lax.cond(any_entry(hold_enough), along_axes, in_half_precision)
+    nothing = jnp.zeros((len(queries), k), jnp.int32), jnp.zeros(len(queries), bool)
+    return only_if(hold_enough, lambda: _screen(space, k, layout, axes)(queries), nothing)
 
 
 class _Redoing(NamedTuple):
@@ -140,19 +129,12 @@ def _layout(n_rows: int, width: int, chosen: int) -> _Layout:
     return _Layout(min(block, n_rows // group * group), group, chosen)
 
 
-def _screen(
-    space: _Space, k: int, layout: _Layout, axes: Array | None = None, in_bfloat16: bool = False
-) -> _Search:
-    """Prepare a search whose floors come from all the coordinates, or from those along `axes`.
-
-    `in_bfloat16` rounds them before they are multiplied, and widens the slack to match.
-    """
+def _screen(space: _Space, k: int, layout: _Layout, axes: Array | None = None) -> _Search:
+    """Prepare a search whose floors come from all the coordinates, or from those along `axes`."""
     distance, rows, live, middle, points = space
     block, group, chosen = layout
     centre = distance.embed(middle[None], middle)
     slack = (points.shape[1] + 16) * epsilon(rows) if axes is None else projection_slack(axes)
-    slack += in_bfloat16 * _BFLOAT16_SLACK
-    factor = jnp.bfloat16 if in_bfloat16 else rows.dtype
     firsts = jnp.arange(0, len(rows), block, dtype=jnp.int32)
     blocks = jax.vmap(lambda first: Block.at(first, block, len(rows)))(firsts)
     starts = blocks.start
@@ -181,10 +163,7 @@ def _screen(
             coordinates = centred(part[0]) if axes is None else part[0]
             half = part[1]
             counted = jnp.where(half[:, None] < jnp.inf, coordinates, 0)
-            products = jnp.matmul(
-                counted.astype(factor), point.astype(factor), preferred_element_type=rows.dtype
-            )
-            return (products - half).reshape(-1, group).max(axis=1)
+            return (counted @ point - half).reshape(-1, group).max(axis=1)
 
         best = lax.map(best_in_groups, (starts if axes is None else projections, halves))
         scores, groups = lax.top_k(best.ravel(), chosen)

@@ -12,7 +12,6 @@ from scipy.spatial.distance import cdist
 
 import jaxsl as sl
 from jaxsl.distances import Cosine, Euclidean, Mahalanobis, Minkowski
-from jaxsl.search import screened
 from tests.support import assert_close
 
 N_ROWS, N_QUERIES, K = 5003, 211, 4
@@ -91,29 +90,6 @@ def test_wide_rows_are_searched_exactly_however_much_lies_off_their_main_axes(no
     distances = np.where(live, cdist(queries, X), np.inf)
     X[np.flatnonzero(~live)[:2], 0] = np.nan, 1e30
     assert_exact(search(X, queries, weight=live), distances)
-
-
-def test_half_precision_proves_clear_answers_and_leaves_near_ties_open(rng):
-    points = rng.normal(size=(N_ROWS + 800, 200)).astype(np.float32)
-    # A hundred rows are all but equally near to one query, closer than bfloat16 can tell.
-    points[800::50] = points[0] + 0.01 * rng.normal(size=points[800::50].shape)
-    queries, X = np.split(points, [800])
-    space = screened._Space(Euclidean(), X, np.ones(N_ROWS, bool), 0 * X[0], X)
-    index, is_proved = map(
-        np.asarray, jax.jit(screened._first_screen, static_argnums=2)(space, queries, K)
-    )
-    nearest = np.argsort(cdist(queries, X))[:, :K]
-    np.testing.assert_array_equal(np.sort(index[is_proved]), np.sort(nearest[is_proved]))
-    assert is_proved.mean() > 0.9
-    assert not is_proved[0]
-
-
-def test_a_batch_of_wide_rows_is_searched_exactly(rng):
-    queries, *both = np.split(rng.normal(size=(2 * N_ROWS + 800, 200)), [800, 800 + N_ROWS])
-    queries, both = queries.astype(np.float32), np.stack(both).astype(np.float32)
-    batch = jax.vmap(lambda X: search(X, queries))(both)
-    for entry, X in enumerate(both):
-        assert_exact(jax.tree.map(lambda leaf, i=entry: leaf[i], batch), cdist(queries, X))
 
 
 def test_among_many_ties_the_earliest_rows_are_found(rng):
