@@ -99,21 +99,25 @@ def report(rows):
 
 def _measure(name, is_ours, run, error, tolerance):
     # Ours compiles in its first call, which would count toward its memory.
-    first = _warm(run) if is_ours else None
+    warming = _warm(run) if is_ours else []
     peak, (watched, answer) = peak_memory(lambda: timed(run))
     missed = error(answer)
     times = [watched]
-    while missed <= tolerance and len(times) < _REPEATS and sum(times) < _SECONDS_FOR_REPEATS:
+    while missed <= tolerance and len(times) < _REPEATS:
+        # By the quickest call, so that one which compiles again does not use up the repeats.
+        if len(times) * min(warming + times) >= _SECONDS_FOR_REPEATS:
+            break
         times.append(timed(run)[0])
-    return Timing(name, is_ours, min(times), first or watched, peak, missed, missed <= tolerance)
+    first = (warming + times)[0]
+    return Timing(name, is_ours, min(times), first, peak, missed, missed <= tolerance)
 
 
 def _warm(run):
-    """Call `run` until its shapes have their own optimised programs. Give the first call's time."""
+    """Call `run` until its shapes have their own optimised programs. Give each call's time."""
     times = [timed(run)[0], timed(run)[0]]
     while len(times) <= CALLS_UNTIL_OPTIMISED and len(times) * min(times) < _SECONDS_FOR_WARMING:
         times.append(timed(run)[0])
-    return times[0]
+    return times
 
 
 def timed(run):
