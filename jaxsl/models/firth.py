@@ -51,10 +51,10 @@ class FirthRegression(Linear):
         [0.17 0.83]
 
     References:
-        Firth (1993), "Bias reduction of maximum likelihood estimates", Biometrika.
+        Firth (1993), "Bias reduction of maximum likelihood estimates", *Biometrika*.
 
         Heinze and Schemper (2002), "A solution to the problem of separation in logistic
-        regression", Statistics in Medicine.
+        regression", *Statistics in Medicine*.
     """
 
     loss: Loss = Logistic()

@@ -106,10 +106,10 @@ class KernelMachine(OnFeatures):
         (4,)
 
     References:
-        Schölkopf and Smola (2002), Learning with Kernels, MIT Press.
+        Schölkopf and Smola (2002), *Learning with Kernels*, MIT Press.
 
-        Williams and Seeger (2001), "Using the Nyström method to speed up kernel machines", Advances
-        in Neural Information Processing Systems 13.
+        Williams and Seeger (2001), "Using the Nyström method to speed up kernel machines",
+        *Advances in Neural Information Processing Systems*.
     """
 
     model: Model

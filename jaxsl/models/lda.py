@@ -86,7 +86,8 @@ class LDA(GaussianDiscriminant):
         sigmoid(2.00 * (x - 3.50))
 
     References:
-        Fisher (1936), "The use of multiple measurements in taxonomic problems", Annals of Eugenics.
+        Fisher (1936), "The use of multiple measurements in taxonomic problems", *Annals of
+        Eugenics*.
     """
 
     def learn_from(self, data: Dataset, classes: Classes, unit: Array) -> Solution:

@@ -167,7 +167,7 @@ class Linear(LossBased):
         1.00 + 2.00 x
 
     References:
-        McCullagh and Nelder (1989), Generalized Linear Models, 2nd edition, Chapman and Hall.
+        McCullagh and Nelder (1989), *Generalized Linear Models*, 2nd ed., Chapman and Hall.
     """
 
     loss: Loss
@@ -457,13 +457,13 @@ class LinearRegression(Linear):
 
     References:
         Hoerl and Kennard (1970), "Ridge regression: biased estimation for nonorthogonal problems",
-        Technometrics.
+        *Technometrics*.
 
-        Tibshirani (1996), "Regression shrinkage and selection via the lasso", Journal of the Royal
-        Statistical Society B.
+        Tibshirani (1996), "Regression shrinkage and selection via the lasso", *Journal of the Royal
+        Statistical Society, Series B*.
 
-        Zou and Hastie (2005), "Regularization and variable selection via the elastic net", Journal
-        of the Royal Statistical Society B.
+        Zou and Hastie (2005), "Regularization and variable selection via the elastic net", *Journal
+        of the Royal Statistical Society, Series B*.
     """
 
     loss: Loss = field(default=Squared(), init=False, repr=False)
@@ -502,8 +502,8 @@ class LogisticRegression(Linear):
         0.50 4.00
 
     References:
-        Cox (1958), "The regression analysis of binary sequences", Journal of the Royal Statistical
-        Society B.
+        Cox (1958), "The regression analysis of binary sequences", *Journal of the Royal Statistical
+        Society, Series B*.
     """
 
     loss: Loss = field(default=Logistic(), init=False, repr=False)
@@ -539,7 +539,7 @@ class ProbitRegression(Linear):
         -0.43 + 0.86 x
 
     References:
-        Bliss (1934), "The method of probits", Science.
+        Bliss (1934), "The method of probits", *Science*.
     """
 
     loss: Loss = field(default=Probit(), init=False, repr=False)

@@ -86,8 +86,8 @@ class LocalRegression(Direct):
         2.25
 
     References:
-        Cleveland (1979), "Robust locally weighted regression and smoothing scatterplots", Journal
-        of the American Statistical Association.
+        Cleveland (1979), "Robust locally weighted regression and smoothing scatterplots", *Journal
+        of the American Statistical Association*.
     """
 
     _: KW_ONLY

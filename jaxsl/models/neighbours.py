@@ -213,8 +213,8 @@ class KNNClassifier(KNN):
          [0.   1.  ]]
 
     References:
-        Cover and Hart (1967), "Nearest neighbor pattern classification", IEEE Transactions on
-        Information Theory.
+        Cover and Hart (1967), "Nearest neighbor pattern classification", *IEEE Transactions on
+        Information Theory*.
     """
 
     @property

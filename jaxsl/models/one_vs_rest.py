@@ -46,8 +46,8 @@ class OneVsRest(Reduction):
         [1, 0, 2]
 
     References:
-        Rifkin and Klautau (2004), "In defense of one-vs-all classification", Journal of Machine
-        Learning Research.
+        Rifkin and Klautau (2004), "In defense of one-vs-all classification", *Journal of Machine
+        Learning Research*.
     """
 
     _many_labels: bool = field(default=False, init=False, metadata={"static": True})

@@ -80,8 +80,8 @@ class OrdinalRegression(Model):
         3.00
 
     References:
-        McCullagh (1980), "Regression models for ordinal data", Journal of the Royal Statistical
-        Society B.
+        McCullagh (1980), "Regression models for ordinal data", *Journal of the Royal Statistical
+        Society, Series B*.
     """
 
     link: str = static(default="logit")

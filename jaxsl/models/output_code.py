@@ -51,10 +51,10 @@ class OutputCode(Reduction):
 
     References:
         Dietterich and Bakiri (1995), "Solving multiclass learning problems via error-correcting
-        output codes", Journal of Artificial Intelligence Research.
+        output codes", *Journal of Artificial Intelligence Research*.
 
         Allwein, Schapire and Singer (2000), "Reducing multiclass to binary: a unifying approach for
-        margin classifiers", Journal of Machine Learning Research.
+        margin classifiers", *Journal of Machine Learning Research*.
     """
 
     code: Any = static(default=None)

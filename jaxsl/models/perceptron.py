@@ -62,10 +62,10 @@ class Perceptron(Model):
 
     References:
         Rosenblatt (1958), "The perceptron: a probabilistic model for information storage and
-        organization in the brain", Psychological Review.
+        organization in the brain", *Psychological Review*.
 
-        Gallant (1990), "Perceptron-based learning algorithms", IEEE Transactions on Neural
-        Networks.
+        Gallant (1990), "Perceptron-based learning algorithms", *IEEE Transactions on Neural
+        Networks*.
     """
 
     _: KW_ONLY

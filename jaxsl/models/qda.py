@@ -74,7 +74,7 @@ class QDA(GaussianDiscriminant):
         ['wide', 'narrow', 'wide']
 
     References:
-        Hastie, Tibshirani and Friedman (2009), The Elements of Statistical Learning, 2nd edition,
+        Hastie, Tibshirani and Friedman (2009), *The Elements of Statistical Learning*, 2nd ed.,
         Springer.
     """
 
