@@ -20,6 +20,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.far_rows import far_rows_rule, largest_entries
 from jaxsl.linalg.sampling import spread_rows
 from jaxsl.runtime.batching import is_batched, only_if, pooled, repeat_while, select
+from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
 from jaxsl.solvers.base import Run
@@ -153,7 +154,7 @@ def sampled_lbfgs(
 
     A run that `has_fallback` stalls as soon as its preconditioner is in doubt.
     """
-    if problem.rows.n_outputs == 1 or problem.n_parameters > _MAX_COUPLED:
+    if not _is_coupled(problem):
         problem = problem.replace(design=problem.design.for_gradients())
     limits = _WITH_FALLBACK if has_fallback else _ALONE
     most_estimates: ArrayLike = limits.n_estimates
@@ -244,7 +245,27 @@ def sampled_lbfgs(
         largest=largest,
         suspected=run.status == Status.CONVERGED.value,
     )
+    if has_fallback and not _is_coupled(problem) and not for_one_eager_fit.value:
+        is_hidden |= only_if(
+            is_batched(run.value) & (run.status == Status.CONVERGED.value),
+            lambda: _own_step_size(problem, run.state) > _SHORTFALL * tol,
+            jnp.array(False),
+        )
     return run.replace(status=first_status((is_hidden, Status.STALLED), otherwise=run.status))
+
+
+def _own_step_size(problem: LinearProblem, end: _State) -> Array:
+    """The size of the last step, had its correlations come from this entry of a batch alone.
+
+    Rows that only other entries weigh can lend the shared ones a curvature that this entry lacks.
+    """
+    point, shared = end.ray.origin, end.estimate.preconditioner
+    sample = _sample(problem)
+    weight = sample.evaluate(point.x, rows=_curvatures).rows
+    ridge = jnp.broadcast_to((problem.ridge + shared.prior)[:, None], point.x.shape)
+    moment = jnp.maximum(shared.diagonal - ridge, 0)
+    own = shared._replace(factors=_factors(sample, point.x, weight, moment, ridge, shares=False))
+    return own.size_of(own.solve(point.gradient))
 
 
 class _Pilot(NamedTuple):
@@ -259,10 +280,7 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     Returns the fit, its preconditioner, and whether that can stand for all the rows.
     """
     count = _sample_size(problem)
-    chance = _balanced_chances(problem)
-    rows = spread_rows(chance, count)
-    weights = safe_divide(problem.weights[rows], chance[rows])
-    sample = problem.take(rows, weights / weights.sum())
+    sample = _sample(problem)
 
     def with_prior(point: Point, prior: Array) -> Point:
         pull = prior[:, None] * point.x
@@ -290,6 +308,14 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     return ray.x, preconditioner, is_regular & (preconditioner.evidence >= _LEAST_EVIDENCE)
 
 
+def _sample(problem: LinearProblem) -> LinearProblem:
+    """Rows that a batch shares, under each entry's own weights."""
+    chance = _balanced_chances(problem)
+    rows = spread_rows(chance, _sample_size(problem))
+    weights = safe_divide(problem.weights[rows], chance[rows])
+    return problem.take(rows, weights / weights.sum())
+
+
 def _balanced_chances(problem: LinearProblem) -> Array:
     """Draw equally from each class, so that a rare one is seen."""
     weights = pooled(problem.weights, unless_batched=(problem.design.values, problem.y))
@@ -313,6 +339,14 @@ def _unit(sizes: Sizes) -> Array:
     return safe_divide(sizes.slope, sizes.curvature) + _SCORE_SHARE * sizes.score
 
 
+def _curvatures(_: Array | None, terms: Terms) -> Array:
+    return jnp.maximum(terms.diagonal, 0)
+
+
+def _is_coupled(problem: LinearProblem) -> bool:
+    return problem.rows.n_outputs > 1 and problem.n_parameters <= _MAX_COUPLED
+
+
 # Traced once for its shapes and for the loop.
 @functools.partial(jax.jit, static_argnums=2)
 def _estimate_hessian(
@@ -323,13 +357,10 @@ def _estimate_hessian(
     `prior` adds that fraction of each column's own curvature to the preconditioner's ridge.
     """
 
-    def curvatures(_: Array | None, terms: Terms) -> Array:
-        return jnp.maximum(terms.diagonal, 0)
-
     def moments(block: Design, terms: Terms) -> list[Array]:
-        return [block.absolute_moment(curvatures(None, terms), power) for power in (1, 2)]
+        return [block.absolute_moment(_curvatures(None, terms), power) for power in (1, 2)]
 
-    point, sizes, (first_moment, second_moment), weight = problem.evaluate(x, moments, curvatures)
+    point, sizes, (first_moment, second_moment), weight = problem.evaluate(x, moments, _curvatures)
     extra = prior * second_moment.mean(axis=1).at[: int(problem.design.intercept)].set(0)
     ridge = jnp.broadcast_to((problem.ridge + extra)[:, None], x.shape)
     size = safe_divide(second_moment, first_moment)
@@ -351,12 +382,17 @@ def _blank_preconditioner(problem: LinearProblem, x: Array, prior: float) -> Pre
 
 
 def _factors(
-    problem: LinearProblem, x: Array, weight: Array, moment: Array, ridge: Array
+    problem: LinearProblem,
+    x: Array,
+    weight: Array,
+    moment: Array,
+    ridge: Array,
+    shares: bool = True,
 ) -> InverseRoot | None:
     n_columns, n_outputs = problem.shape
     if n_columns > MAX_DENSE_HESSIAN:
         return None
-    if n_outputs > 1 and problem.n_parameters <= _MAX_COUPLED:
+    if _is_coupled(problem):
         factor = _factor(_coupled_gram(problem, x, weight), moment.ravel(), ridge.ravel())
         return jax.tree.map(lambda leaf: leaf[None], factor)
     work = "The fit would hold {} Hessians"
@@ -367,7 +403,8 @@ def _factors(
 
     def one_output(columns: tuple[Array, Array, Array]) -> InverseRoot:
         own_weight, own_moment, own_ridge = columns
-        return _factor(_sample_gram(problem, own_weight, count), own_moment, own_ridge)
+        own_weight = _shared(problem, own_weight) if shares else own_weight
+        return _factor(_sample_gram(problem.design, own_weight, count), own_moment, own_ridge)
 
     return lax.map(one_output, (weight.T, moment.T, ridge.T))
 
@@ -377,9 +414,7 @@ def _shared(problem: LinearProblem, weight: Array) -> Array:
     return pooled(weight / weight.sum(), unless_batched=(problem.design.values, problem.y))
 
 
-def _sample_gram(problem: LinearProblem, weight: Array, count: int) -> Array:
-    design = problem.design
-    weight = _shared(problem, weight)
+def _sample_gram(design: Design, weight: Array, count: int) -> Array:
     if design.n_rows > count:
         design = design.take(spread_rows(weight, count))
         weight = jnp.ones(count, weight.dtype)

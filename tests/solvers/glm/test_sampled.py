@@ -150,6 +150,35 @@ def test_a_sweep_shares_its_work_and_keeps_its_entries_apart():
         assert_close(sweep[fold, penalty].params.coef, coef, 2e-4)
 
 
+def test_an_entry_is_not_misled_by_rows_that_only_the_others_weigh(rng):
+    """Each entry but the first keeps a few rows of the reference level."""
+    level = rng.integers(4, size=N_ROWS)
+    X = np.c_[level[:, None] == np.arange(1, 4), rng.normal(size=(N_ROWS, 9))]
+    y = (rng.random(N_ROWS) < expit(X @ rng.normal(size=12) / 3)).astype(int)
+    reference_rows = np.flatnonzero(level == 0)
+    y[reference_rows[:2]] = 0, 1
+    weights = np.ones((6, N_ROWS))
+    for weight, n_kept in zip(weights[1:], [2, 3, 5, 8, 20], strict=True):
+        weight[reference_rows[n_kept:]] = 0
+
+    model = sl.LogisticRegression(solver=SAMPLED)
+    batch = jax.vmap(lambda weight: sl.fit(model, X, y, sample_weight=weight))(weights)
+    assert batch.info.converged.all()
+    for coef, weight in zip(batch.params.coef, weights, strict=True):
+        assert_close(coef, newton_reference(X, y, weight)[0], 2e-3)
+
+
+def test_ordinary_folds_and_penalties_need_no_fallback():
+    X, y, _ = awkward("ordinary")
+    weights = 1.0 * (np.arange(N_ROWS) % 3 != np.arange(3)[:, None])
+
+    def fit(l2, weight):
+        model = sl.LogisticRegression(l2=l2, solver=WITHOUT_FALLBACK)
+        return sl.fit(model, X, y, sample_weight=weight).info.converged
+
+    assert jax.vmap(fit)(np.array([0, 1e-3, 1]), weights).all()
+
+
 @pytest.mark.parametrize(
     ("n_rows", "n_columns", "n_classes"),
     [(20_000, 4, 3), (2000, 110, 20), (150, 2100, 2)],
