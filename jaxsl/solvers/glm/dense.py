@@ -145,8 +145,12 @@ def _in_bases(
         run, progress = drive(problem, method, run, tol, max_iter, progress=last.progress)
 
         wants_basis = can_renew & run.state.is_faint & (run.status == Status.STALLED.value)
+        # Where the loss is straight, the damping gives all the curvature. A basis made without it
+        # would stretch such rows further each time, until their scores were lost in rounding.
+        is_curved = problem.rows.loss.is_likelihood
+        damping = None if is_curved else jnp.where(wants_basis, progress.damping, 0)
+        curvatures = problem.row_curvatures(run.x, damping)
         # No row loses more than half the digits of its last share, or the rank could fall.
-        curvatures = problem.row_curvatures(run.x)
         floor = eps**0.5 * curvatures.sum() * (last.weight / last.weight.sum())
         weight = jnp.where(wants_basis, jnp.maximum(curvatures, floor), curvatures)
         return _Stage(run, progress, basis, weight, n_bases, wants_basis)

@@ -180,9 +180,14 @@ class LinearProblem(Pytree):
         """For `evaluate`: the whole Hessian, with curvature along a shift that the loss ignores."""
         return block.block_gram(self.rows.pin_shifts(terms.curvature))
 
-    def row_curvatures(self, x: Array) -> Float[Array, "rows"]:
+    def row_curvatures(self, x: Array, damping: Array | None = None) -> Float[Array, "rows"]:
         """Each row's weight in the Hessian, averaged over its scores."""
-        return self.evaluate(x, rows=lambda _, terms: jnp.abs(terms.diagonal).mean(axis=1)).rows
+
+        def curvatures(_: Array, terms: Terms) -> Array:
+            terms = terms if damping is None else terms.damped(damping)
+            return jnp.abs(terms.diagonal).mean(axis=1)
+
+        return self.evaluate(x, rows=curvatures).rows
 
     def in_coordinates(self, design: Design) -> Self:
         """The loss alone, on the same matrix in another basis."""
