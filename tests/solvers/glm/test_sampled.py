@@ -151,21 +151,19 @@ def test_a_sweep_shares_its_work_and_keeps_its_entries_apart():
 
 
 def test_an_entry_is_not_misled_by_rows_that_only_the_others_weigh(rng):
-    """Each entry but the first keeps a few rows of the reference level."""
+    """The last entry keeps only a few rows of the reference level."""
     level = rng.integers(4, size=N_ROWS)
     X = np.c_[level[:, None] == np.arange(1, 4), rng.normal(size=(N_ROWS, 9))]
     y = (rng.random(N_ROWS) < expit(X @ rng.normal(size=12) / 3)).astype(int)
-    reference_rows = np.flatnonzero(level == 0)
-    y[reference_rows[:2]] = 0, 1
-    weights = np.ones((6, N_ROWS))
-    for weight, n_kept in zip(weights[1:], [2, 3, 5, 8, 20], strict=True):
-        weight[reference_rows[n_kept:]] = 0
-
     model = sl.LogisticRegression(solver=SAMPLED)
-    batch = jax.vmap(lambda weight: sl.fit(model, X, y, sample_weight=weight))(weights)
-    assert batch.info.converged.all()
-    for coef, weight in zip(batch.params.coef, weights, strict=True):
-        assert_close(coef, newton_reference(X, y, weight)[0], 2e-3)
+    fit = jax.vmap(lambda weight: sl.fit(model, X, y, sample_weight=weight))
+    for _ in range(12):
+        weights = np.array([np.ones(N_ROWS), np.ones(N_ROWS), level > 0])
+        for label in (0, 1):
+            weights[-1, rng.choice(np.flatnonzero((level == 0) & (y == label)), 2)] = 1
+        batch = fit(weights)
+        assert batch.info.converged.all()
+        assert_close(batch.params.coef[-1], newton_reference(X, y, weights[-1])[0], 2e-3)
 
 
 def test_ordinary_folds_and_penalties_need_no_fallback():
