@@ -78,6 +78,8 @@ class _Limits(NamedTuple):
 _WITH_FALLBACK = _Limits(drifted_age=3, age=20, n_estimates=5, shortest=SHRINK**4)
 # A batch shares its sample's correlations, which mislead once its entries' curvatures part ways.
 _MOST_SHARED_ESTIMATES = 2
+# They mislead an entry if they understate a parameter's variance by more than this factor.
+_MOST_UNDERSTATED = 4
 # Without a Newton fallback the preconditioner is costly, so it is rebuilt less often.
 _ALONE = _Limits(drifted_age=40, age=jnp.inf, n_estimates=jnp.inf, shortest=SHRINK**40)
 
@@ -110,6 +112,13 @@ class Preconditioner(NamedTuple):
     def is_trusted(self) -> Array:
         """Whether every direction has curvature that the shift does not swamp."""
         return self.inflation * _SHIFT_ROUNDINGS * epsilon(self.x) < _MOST_SHIFT
+
+    @property
+    def variances(self) -> Array:
+        """The diagonal of the inverse."""
+        if self.factors is None:
+            return safe_divide(jnp.ones_like(self.diagonal), self.diagonal)
+        return jnp.sum(self.factors.root**2, axis=1)
 
     def solve(self, gradient: Array) -> Array:
         if self.factors is None:
@@ -248,24 +257,23 @@ def sampled_lbfgs(
     if has_fallback and not _is_coupled(problem) and not for_one_eager_fit.value:
         is_hidden |= only_if(
             is_batched(run.value) & (run.status == Status.CONVERGED.value),
-            lambda: _own_step_size(problem, run.state) > _SHORTFALL * tol,
+            lambda: _is_misled(problem, run.state.estimate.preconditioner),
             jnp.array(False),
         )
     return run.replace(status=first_status((is_hidden, Status.STALLED), otherwise=run.status))
 
 
-def _own_step_size(problem: LinearProblem, end: _State) -> Array:
-    """The size of the last step, had its correlations come from this entry of a batch alone.
+def _is_misled(problem: LinearProblem, shared: Preconditioner) -> Array:
+    """Whether this entry of a batch knows some parameter far less well than `shared` says.
 
-    Rows that only other entries weigh can lend the shared ones a curvature that this entry lacks.
+    Rows that only other entries weigh can lend their shared correlations a curvature that it lacks.
     """
-    point, shared = end.ray.origin, end.estimate.preconditioner
     sample = _sample(problem)
-    weight = sample.evaluate(point.x, rows=_curvatures).rows
-    ridge = jnp.broadcast_to((problem.ridge + shared.prior)[:, None], point.x.shape)
+    weight = sample.evaluate(shared.x, rows=_curvatures).rows
+    ridge = jnp.broadcast_to((problem.ridge + shared.prior)[:, None], shared.x.shape)
     moment = jnp.maximum(shared.diagonal - ridge, 0)
-    own = shared._replace(factors=_factors(sample, point.x, weight, moment, ridge, shares=False))
-    return own.size_of(own.solve(point.gradient))
+    own = shared._replace(factors=_factors(sample, shared.x, weight, moment, ridge, shares=False))
+    return ~jnp.all(own.variances <= _MOST_UNDERSTATED * shared.variances)
 
 
 class _Pilot(NamedTuple):
