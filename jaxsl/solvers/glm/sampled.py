@@ -80,6 +80,8 @@ _WITH_FALLBACK = _Limits(drifted_age=3, age=20, n_estimates=5, shortest=SHRINK**
 _MOST_SHARED_ESTIMATES = 2
 # They mislead an entry if they understate a parameter's variance by more than this factor.
 _MOST_UNDERSTATED = 4
+# To see so large a factor, each entry needs only a sample this many times smaller.
+_CHECK_THINNING = 5
 # Without a Newton fallback the preconditioner is costly, so it is rebuilt less often.
 _ALONE = _Limits(drifted_age=40, age=jnp.inf, n_estimates=jnp.inf, shortest=SHRINK**40)
 
@@ -268,7 +270,7 @@ def _is_misled(problem: LinearProblem, shared: Preconditioner) -> Array:
 
     Rows that only other entries weigh can lend their shared correlations a curvature that it lacks.
     """
-    sample = _sample(problem)
+    sample = _sample(problem, _sample_size(problem) // _CHECK_THINNING)
     weight = sample.evaluate(shared.x, rows=_curvatures).rows
     ridge = jnp.broadcast_to((problem.ridge + shared.prior)[:, None], shared.x.shape)
     moment = jnp.maximum(shared.diagonal - ridge, 0)
@@ -288,7 +290,7 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     Returns the fit, its preconditioner, and whether that can stand for all the rows.
     """
     count = _sample_size(problem)
-    sample = _sample(problem)
+    sample = _sample(problem, count)
 
     def with_prior(point: Point, prior: Array) -> Point:
         pull = prior[:, None] * point.x
@@ -316,10 +318,10 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     return ray.x, preconditioner, is_regular & (preconditioner.evidence >= _LEAST_EVIDENCE)
 
 
-def _sample(problem: LinearProblem) -> LinearProblem:
+def _sample(problem: LinearProblem, count: int) -> LinearProblem:
     """Rows that a batch shares, under each entry's own weights."""
     chance = _balanced_chances(problem)
-    rows = spread_rows(chance, _sample_size(problem))
+    rows = spread_rows(chance, count)
     weights = safe_divide(problem.weights[rows], chance[rows])
     return problem.take(rows, weights / weights.sum())
 
