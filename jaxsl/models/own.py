@@ -1,5 +1,6 @@
 """The base of a model of one's own, which works on plain arrays."""
 
+import inspect
 from typing import Any, ClassVar
 
 import jax
@@ -23,7 +24,8 @@ class Model(protocol.Model):
     a regression's prediction is not its score.
 
     A subclass is a frozen dataclass. Its fields are the arguments of its constructor, and are
-    traceable hyperparameters, unless declared `dataclasses.field(metadata={"static": True})`.
+    traceable hyperparameters, unless declared `dataclasses.field(metadata={"static": True})`. A
+    field may not take the name of one of the base's methods or properties, such as `mean`.
 
     `sl.fit` gives what `learn` returns in `params`. The status is `CONVERGED`, or `NONFINITE` if
     that holds NaN. The model takes no offset.
@@ -50,6 +52,16 @@ class Model(protocol.Model):
     """
 
     kind: ClassVar[str] = "regression"
+
+    def __init_subclass__(cls) -> None:
+        # Such a field would hide the method from the verbs, or take it for its default.
+        for name in inspect.get_annotations(cls):
+            if name != "kind" and hasattr(Model, name):
+                raise TypeError(
+                    f"{cls.__name__} cannot have a field called {name!r}, since every model has a "
+                    "method or property of that name. Rename the field."
+                )
+        super().__init_subclass__()
 
     def learn(self, X: Array, y: Array, weight: Array, key: Array | None) -> Any:
         """Learn the parameters from the training rows. It is compiled, and may be mapped.

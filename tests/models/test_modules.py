@@ -283,6 +283,12 @@ def test_a_model_of_ones_own_is_told_what_it_got_wrong(rows):
         sl.fit(Ridge(), 0 * X, y)
 
 
+@pytest.mark.parametrize("name", ["mean", "support", "objective", "scores"])
+def test_a_field_may_not_hide_what_the_verbs_call(name):
+    with pytest.raises(TypeError, match=f"Mine cannot have a field called '{name}'"):
+        type("Mine", (Ridge,), {"__annotations__": {name: float}, name: 0.0})
+
+
 def test_a_functions_own_arrays_are_leaves(rows):
     X, y = rows
 
