@@ -157,13 +157,15 @@ def pad_rows(
 def describe_method(result: Fit, method: Method) -> str:
     model = served_model(result.model)
     loss = getattr(model, "loss", Squared())
+    has_weights = result._used_weights or method.weights != "frequency"
+    weights = f", with {method.weights} weights" if has_weights else ""
     if not loss.smooth:
         kind = "nid" if method.cov == "classical" else method.cov
-        return f"{kind} errors from the density at the quantile, with {method.weights} weights"
+        return f"{kind} errors from the density at the quantile{weights}"
     is_observed = not loss.is_likelihood or loss.score_names or model.orders_classes
     is_observed = is_observed or (unknowns(loss) and not isinstance(loss, NegativeBinomial))
     kind = "observed" if is_observed else method.information
-    return f"{method.cov} errors from the {kind} information, with {method.weights} weights"
+    return f"{method.cov} errors from the {kind} information{weights}"
 
 
 def require_one_response(verb: str, data: Dataset) -> None:

@@ -35,6 +35,13 @@ def test_prostate_matches_r(dtype):
     assert_close(summary(result, X, y, cov="HC3").se, reference["se_HC3"], 1e-5, 1e-12, floor=0)
 
 
+def test_a_summary_names_the_kind_of_weights_only_if_there_are_some():
+    plain = summary(sl.fit(OLS, X, Y), X, Y)
+    weighted = summary(sl.fit(OLS, X, Y, sample_weight=WEIGHT), X, Y, sample_weight=WEIGHT)
+    assert str(plain).endswith("classical errors from the expected information")
+    assert str(weighted).endswith("expected information, with frequency weights")
+
+
 def test_saheart_matches_r_and_prints(dtype):
     X, y, reference = tables.saheart()
     table = summary(sl.fit(sl.LogisticRegression(), X, y), X[X.columns[::-1]], y)
