@@ -23,9 +23,10 @@ from jaxsl.losses.base import FunctionLoss
 from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import Anchor, Linear, LinearRegression
 from jaxsl.scale.stream.batches import Answer, Batch, Layout, Stage
-from jaxsl.scale.stream.newton import NewtonPass, Peaks, Probe, Reference, Sums
+from jaxsl.scale.stream.newton import NewtonPass
 from jaxsl.scale.stream.one_pass import DiscriminantPass, LeastSquaresPass
 from jaxsl.scale.stream.sample import PilotPass, Recheck, Sample
+from jaxsl.scale.stream.totals import Peaks, Probe, Reference, Sums
 from jaxsl.solvers.glm.rows import Sizes
 from jaxsl.storage import archive
 

@@ -30,7 +30,8 @@ from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import safe_divide
 from jaxsl.scale.stream.batches import Answer, Layout, Stage, blocks_of, rows_that_fit
-from jaxsl.scale.stream.newton import Ending, NewtonPass, Reference
+from jaxsl.scale.stream.newton import Ending, NewtonPass
+from jaxsl.scale.stream.totals import Reference
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.dispatch import feasible_start
 
