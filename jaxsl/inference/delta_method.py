@@ -69,7 +69,7 @@ def delta(result: Fit, X: Any, y: Any, *, of: Callable[[Fit], Any], **options: A
         require_own_rows(result, status)
         distribution = reported.distribution
         estimate, se = _propagated(Partial(of), result, chart, distribution)
-        text = describe_method(result, method)
+        text = describe_method(result, data, method)
         return Estimates(
             estimate, se, distribution.df, jax.device_put(method.level), status, method=text
         )

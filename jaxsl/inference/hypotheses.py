@@ -153,9 +153,8 @@ def _for_each_fit(of_fit: Callable[..., Any], result: Fit, X: Any, y: Any, optio
         require_own_rows(result, status)
         figures, words = of_fit(result, reported, method)
         statistic, df, denominator = figures
-        return Tests(
-            statistic, df, denominator, status, method=describe_method(result, method), **words
-        )
+        text = describe_method(result, data, method)
+        return Tests(statistic, df, denominator, status, method=text, **words)
 
     require_fit(result)
     options = with_reference_placed(result, options)

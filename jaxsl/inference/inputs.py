@@ -154,10 +154,10 @@ def pad_rows(
     return Padded((*padded_arguments(result, data, method, Padding(extra)), *others))
 
 
-def describe_method(result: Fit, method: Method) -> str:
+def describe_method(result: Fit, data: Dataset, method: Method) -> str:
     model = served_model(result.model)
     loss = getattr(model, "loss", Squared())
-    has_weights = result._used_weights or method.weights != "frequency"
+    has_weights = data.weight is not None or method.weights != "frequency"
     weights = f", with {method.weights} weights" if has_weights else ""
     if not loss.smooth:
         kind = "nid" if method.cov == "classical" else method.cov

@@ -103,7 +103,7 @@ def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: An
         require_own_rows(result, status)
         level = jax.device_put(method.level)
         classes = labels if result.model.task is Task.MULTICLASS else None
-        text = describe_method(result, method)
+        text = describe_method(result, data, method)
         return Estimates(estimate, se, df, level, status, names, classes, title, text)
 
     require_fit(result)

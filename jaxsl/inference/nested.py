@@ -112,7 +112,7 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
                 "penalty on either. To compare other models, use their aic or cross-validation."
             )
         kind = "Test of the fall in deviance" if by_ratio else "Wald test of the larger model"
-        text = describe_method(fits[1], large[2])
+        text = describe_method(fits[1], *large[1:])
         statistic, df, denominator = figures
         return Tests(statistic, df, denominator, statuses[2], None, kind, text, is_at_edge)
 

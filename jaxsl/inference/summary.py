@@ -121,10 +121,12 @@ def summary(
     choices = {"cov": cov, "weights": weights, "information": information, "dispersion": dispersion}
 
     def for_one(result: Fit) -> Summary:
-        arguments = prepare_training_rows(result, X, y, **rows, **choices, **placed, level=level)
-        figures = fallbacks_on_demand(_summary, *arguments)
+        fitted, data, method = prepare_training_rows(
+            result, X, y, **rows, **choices, **placed, level=level
+        )
+        figures = fallbacks_on_demand(_summary, fitted, data, method)
         require_own_rows(result, figures["status"])
-        return _named(result, figures, arguments[2], placed["reference"])
+        return _named(result, data, figures, method, placed["reference"])
 
     require_fit(result)
     placed = with_reference_placed(result, {"reference": reference})
@@ -224,14 +226,16 @@ def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any]
     return figures, needs_fallback(view, figures["se"])
 
 
-def _named(result: Fit, figures: dict[str, Any], method: Method, reference: int | None) -> Summary:
+def _named(
+    result: Fit, data: Dataset, figures: dict[str, Any], method: Method, reference: int | None
+) -> Summary:
     if (own := figures.pop("own", None)) is not None:
         estimate, se, df = own
         figures["own"] = Estimates(estimate, se, df, figures["level"], figures["status"])
     return Summary(
         **figures,
         names=coefficient_names(result, len(figures["coef"])),
-        method=describe_method(result, method),
+        method=describe_method(result, data, method),
         _labels=result._labels,
         _model=result.model,
         _reference=reference,

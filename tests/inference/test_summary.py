@@ -40,6 +40,9 @@ def test_a_summary_names_the_kind_of_weights_only_if_there_are_some():
     weighted = summary(sl.fit(OLS, X, Y, sample_weight=WEIGHT), X, Y, sample_weight=WEIGHT)
     assert str(plain).endswith("classical errors from the expected information")
     assert str(weighted).endswith("expected information, with frequency weights")
+    # Even weights leave the fit as it is, but they change its errors.
+    repeated = summary(sl.fit(OLS, X, Y), X, Y, sample_weight=np.full(len(Y), 3))
+    assert str(repeated).endswith("expected information, with frequency weights")
 
 
 def test_saheart_matches_r_and_prints(dtype):
