@@ -1,5 +1,7 @@
 import gc
+import multiprocessing
 import os
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -7,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from jaxsl.runtime.compiling import forget_programs
+from tests import server
 
 # Nearly all of a run is compilation, so XLA spends no effort on fast code, unless XLA_FLAGS is set.
 _QUICK = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -57,6 +60,14 @@ def float64():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def serve():
+    """Serialise an exported program, and call it in a process that cannot import jaxsl."""
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, initializer=server.forbid_jaxsl) as pool:
+        yield lambda program, *X: pool.submit(server.call, program.serialize(), *X).result()
 
 
 @pytest.fixture(autouse=True, scope="module")

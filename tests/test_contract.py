@@ -117,7 +117,7 @@ def test_a_saved_fit_predicts_the_same_bits(trial, tmp_path):
     np.testing.assert_array_equal(sl.decision_function(loaded, trial.queries), trial.scores())
 
 
-def test_predictions_are_exported_for_any_number_of_rows(trial, dtype):
+def test_predictions_are_exported_for_any_number_of_rows(trial, dtype, serve):
     result = trial.fit(0.1, trial.X, trial.y, trial.ones)
     rows = jax.ShapeDtypeStruct(export.symbolic_shape(f"n, {trial.entry.n_features}"), dtype)
     predict = export.export(jax.jit(lambda X: sl.predict(result, X)))
@@ -125,8 +125,8 @@ def test_predictions_are_exported_for_any_number_of_rows(trial, dtype):
         with pytest.raises(TypeError, match="fixed number of rows"):
             predict(rows)
         return
-    program = export.deserialize(predict(rows).serialize())
-    assert_close(program.call(trial.queries), sl.predict(result, trial.queries), 1e-5, 1e-10)
+    served = serve(predict(rows), trial.queries)
+    assert_close(served, sl.predict(result, trial.queries), 1e-5, 1e-10)
 
 
 def test_weights_are_repeated_rows(trial):
