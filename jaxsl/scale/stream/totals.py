@@ -147,12 +147,13 @@ def block_totals(
     miss = jnp.zeros((), end.dtype)
     if not model.loss.is_likelihood:
         miss = slope_misses(problem, start, change, problem.y)[0].max()
+    either = _lasso(model, problem).with_either_penalty()
     # The rows that pad a block are copies of its first, and so change no maximum.
     peaks = Peaks(
         relative_change(change, start, probe.unit).max(),
         jnp.linalg.norm(design.dense(), axis=1).max(),
         problem.design.largest_entries(problem.weights),
-        *_separation(_with_either_penalty(model, problem), basis.matrix @ end, probe.escape),
+        *_separation(either, basis.matrix @ end, probe.escape),
         miss,
     )
     return Sums(values, slopes, point.gradient, curvature, sizes), peaks
@@ -173,7 +174,8 @@ def assess(
     sizes = sums.sizes
     end = probe.base + probe.step
     root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
-    l1 = _l1(model, problem) * jnp.abs(jnp.diagonal(basis.matrix))
+    lasso = _lasso(model, problem)
+    l1 = lasso.l1 * jnp.abs(jnp.diagonal(basis.matrix))
     trials = _penalised(sums, probe, root, l1)
     magnitude = sizes.magnitude + jnp.sum((root @ end) ** 2) / 2 + l1_norm(l1, end)
     start = Trial(trials.step[-1], trials.value[-1], trials.slope[-1])
@@ -187,7 +189,7 @@ def assess(
         step = _proximal_step(LassoProblem(problem, l1), end, gradient, hessian, sizes)
         resolved = jnp.array(True)
     unit = sizes.score_unit
-    either = _with_either_penalty(model, problem)
+    either = lasso.with_either_penalty()
     escape = free_part(either, basis.matrix @ step, peaks.entries, negligible_change(unit))
     return Report(
         trials.value,
@@ -208,7 +210,7 @@ def solution_at(
     problem = centred_problem(model, mean, anchor)
     if model.l1 is None:
         return model.solution(problem, mean, x, info.replace(rank=basis.rank))
-    x = LassoProblem(problem, _l1(model, problem)).levelled(x)
+    x = model.lasso(problem).levelled(x)
     return model.solution(problem, mean, x, info)
 
 
@@ -244,15 +246,9 @@ def _separation(problem: LinearProblem, x: Array, escape: Array) -> tuple[Array,
     return ~separates(problem, x), *margin_moves(problem, escape)
 
 
-def _l1(model: Linear, problem: LinearProblem) -> Array:
-    """One for each of the design's columns."""
-    first = int(model.fit_intercept)
-    l1 = 0 if model.l1 is None else model.l1
-    return jnp.pad(jnp.full(len(problem.ridge) - first, l1, problem.ridge.dtype), (first, 0))
-
-
-def _with_either_penalty(model: Linear, problem: LinearProblem) -> LinearProblem:
-    return LassoProblem(problem, _l1(model, problem)).with_either_penalty()
+def _lasso(model: Linear, problem: LinearProblem) -> LassoProblem:
+    """With a penalty of zero if the model has none."""
+    return (model.replace(l1=0.0) if model.l1 is None else model).lasso(problem)
 
 
 class Reference(NamedTuple):
