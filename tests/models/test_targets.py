@@ -127,6 +127,28 @@ def test_many_labels_are_fitted_one_by_one(X, Y, dtype):
     assert sl.predict(sl.fit(result.model, X, Y[:, 0] + Y[:, 1]), X).shape == (N,)
 
 
+@pytest.mark.parametrize(
+    ("model", "n_classes"),
+    [
+        (sl.LogisticRegression(l2=0.01), 2),
+        (sl.ProbitRegression(l2=0.01), 2),
+        (SOFTMAX, 3),
+        (MANY, 3),
+        (sl.LDA(), 3),
+        (sl.QDA(), 3),
+        (sl.OrdinalRegression(), 3),
+    ],
+    ids=["logistic", "probit", "softmax", "one vs rest", "lda", "qda", "ordinal"],
+)
+def test_log_probabilities_stay_finite_where_probabilities_vanish(X, P, dtype, model, n_classes):
+    result = sl.fit(model, X, P[:, :n_classes].argmax(axis=1))
+    assert_close(np.exp(sl.predict_log_proba(result, X)), sl.predict_proba(result, X))
+    assert np.any(sl.predict_proba(result, 1e4 * X) == 0)
+    far = sl.predict_log_proba(result, 1e4 * X)
+    assert np.isfinite(far).all()
+    assert_close(np.exp(far).sum(axis=1), np.ones(N))
+
+
 def test_a_label_that_never_varies_is_predicted_so(X, Y):
     Y = pd.DataFrame({"never": 0, "some": Y[:, 0], "always": 1})
     with pytest.warns(sl.SeparationWarning):
