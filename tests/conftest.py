@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -34,17 +35,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        parameters = item.callspec.params if hasattr(item, "callspec") else {}
-        if parameters.get("dtype") is np.float64:
-            item.add_marker("double")
-            if item.get_closest_marker("slow_in_float64"):
-                item.add_marker("slow")
-
-
-@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+@pytest.fixture(
+    params=[np.float32, pytest.param(np.float64, marks=pytest.mark.slow)],
+    ids=["float32", "float64"],
+)
 def dtype(request):
     """Run a test with x64 off, as users do, and again with it on."""
     with jax.enable_x64(request.param is np.float64):
@@ -72,7 +66,9 @@ def serve():
 
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_programs():
-    """Each one holds memory maps, and a whole run would pass the kernel's limit."""
+    """Each one holds memory maps, and a whole run would pass Linux's limit of 65,530."""
     yield
-    forget_programs()
-    jax.clear_caches()
+    maps = Path("/proc/self/maps")
+    if not maps.exists() or maps.read_text().count("\n") > 25_000:
+        forget_programs()
+        jax.clear_caches()

@@ -14,7 +14,7 @@ class Entry(NamedTuple):
     `response` is "real", "positive", "count", "inflated", "binary", "multiclass" or "separable"
     (three classes). A model with no traceable number has `tunable=False`. Where a weight is not a
     repeat count, `repeats=False` tests zero weights alone. The user's own numbers have no domain,
-    so `checks_numbers=False`.
+    so `checks_numbers=False`. A few that compile fast are `quick`, and `make test` runs those.
     """
 
     model: Callable
@@ -23,7 +23,7 @@ class Entry(NamedTuple):
     tunable: bool = True
     repeats: bool = True
     checks_numbers: bool = True
-    slow: bool = False
+    quick: bool = False
 
 
 def bent_line(params, X):
@@ -50,7 +50,7 @@ ENTRIES = {
     "least squares": Entry(lambda h: sl.LinearRegression(l2=h), "real"),
     "huber": Entry(lambda h: sl.Linear(sl.losses.Huber(delta=h)), "real"),
     "own loss": Entry(lambda h: sl.Linear(pseudo_huber, l2=h, solver=sl.solvers.LBFGS()), "real"),
-    "logistic": Entry(lambda h: sl.LogisticRegression(l2=h), "binary"),
+    "logistic": Entry(lambda h: sl.LogisticRegression(l2=h), "binary", quick=True),
     "probit": Entry(lambda h: sl.ProbitRegression(l2=h * jnp.arange(3.0)), "binary"),
     "softmax": Entry(lambda h: sl.SoftmaxRegression(l2=h), "multiclass"),
     "tweedie": Entry(lambda h: sl.Linear(sl.losses.Tweedie(power=1 + h)), "count"),
@@ -63,7 +63,6 @@ ENTRIES = {
     "zero-inflated negative binomial": Entry(
         lambda h: sl.Linear(sl.losses.ZeroInflated(sl.losses.NegativeBinomial(alpha=None)), l2=h),
         "inflated",
-        slow=True,
     ),
     "ordinal": Entry(lambda h: sl.OrdinalRegression(l2=h), "multiclass"),
     "firth": Entry(lambda h: sl.FirthRegression(l2=h), "binary"),
@@ -77,7 +76,7 @@ ENTRIES = {
     ),
     "quantile": Entry(lambda h: sl.Linear(sl.losses.Quantile(0.21 + h)), "real"),
     "lasso": Entry(lambda h: sl.LinearRegression(l1=h), "real"),
-    "perceptron": Entry(lambda h: sl.Perceptron(step_size=h), "separable"),
+    "perceptron": Entry(lambda h: sl.Perceptron(step_size=h), "separable", quick=True),
     "one vs rest": Entry(lambda h: sl.OneVsRest(sl.Perceptron(step_size=h)), "separable"),
     "one vs one": Entry(lambda h: sl.OneVsOne(sl.LinearRegression(l2=h)), "multiclass"),
     "output code": Entry(
@@ -89,14 +88,13 @@ ENTRIES = {
         ),
         "binary",
     ),
-    "own model": Entry(ShrunkenMeans, "multiclass", checks_numbers=False),
+    "own model": Entry(ShrunkenMeans, "multiclass", checks_numbers=False, quick=True),
     "kernel ridge": Entry(lambda h: sl.KernelMachine(sl.LinearRegression(l2=h)), "real"),
     "kernel svm": Entry(
         lambda h: sl.KernelMachine(sl.Linear(sl.losses.Hinge(), l2=0.01), bandwidth=1 + h),
         "binary",
-        slow=True,
     ),
-    "lda": Entry(lambda h: sl.LDA(shrinkage=h), "multiclass"),
+    "lda": Entry(lambda h: sl.LDA(shrinkage=h), "multiclass", quick=True),
     "qda": Entry(lambda h: sl.QDA(shrinkage=h), "multiclass"),
     "k-nn classifier": Entry(
         lambda h: sl.KNNClassifier(5, weights="kernel", bandwidth=5 * h),

@@ -44,6 +44,7 @@ def test_a_plain_product_is_found():
     assert rounded_products(jnp.matmul, np.eye(2), np.eye(2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ENTRIES)
 def test_no_product_of_a_batch_of_fits_is_rounded(name):
     """Batching and derivative rules are traced late, outside the verb that called them."""
@@ -117,6 +118,7 @@ LARGE_WORK = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LARGE_WORK)
 def test_a_million_rows_take_few_launches_and_no_vast_array(as_on_a_gpu, name):
     model, n_columns, n_classes = LARGE_WORK[name]
@@ -139,7 +141,8 @@ def fits_at_once(n_rows=10**6, n_columns=128):
 
     def measure(X, y):
         model, data, *_ = prepare_inputs(sl.LogisticRegression(), X, y)
-        sizes.append(model.problem(data).chunk_size(shares_design=True))
+        problem = model.problem(data)
+        sizes.append(problem.chunk_size(None, jax.tree.map(lambda _: False, problem), None))
 
     jax.eval_shape(measure, outline(n_rows, n_columns), outline(n_rows, dtype=bool))
     return sizes[0]
@@ -191,6 +194,7 @@ def test_whole_numbers_stay_on_their_device_with_all_their_digits(rng, kind):
     assert_close(np.delete(sl.predict(result, placed), 1), np.delete(y, 1), floor=100)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(60, 6), (30, 400)], ids=["tall", "wide"])
 def test_the_lassos_joint_steps_match_scikit_learn(as_on_a_gpu, rng, shape):
     X = rng.normal(size=shape) + rng.normal(size=(shape[0], 1))

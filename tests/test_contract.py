@@ -11,8 +11,6 @@ from jaxsl.core.model import Model
 from tests.contract_entries import ENTRIES, ShrunkenMeans, bent_line, pseudo_huber
 from tests.support import assert_close, count_compilations
 
-pytestmark = pytest.mark.slow_in_float64
-
 N_ROWS = 60
 
 
@@ -57,11 +55,16 @@ class Trial:
 
 @pytest.fixture(
     params=[
-        pytest.param(name, marks=[pytest.mark.slow] * entry.slow) for name, entry in ENTRIES.items()
+        pytest.param(name, marks=[pytest.mark.slow] * (not entry.quick))
+        for name, entry in ENTRIES.items()
     ]
 )
 def trial(request, dtype):
     return Trial(ENTRIES[request.param], dtype)
+
+
+# For the tests that compile every fallback, which has its own tests in float64.
+in_float32 = pytest.mark.parametrize("dtype", [np.float32], ids=["float32"], indirect=True)
 
 
 def test_every_public_model_is_entered():
@@ -70,6 +73,7 @@ def test_every_public_model_is_entered():
     assert {model for model in public if issubclass(model, Model)} <= entered
 
 
+@in_float32
 def test_jit_equals_eager(trial, dtype):
     """Only the eager fit is padded, and only the other holds its fallbacks."""
     scores, status = jax.jit(trial.run)(0.1, trial.X, trial.y, trial.ones)
@@ -78,8 +82,8 @@ def test_jit_equals_eager(trial, dtype):
     assert_close(scores, trial.scores(), 1e-4, 1e-7)
 
 
-def test_other_sizes_share_the_programs_of_the_first(trial):
-    trial.scores()
+def test_other_sizes_share_the_programs_of_the_first(trial, dtype):
+    assert trial.scores().dtype == dtype
     with count_compilations() as compilations:
         result = trial.fit(0.1, trial.X[:53], trial.y[:53], trial.ones[:53])
         scores = sl.decision_function(result, trial.queries[:5])
@@ -88,6 +92,7 @@ def test_other_sizes_share_the_programs_of_the_first(trial):
     assert bool(compilations) == isinstance(result.model, sl.Differentiable | sl.Model)
 
 
+@in_float32
 def test_vmap_equals_a_loop_and_a_bad_entry_fails_alone(trial):
     good = [(0.1, trial.X, trial.y, trial.ones), (0.4, -trial.X, trial.y, trial.counts)]
     with_nan, negative = trial.X.copy(), trial.ones.copy()

@@ -11,6 +11,7 @@ print({"pandas", "sklearn", "matplotlib"} & sys.modules.keys())
 """
 
 
+@pytest.mark.slow
 def test_a_first_fit_prints_its_terms_and_loads_no_extra():
     *table, extras = subprocess.check_output([sys.executable, "-c", FIRST_USE]).splitlines()
     assert [line.split() for line in table[-2:]] == [[b"intercept", b"1"], [b"x0", b"2"]]

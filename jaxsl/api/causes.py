@@ -12,26 +12,22 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.padding import MAX_HOST_NUMBERS
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.core.status import Status
+from jaxsl.core.status import Status, is_usable
 from jaxsl.inputs.arrays import is_sharded
 from jaxsl.inputs.levels import listed
 from jaxsl.linalg.coded import CodedColumns
-from jaxsl.linalg.far_rows import FAR
+from jaxsl.linalg.leverage import FAR
 from jaxsl.losses.families import Binomial
-from jaxsl.models.linear import Linear
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_traced
-from jaxsl.runtime.warning import warn_caller
 from jaxsl.solvers.first_order import FirstOrder
 
 # Enough rows for a column's median and usual spread.
 _SAMPLE_ROWS = 1001
-# A score is in doubt once its terms cancel to less than this many of their roundings.
-_LEAST_ROUNDINGS = 1000
 
 
-def warn_of_trouble(result: Fit, data: Dataset, init: Any, key: Any, was_awkward: bool) -> None:
-    """Warn unless all is well. `was_awkward` says whether the fit needed a fallback."""
+def warn_of_trouble(result: Fit, data: Dataset, init: Any, key: Any) -> None:
+    """Warn unless all is well."""
     info = result.info
     model = result.model
     if is_traced((info, data)):
@@ -43,16 +39,12 @@ def warn_of_trouble(result: Fit, data: Dataset, init: Any, key: Any, was_awkward
 
         warn_of_bandwidths(model, data)
     status = Status(int(info.status))
-    if status == Status.CONVERGED:
-        is_suspect = was_awkward and isinstance(model, Linear)
-        if is_suspect and (cause := far_rows(data, result._schema, result.params.coef)):
-            warn_caller(f"The fit has converged, but some of its predictions are noise. {cause}")
-    elif status == Status.UNCHECKED:
+    if is_usable(status):
         return
-    elif status == Status.SEPARATED:
+    if status == Status.SEPARATED:
         warn_unless_converged(info, model, separating_levels(model, data, result._schema))
     elif status != Status.MAX_ITER or not has_fixed_steps(_solver_of(model)):
-        warn_unless_converged(info, model, far_rows(data, result._schema))
+        warn_unless_converged(info, model, high_leverage_rows(data, result._schema))
     elif info.objective > _first_objective(model, data, init, key):
         warn_of_divergence()
     else:
@@ -72,11 +64,8 @@ def _first_objective(model: Model, data: Dataset, init: Any, key: Array | None) 
     return model.objective(model.init_params(data, key) if init is None else init, data)
 
 
-def far_rows(data: Dataset, schema: Schema | None, coef: Any = None) -> str:
-    """Names the rows that are far out in two columns at once, if there are any.
-
-    Given `coef`, it names only those whose scores are lost in the cancelling of their terms.
-    """
+def high_leverage_rows(data: Dataset, schema: Schema | None) -> str:
+    """Names the rows that are far out in two columns at once, if there are any."""
     if (values := _live_values(data)) is None or values.shape[1] < 2:
         return ""
     numbers = np.flatnonzero(_is_live(data))
@@ -86,12 +75,6 @@ def far_rows(data: Dataset, schema: Schema | None, coef: Any = None) -> str:
     usual = np.ma.median(distances, axis=0).filled(np.inf)
     is_far = (values > centre + FAR * usual) | (values < centre - FAR * usual)
     rows = np.flatnonzero(is_far.sum(axis=1) > 1)
-    if coef is not None:
-        coef = np.asarray(coef, float).reshape(len(centre), -1)
-        entries = values[rows] - centre.astype(float)
-        size = np.abs(entries @ coef) + np.where(usual < np.inf, usual, 0) @ np.abs(coef)
-        rounding = np.finfo(values.dtype).eps * np.abs(entries) @ np.abs(coef)
-        rows = rows[(_LEAST_ROUNDINGS * rounding > size).any(axis=1)]
     if not len(rows):
         return ""
     names = _names(schema, len(centre))

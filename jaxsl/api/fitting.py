@@ -30,7 +30,7 @@ from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import Prepared, prepare_inputs
 from jaxsl.runtime.compiling import Padded, compiled, compiled_with
 from jaxsl.runtime.contexts import for_one_eager_fit
-from jaxsl.runtime.fallback import noting_fallbacks
+from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.tracing import is_eager, is_traced
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
@@ -100,27 +100,22 @@ def fit(
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", wrapped(params), prepared.data.X.dtype)
-    result, was_awkward = _fit_noting_fallbacks(prepared, init, key)
+    result = fit_prepared(prepared, init, key)
     raise_if_invalid(result)
-    warn_of_trouble(result, prepared.data, init, key, was_awkward)
+    warn_of_trouble(result, prepared.data, init, key)
     return result
 
 
 def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
-    return _fit_noting_fallbacks(prepared, init, key)[0]
-
-
-def _fit_noting_fallbacks(prepared: Prepared, init: Any, key: Array | None) -> tuple[Fit, bool]:
     model, data, labels, schema = prepared
     model = model.for_y(data.y)
     data = fittable(model, data)
     with for_one_eager_fit(is_eager()):
-        outcome, was_awkward = noting_fallbacks(_fit, model, data, init, key)
+        outcome = fallbacks_on_demand(_fit, model, data, init, key)
     held, origin, (params, state), info = outcome
     used_weights = data.weight is not None
     used_offset = data.offset is not None
-    result = Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
-    return result, was_awkward
+    return Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
 
 
 def _pad_fit(model: Model, data: Dataset, init: Any, key: Array | None) -> Padded | None:

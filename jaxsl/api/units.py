@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from jaxsl.core.fit import Fit
@@ -82,5 +83,8 @@ def _rescaled(moments: Moments, params: Any, anchor: Anchor | None) -> tuple[Any
     intercept = params.intercept - (mean.values + mean.origin) @ coef
     if anchor is not None:
         centre = anchor.row.values + anchor.row.origin
-        anchor = anchor.replace(row=mean, above_level=anchor.above_level - centre @ params.coef)
+        above_level = anchor.above_level - centre @ params.coef
+        # Dividing has rounded the coefficients afresh.
+        remainder = jax.tree.map(jnp.zeros_like, anchor.remainder)
+        anchor = anchor.replace(row=mean, above_level=above_level, remainder=remainder)
     return params.replace(coef=coef, intercept=intercept), anchor

@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxsl.core.pytree import Pytree
 from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.precision import where
 from jaxsl.runtime.tracing import is_traced
 
 
@@ -131,11 +132,11 @@ def is_usable(status: Any) -> Any:
     return (status == Status.CONVERGED.value) | (status == Status.UNCHECKED.value)
 
 
-def first_status(*cases: tuple[Array, Status], otherwise: Status | Array = RUNNING) -> Array:
+def first_status(*cases: tuple[Any, Status], otherwise: Status | Array = RUNNING) -> Array:
     """The status of the first case that holds."""
     status = jnp.int32(otherwise)
     for holds, outcome in reversed(cases):
-        status = jnp.where(holds, jnp.int32(outcome), status)
+        status = status if holds is False else where(holds, jnp.int32(outcome), status)
     return status
 
 

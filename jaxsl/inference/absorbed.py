@@ -8,11 +8,11 @@ from jax import Array, lax
 from jaxsl.core.status import Status, first_status
 from jaxsl.inference.information import expected_curvatures
 from jaxsl.inference.inputs import Method
-from jaxsl.inference.view import Absorption, View
 from jaxsl.linalg.coded import Factor
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.within import within
 from jaxsl.models.absorbed import endless_groups
+from jaxsl.models.view import Absorption, View
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.solvers.implicit import without_derivatives
 
@@ -46,7 +46,7 @@ def without_factors(view: View, method: Method) -> View:
         design=Design(residuals),
         weights=weights,
         offset=scores - residuals @ slopes,
-        ridge=problem.ridge[1:] / kept.sum(),
+        penalty=problem.penalty.map(lambda part: part[1:] / kept.sum()),
         centring=None,
     )
     return view.replace(

@@ -9,13 +9,12 @@ from jaxsl.core.model import Task
 from jaxsl.inference.information import Information
 from jaxsl.inference.inputs import Method
 from jaxsl.inference.sandwich import Sandwich
-from jaxsl.inference.view import View
 from jaxsl.losses.cumulative import Cumulative, class_shares
-from jaxsl.losses.regression import Squared
+from jaxsl.models.view import View
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
-from jaxsl.solvers.glm.problem import with_offset
-from jaxsl.solvers.glm.rows import weighted
+from jaxsl.solvers.linear.problem import with_offset
+from jaxsl.solvers.linear.rows import weighted
 
 _MAX_LEVEL_STEPS = 100
 # In a log mean or log odds, Newton's step cannot be trusted further than this.
@@ -24,7 +23,7 @@ _LONGEST_STEP = 2.0
 
 def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     information = sandwich.information
-    is_gaussian = isinstance(view.loss, Squared)
+    is_gaussian = view.loss.is_quadratic
     deviance = 2 * _half_deviance(view, information)
     # R's likelihoods take the dispersion from the deviance, and not from Pearson's statistic.
     from_deviance = deviance / (sandwich.n_obs if is_gaussian else view.weight.sum())
@@ -54,7 +53,7 @@ def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     figures["r_squared"] = 1 - deviance / total
     figures["adjusted_r_squared"] = 1 - unexplained
     figures["noise_variance"] = from_deviance
-    if method.cov == "classical" and view.bend is None:
+    if method.cov == "classical" and view.nonlinearity is None:
         df_model = n_coefficients - n_constants
         f_statistic = (total - deviance) / df_model / sandwich.dispersion
         figures["f_statistic"] = nan_unless(df_model > epsilon(df_model) ** 0.5, f_statistic)
@@ -69,7 +68,7 @@ def log_likelihood(
     weight = view.weight
     if not loss.is_likelihood or method.weights == "sampling":
         return jnp.full_like(dispersion, jnp.nan)
-    if isinstance(loss, Squared) and method.weights != "frequency":
+    if loss.is_quadratic and method.weights != "frequency":
         saturated = loss.saturated(
             information.y, jnp.sign(weight), dispersion / jnp.where(weight > 0, weight, 1)
         )
@@ -94,9 +93,14 @@ def _null_deviance(view: View, information: Information) -> Array | None:
     problem = view.problem
     loss = view.loss
     y = information.y
-    if not loss.is_likelihood or view.absorption or view.bend is not None or loss.score_names:
+    if (
+        not loss.is_likelihood
+        or view.absorption
+        or view.nonlinearity is not None
+        or loss.score_names
+    ):
         return None
-    if loss.task is Task.MULTICLASS or isinstance(loss, Cumulative):
+    if loss.task is Task.MULTICLASS or loss.has_cutpoints:
         if problem.offset is not None or not view.has_intercept:
             return None
         count = loss.n_classes if isinstance(loss, Cumulative) else problem.rows.n_outputs
@@ -132,7 +136,7 @@ def _best_shift(view: View, y: Array, scores: Array) -> Array:
 
     def improve(shift: _Shift) -> _Shift:
         terms = rows.terms(scores + shift.size, y, weights)
-        step = -safe_divide(terms.slope.sum(), terms.curvature.sum())
+        step = -safe_divide(terms.gradient.sum(), terms.curvature.sum())
         step = step.clip(-_LONGEST_STEP * unit, _LONGEST_STEP * unit)
         return _Shift(shift.size + step, step, shift.n_steps + 1)
 

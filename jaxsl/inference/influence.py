@@ -29,9 +29,10 @@ from jaxsl.inference.inputs import (
 from jaxsl.inference.leverage import deletions, is_near_one, leverages
 from jaxsl.inference.names import coefficient_names, coefficient_terms
 from jaxsl.inference.sandwich import Sandwich, bundles, estimates_dispersion, sandwich_of
-from jaxsl.inference.view import View, view_of
+from jaxsl.inference.view import view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.linalg.sparse_design import in_dense_blocks
+from jaxsl.models.view import View
 from jaxsl.reports.table import Table, crossed, positions
 from jaxsl.reports.text import counted
 from jaxsl.runtime.compiling import Padded, compiled_with

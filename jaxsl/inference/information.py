@@ -11,15 +11,14 @@ from jax import Array, lax
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
 from jaxsl.inference.distribution import Coordinates
-from jaxsl.inference.view import View
 from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.segments import segment_totals
 from jaxsl.linalg.sparse_design import curvature_gram
-from jaxsl.losses.classification import Softmax
 from jaxsl.losses.unknowns import filled, values_at
+from jaxsl.models.view import View
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
-from jaxsl.solvers.profile import Likelihood
+from jaxsl.solvers.newton.profile import Likelihood
 
 
 class Information(Pytree):
@@ -121,10 +120,10 @@ def information_of(
         slopes = kept[:, None] * slopes
         curvatures = kept[:, None, None] * curvatures
 
-    is_shiftless = isinstance(view.loss, Softmax)
-    directions = scipy.linalg.helmert(n_scores).T if is_shiftless else np.eye(n_scores)
+    is_shift_invariant = bool(view.loss.is_shift_invariant)
+    directions = scipy.linalg.helmert(n_scores).T if is_shift_invariant else np.eye(n_scores)
     free = jnp.asarray(directions, scores.dtype)
-    if is_shiftless:
+    if is_shift_invariant:
         slopes = slopes @ free
         curvatures = jnp.einsum("kc,nkl,ld->ncd", free, curvatures, free)
     diagonal = jnp.diagonal(curvatures, axis1=1, axis2=2)[:, : free.shape[1]]
@@ -132,12 +131,16 @@ def information_of(
 
     jacobian = None
     if view.jacobian is None:
-        basis = find_basis(*lax.stop_gradient((problem.design, typical, problem.ridge)))
+        basis = find_basis(
+            *lax.stop_gradient((problem.design, typical, problem.penalty.quadratic()))
+        )
     else:
         jacobian = jnp.einsum("nkp,kc->ncp", view.jacobian, free)
         stacked = Design(jacobian.reshape(-1, len(view.x)))
         basis = find_basis(
-            *lax.stop_gradient((stacked, jnp.repeat(typical, free.shape[1]), problem.ridge))
+            *lax.stop_gradient(
+                (stacked, jnp.repeat(typical, free.shape[1]), problem.penalty.quadratic())
+            )
         )
         jacobian @= basis.whitener
         free = jnp.ones((1, 1), free.dtype)
@@ -146,9 +149,11 @@ def information_of(
     coordinates = Coordinates(basis, free, view.n_own)
     information = Information(design, jacobian, coordinates, y, losses, slopes, curvatures)
     data = information.gram(weights[:, None, None] * curvatures)
-    if view.bend is not None and (kind == "observed" or not view.has_expected_information):
-        data += basis.whitener.T @ view.bend @ basis.whitener
-    penalty = jnp.kron(basis.white_penalty(problem.ridge), jnp.eye(free.shape[1], dtype=free.dtype))
+    if view.nonlinearity is not None and (kind == "observed" or not view.has_expected_information):
+        data += basis.whitener.T @ view.nonlinearity @ basis.whitener
+    penalty = jnp.kron(
+        basis.white_penalty(problem.penalty.quadratic()), jnp.eye(free.shape[1], dtype=free.dtype)
+    )
     inverse = jnp.linalg.inv(data + jnp.pad(penalty, (0, view.n_own)))
     return information.replace(data=data, inverse=inverse)
 
@@ -186,7 +191,7 @@ def expected_curvatures(view: View, scores: Array, observed: Array) -> Array:
     """The curvature averaged over the responses that the model expects of each row."""
     loss = view.loss
     rows = view.problem.rows
-    if not loss.is_likelihood or loss.depends_on_residual or isinstance(loss, Softmax):
+    if not loss.is_likelihood or loss.depends_on_residual or loss.has_canonical_link:
         return observed
     if loss.task is Task.REGRESSION:
         # A family's curvature is linear in y.

@@ -15,7 +15,7 @@ from jaxsl.core.model import Model
 from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
 from jaxsl.core.status import Status, any_wants_fallback
-from jaxsl.inference.view import View, served_model
+from jaxsl.inference.view import served_model
 from jaxsl.inputs.arrays import arranged, require_dense
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.headers import as_frame
@@ -31,11 +31,11 @@ from jaxsl.inputs.sharded import on_host
 from jaxsl.inputs.training import one_for_each_row, prepare_inputs
 from jaxsl.inputs.vectors import read_labels, require_aligned
 from jaxsl.losses.classification import Softmax
-from jaxsl.losses.families import Binomial, NegativeBinomial, Poisson
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.local import LocalRegression
 from jaxsl.models.pipeline import innermost
+from jaxsl.models.view import View
 from jaxsl.reports.fits import class_names
 from jaxsl.runtime.compiling import Padded
 from jaxsl.runtime.shards import count_shards
@@ -163,7 +163,7 @@ def describe_method(result: Fit, data: Dataset, method: Method) -> str:
         kind = "nid" if method.cov == "classical" else method.cov
         return f"{kind} errors from the density at the quantile{weights}"
     is_observed = not loss.is_likelihood or loss.score_names or model.orders_classes
-    is_observed = is_observed or (unknowns(loss) and not isinstance(loss, NegativeBinomial))
+    is_observed = is_observed or (unknowns(loss) and not loss.has_orthogonal_estimates)
     kind = "observed" if is_observed else method.information
     return f"{method.cov} errors from the {kind} information{weights}"
 
@@ -254,16 +254,16 @@ def _reading_of_weights(model: Model, data: Dataset) -> str:
     """What weights mean when the caller has not said. It warns if they are plainly not repeats."""
     if data.weight is None:
         return "frequency"
-    loss = getattr(model, "loss", None)
+    loss = getattr(model, "loss", Squared())
     if is_traced((data.y, data.weight)) or count_shards(data.X) > 1:
-        return "trials" if isinstance(loss, Binomial) and _may_be_shares(data.y) else "frequency"
+        return "trials" if loss.takes_shares and _may_be_shares(data.y) else "frequency"
     weight = np.asarray(data.weight)
     y = np.asarray(data.y)[weight > 0]
-    reading = "trials" if isinstance(loss, Binomial) and _may_be_shares(y) else "frequency"
+    reading = "trials" if loss.takes_shares and _may_be_shares(y) else "frequency"
     doubt = ""
     if not _are_whole(weight):
         doubt = "sample_weight holds fractions"
-    elif isinstance(loss, Poisson | NegativeBinomial) and not _are_whole(y):
+    elif loss.takes_counts and not _are_whole(y):
         doubt = "y holds rates and not counts"
     if doubt:
         meaning = "numbers of trials" if reading == "trials" else "repeats of each row"

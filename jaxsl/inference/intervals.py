@@ -21,11 +21,11 @@ from jaxsl.inference.inputs import (
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.smoother import half_widths
 from jaxsl.inference.student import critical_value
-from jaxsl.inference.view import View, query_rows, view_of
+from jaxsl.inference.view import query_rows, view_of
 from jaxsl.inputs.queries import prepare_queries, require_fit
-from jaxsl.losses.regression import Squared
 from jaxsl.models.local import LocalRegression
 from jaxsl.models.pipeline import innermost
+from jaxsl.models.view import View
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 
@@ -178,7 +178,7 @@ def _interval(
             "Intervals need one score a row; use delta, or for K classes draw from laplace."
         )
     rows = query_rows(result, view.centre, X)
-    if with_noise and not isinstance(loss, Squared):
+    if with_noise and not loss.is_quadratic:
         raise TypeError(
             f"A prediction interval needs Gaussian noise, which {type(loss).__name__} does not "
             "have; use confidence_interval for the mean."

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.inference.information import Information
-from jaxsl.inference.view import View
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import in_dense_blocks
+from jaxsl.models.view import View
 from jaxsl.runtime.precision import epsilon, safe_divide
 
 # `1 - leverage` keeps under three digits once it is below this many roundings.
@@ -67,7 +67,9 @@ def deletions(
     # Leverages sum to at most the number of columns.
     rows = lax.top_k(-lax.stop_gradient(complement), min(n_rows, design.n_columns))[1]
     own = design.take(rows).dense().T
-    ridge = problem.ridge[:, None] * jnp.broadcast_to(penalty_left, n_rows)[None, rows]
+    ridge = (
+        problem.penalty.quadratic()[:, None] * jnp.broadcast_to(penalty_left, n_rows)[None, rows]
+    )
     curvatures = information.curvatures[:, 0, 0]
     by_row = jnp.arange(n_rows, dtype=rows.dtype), curvatures, information.slopes[:, 0]
     whitener = information.basis.whitener
@@ -88,24 +90,28 @@ def deletions(
             sums = stiffness * moves**2, left * slope[:, None] * moves, stiffness * terms**2
             return block.rmatvec(stiffness * moves), *(part.sum(axis=0) for part in sums)
 
-        product, bend, rise, size = design.total(visit, problem.weights, by_row)
-        pull = ridge * directions
-        bend += (pull * directions).sum(axis=0)
-        return product + pull, bend, rise + (pull * view.x).sum(axis=0), size
+        product, curved, rise, size = design.total(visit, problem.weights, by_row)
+        held = ridge * directions
+        curved += (held * directions).sum(axis=0)
+        return product + held, curved, rise + (held * view.x).sum(axis=0), size
 
-    def refine(directions: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
-        product, bend, rise, size = along(directions)
+    def corrected(directions: Array, _: None) -> tuple[Array, tuple[Array, ...]]:
+        product, curved, rise, size = along(directions)
         reach = (own * directions).sum(axis=0)
-        refined = directions - solve(product - safe_divide(bend, reach)[None] * own)
-        return refined, (directions, bend, rise, size, reach)
+        refined = directions - solve(product - safe_divide(curved, reach)[None] * own)
+        return refined, (directions, curved, rise, size, reach)
 
-    directions, bends, rises, sizes, reaches = lax.scan(refine, solve(own), length=_REFINEMENTS)[1]
-    bend = bends[-1]
+    directions, curvatures, rises, sizes, reaches = lax.scan(
+        corrected, solve(own), length=_REFINEMENTS
+    )[1]
+    curved = curvatures[-1]
     # Where the other rows say nothing along a direction, its curvature falls with each refinement.
-    is_determined = (bend > bends[-2] / 2) & (bend > (_RESOLUTION * epsilon(bend)) ** 2 * sizes[-1])
-    bend = jnp.where(is_determined, bend, 1)
-    marker = jnp.where(is_determined, 1, jnp.nan).astype(bend.dtype)
-    length = -rises[-1] / bend
-    complements = safe_divide(bend, reaches[-1])
+    is_determined = (curved > curvatures[-2] / 2) & (
+        curved > (_RESOLUTION * epsilon(curved)) ** 2 * sizes[-1]
+    )
+    curved = jnp.where(is_determined, curved, 1)
+    marker = jnp.where(is_determined, 1, jnp.nan).astype(curved.dtype)
+    length = -rises[-1] / curved
+    complements = safe_divide(curved, reaches[-1])
     steps = length[None] * directions[-1]
     return Deletions(rows, steps, length * reaches[-1], marker * complements)

@@ -11,20 +11,14 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
-from jaxsl.core.model import Model
-from jaxsl.core.modules import ravel_trained
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import Distribution
 from jaxsl.inference.inputs import Method, needs_fallback, pad_rows
 from jaxsl.inference.sandwich import sandwich_of
-from jaxsl.inference.view import Own, View, view_of
-from jaxsl.linalg.doubled import Doubled
+from jaxsl.inference.view import view_of
 from jaxsl.losses.cumulative import Cumulative
-from jaxsl.losses.unknowns import can_be_zero, values_at
-from jaxsl.models.differentiable import Differentiable
-from jaxsl.models.linear import Linear
-from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.pipeline import Pipeline
+from jaxsl.models.view import Change, Own, View
 from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.precision import nan_unless
 
@@ -56,7 +50,8 @@ class Chart(NamedTuple):
         return jnp.zeros_like(self.x), jnp.zeros_like(own)
 
     def moved(self, result: Fit, dx: Array, du: Array) -> Fit:
-        params, state = self._moved(result.model, result.params, result._state, dx, du)
+        change = Change(dx, self.to_user @ dx, self.own and self.own.moved(du), self.centre)
+        params, state = _moved(result.model, result.params, result._state, change)
         return result.replace(params=params, _state=state)
 
     def loadings(self, distribution: Distribution, by_x: Array, by_own: Array) -> Array:
@@ -66,50 +61,17 @@ class Chart(NamedTuple):
             has_error = jnp.all(by_x[:, 0] == 0, axis=1)
             by_x = by_x[:, 1:]
         if self.own is not None:
-            is_held = is_at_edge(self.own) | (distribution.coordinates.n_own == 0)
+            is_held = self.own.is_at_edge | (distribution.coordinates.n_own == 0)
             has_error &= jnp.all((by_own == 0) | ~is_held[None], axis=1)
             by_own = by_own[:, : distribution.coordinates.n_own]
         return jax.vmap(nan_unless)(has_error, distribution.of_gradients(by_x, by_own))
 
-    def _moved(
-        self, model: Model, params: Any, state: Any, dx: Array, du: Array
-    ) -> tuple[Any, Any]:
-        if isinstance(model, Pipeline):
-            inner, state = self._moved(model.model, params.model, state, dx, du)
-            return params.replace(model=inner), state
-        if isinstance(model, OrdinalRegression):
-            linear = model.linear(len(params.cutpoints) + 1)
-            own = model.as_linear(params, state)
-            return model.from_linear(*self._moved(linear, own, state and state.anchor, dx, du))
-        if isinstance(model, Differentiable):
-            flat, unravel = ravel_trained(params)
-            return unravel(flat + dx[:, 0]), state
 
-        change = (self.to_user @ dx).reshape(-1, *params.intercept.shape)
-        if len(change) > len(params.coef):
-            params = params.replace(intercept=params.intercept + change[0])
-        params = params.replace(coef=params.coef + change[len(change) - len(params.coef) :])
-        if self.own is not None:
-            params = params.replace(own=moved_values(self.own, du))
-        if not isinstance(model, Linear):
-            return params, state.replace(coef=state.coef + Doubled.of(dx))
-        if state is None or self.centre is None:
-            return params, state
-        row = state.row.replace(values=state.row.values[None]).relative_to(self.centre)[0]
-        rise = (dx[0] + row @ dx[1:]).reshape(state.above_level.shape)
-        return params, state.replace(above_level=state.above_level + rise)
-
-
-def moved_values(own: Own, du: Array) -> dict[str, Array]:
-    """The loss's parameters. One at the edge of its range is given a slope, to show who uses it."""
-    inside = jnp.where(is_at_edge(own), 1, own.coordinates)
-    places = own.coordinates, inside + du, inside
-    values = (values_at(own.loss, place) for place in places)
-    return jax.tree.map(lambda value, after, before: value + (after - before), *values)
-
-
-def is_at_edge(own: Own) -> Array:
-    return can_be_zero(own.loss) & (own.coordinates == 0)
+def _moved(model: Any, params: Any, state: Any, change: Change) -> tuple[Any, Any]:
+    if not isinstance(model, Pipeline):
+        return model.moved(params, state, change)
+    inner, state = _moved(model.model, params.model, state, change)
+    return params.replace(model=inner), state
 
 
 def reported(view: View, distribution: Distribution, contrast: Array | None = None) -> Reported:

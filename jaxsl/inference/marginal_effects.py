@@ -25,10 +25,11 @@ from jaxsl.inference.inputs import (
 )
 from jaxsl.inference.linearised import Chart
 from jaxsl.inference.sandwich import sandwich_of
-from jaxsl.inference.view import View, view_of
+from jaxsl.inference.view import view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.linalg.coded import CodedColumns
 from jaxsl.models.linear import Linear
+from jaxsl.models.view import View
 from jaxsl.reports.fits import class_names
 from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand

@@ -24,7 +24,7 @@ from jaxsl.inference.inputs import (
 )
 from jaxsl.inference.joint_table import Tests
 from jaxsl.inference.sandwich import Sandwich, sandwich_of
-from jaxsl.inference.view import View, served_model, view_of
+from jaxsl.inference.view import served_model, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.linalg.sparse_design import curvature_gram, in_dense_blocks
 from jaxsl.losses.base import Loss
@@ -33,14 +33,15 @@ from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.firth import FirthRegression
+from jaxsl.models.view import View
 from jaxsl.reports.text import describe
 from jaxsl.runtime.batching import over_batch
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import epsilon, inner, nan_unless
 from jaxsl.runtime.tracing import is_traced
-from jaxsl.solvers.glm.rows import weighted
-from jaxsl.solvers.profile import Likelihood
+from jaxsl.solvers.linear.rows import weighted
+from jaxsl.solvers.newton.profile import Likelihood
 
 Training = tuple[Fit, Dataset, Method]
 
@@ -179,9 +180,9 @@ def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Arr
     counts = [_count(view, each) for view, each in zip(views, sandwiches, strict=True)]
     df = jnp.round(counts[1] - counts[0])
     is_nested = (df > 0) & _have_one_loss(*wholes)
-    is_nested &= ~jnp.any(jnp.concatenate([view.problem.ridge for view in views]) > 0)
+    is_nested &= ~jnp.any(jnp.concatenate([view.problem.penalty.quadratic() for view in views]) > 0)
 
-    is_plain = not any(view.absorption or view.bend is not None for view in views)
+    is_plain = not any(view.absorption or view.nonlinearity is not None for view in views)
     if is_plain:
         gap, is_spanned = _gap(views[0], views[1], sandwich.information)
         is_nested &= is_spanned

@@ -200,7 +200,12 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
         raise TypeError(
             f"laplace needs a likelihood, and {type(view.loss).__name__} is not a known one."
         )
-    if view.own or view.bend is not None or view.loss.score_names or result.model.orders_classes:
+    if (
+        view.own
+        or view.nonlinearity is not None
+        or view.loss.score_names
+        or result.model.orders_classes
+    ):
         raise TypeError("laplace serves linear models whose loss has nothing of its own to fit.")
     if problem.rows.score_shape and not is_multiclass:
         raise ValueError("laplace takes one response; vmap it over the columns of y.")
@@ -210,11 +215,11 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
     lower = jnp.linalg.cholesky(information.inverse / strength)
     n_free = information.coordinates.free.shape[1]
 
-    precisions = strength * problem.ridge
+    precisions = strength * problem.penalty.quadratic()
     is_flat = precisions == 0
     normalisers = jnp.log(jnp.where(is_flat, 2 * math.pi, precisions)) / 2
     log_volume = n_free * (information.basis.log_volume + jnp.linalg.slogdet(view.to_user)[1])
-    log_prior = n_free * normalisers.sum() - strength * problem.penalty(view.x)
+    log_prior = n_free * normalisers.sum() - strength * problem.penalty.value(view.x)
     log_width = log_volume + jnp.log(jnp.diagonal(lower)).sum()
     evidence = log_likelihood(view, information, method, dispersion) + log_prior + log_width
 

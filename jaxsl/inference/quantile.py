@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.inference.view import View
 from jaxsl.losses.piecewise import Quantile
+from jaxsl.models.view import View
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
 from jaxsl.solvers.auto import Auto
@@ -37,9 +37,8 @@ def density_at_quantile(view: View, n_obs: Array) -> Array:
 
     def fitted(level: Array) -> Array:
         rows = problem.rows.replace(loss=Quantile(level))
-        x, info = solve_linear(
-            Auto(), problem.replace(rows=rows, ridge=problem.ridge / scale), None
-        )
+        penalty = problem.penalty.map(lambda part: part / scale)
+        x, info = solve_linear(Auto(), problem.replace(rows=rows, penalty=penalty), None)
         return nan_unless(info.converged, x)
 
     lower, upper = lax.map(fitted, jnp.stack([q - h, q + h]))

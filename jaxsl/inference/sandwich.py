@@ -12,9 +12,9 @@ from jaxsl.inference.inputs import Method
 from jaxsl.inference.leverage import deletions, is_near_one, leverages
 from jaxsl.inference.quantile import density_at_quantile, level_and_scale
 from jaxsl.inference.separation import informative_rows
-from jaxsl.inference.view import View
 from jaxsl.inputs.hyperparameters import in_domain
 from jaxsl.linalg.coded_design import CodedDesign
+from jaxsl.models.view import View
 from jaxsl.runtime.fallback import fallback
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide

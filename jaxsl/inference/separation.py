@@ -9,16 +9,16 @@ from jax import Array
 
 from jaxsl.core.status import Status
 from jaxsl.inference.information import information_of
-from jaxsl.inference.view import View
+from jaxsl.models.view import View
 from jaxsl.runtime.fallback import fallback
-from jaxsl.solvers.glm.certificates import can_separate
-from jaxsl.solvers.glm.newton import LONG_STEP
+from jaxsl.solvers.newton.checks import can_separate
+from jaxsl.solvers.newton.driver import LONG_STEP
 
 
 def informative_rows(view: View) -> tuple[Array | None, Array]:
     """1 for a row that is not separated and 0 for one that is, and whether errors can be given."""
     has_converged = view.status == Status.CONVERGED.value
-    if not (view.has_one_score and view.bend is None and can_separate(view.problem)):
+    if not (view.has_one_score and view.nonlinearity is None and can_separate(view.problem)):
         return None, has_converged
     view = view.replace(own=None)
     everything = jnp.ones_like(view.weight), jnp.zeros_like(view.weight[0])

@@ -26,13 +26,13 @@ from jaxsl.inference.inputs import (
     require_own_rows,
     with_reference_placed,
 )
-from jaxsl.inference.linearised import Chart, moved_values, reported
+from jaxsl.inference.linearised import Chart, reported
 from jaxsl.inference.names import coefficient_names
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.table import Summary
-from jaxsl.inference.view import View, view_of
+from jaxsl.inference.view import view_of
 from jaxsl.inputs.queries import require_fit
-from jaxsl.losses.cumulative import Cumulative
+from jaxsl.models.view import View
 from jaxsl.runtime.compiling import Padded, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import nan_unless
@@ -194,7 +194,9 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array
         )
         matrix = distribution.covariance(loadings)
         return (
-            matrix if view.problem.rows.n_outputs > 1 and view.bend is None else matrix[:, 0, :, 0]
+            matrix
+            if view.problem.rows.n_outputs > 1 and view.nonlinearity is None
+            else matrix[:, 0, :, 0]
         )
 
     view = without_factors(view_of(result, data), method)
@@ -246,13 +248,13 @@ def _figures(view: View, method: Method) -> dict[str, Any]:
     sandwich = sandwich_of(view, method)
     coef, loadings, distribution = reported(view, sandwich.distribution, method.contrast)
     se = distribution.standard_errors(loadings)
-    if view.problem.rows.n_outputs == 1 or view.bend is not None:
+    if view.problem.rows.n_outputs == 1 or view.nonlinearity is not None:
         coef = coef[:, 0]
         se = se[:, 0]
     figures = nan_unless(
         view.status != Status.INVALID_INPUT.value, goodness(view, sandwich, method)
     )
-    if view.own is not None and not isinstance(view.loss, Cumulative):
+    if view.own is not None and not view.loss.has_cutpoints:
         figures["own"] = *_own_estimates(view, distribution), distribution.df
     return figures | {
         "coef": coef,
@@ -269,8 +271,8 @@ def _own_estimates(view: View, distribution: Distribution) -> tuple[Any, Any]:
     """The loss's own parameters by name, and their errors."""
     own: Any = view.own
     chart = Chart.of(view)
-    values = moved_values(own, chart.origin[1])
-    by_own = jax.jacfwd(lambda du: ravel_pytree(moved_values(own, du))[0])(chart.origin[1])
+    values = own.moved(chart.origin[1])
+    by_own = jax.jacfwd(lambda du: ravel_pytree(own.moved(du))[0])(chart.origin[1])
     by_x = jnp.zeros((len(by_own), *view.x.shape), by_own.dtype)
     se = distribution.standard_errors(chart.loadings(distribution, by_x, by_own))
     return values, ravel_pytree(values)[1](se)

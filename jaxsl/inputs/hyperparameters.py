@@ -1,6 +1,7 @@
 """Checking the numbers in a model or a solver, and casting them to the working precision."""
 
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -23,7 +24,8 @@ def checked(tree: T, dtype: np.dtype) -> T:
 
 def in_domain(tree: Any) -> Array:
     """Whether every declared number is in its domain, traced ones too."""
-    return jnp.array([jnp.all(holds) for holds in _domain_tests(tree)], bool).all()
+    tests = (holds.all() if jnp.ndim(holds) else holds for holds in _domain_tests(tree))
+    return functools.reduce(jnp.logical_and, tests, jnp.array(True))
 
 
 def _is_node(node: Any) -> bool:

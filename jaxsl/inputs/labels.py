@@ -13,6 +13,7 @@ from jaxsl.core.model import Task
 from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.vectors import declared_ranks, read_labels
 from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.precision import where
 from jaxsl.runtime.shards import row_at
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.runtime.warning import warn_caller
@@ -222,7 +223,7 @@ def _traced_classes(y: AnyArray, task: Task, weight: AnyArray | None) -> Labels:
 @compiled
 def _extreme_labels(y: Array, weight: Array | None) -> Array:
     if weight is not None:
-        y = jnp.where(weight > 0, y, row_at(y, jnp.argmax(weight)))
+        y = where(weight > 0, y, row_at(y, jnp.argmax(weight)))
     return jax.lax.stop_gradient(jnp.stack([y.min(), y.max()]))
 
 
@@ -237,8 +238,9 @@ def _traced_positions(y: AnyArray, labels: Labels) -> Array:
 @compiled
 def _positions(y: Array, classes: Array) -> Array:
     with jax.numpy_dtype_promotion("standard"):
-        matches = (y[:, None] == classes[None]) & jnp.isfinite(classes)[None]
-    return jnp.where(matches.sum(axis=1) == 1, matches.argmax(axis=1), -1).astype(jnp.int32)
+        matches = (y[:, None] == classes[None]).astype(jnp.int32)
+    position = matches @ np.arange(len(classes), dtype=np.int32)
+    return where((matches.sum(axis=1) == 1) & jnp.isfinite(y), position, -1).astype(jnp.int32)
 
 
 def _preview(labels: Labels) -> str:

@@ -6,13 +6,13 @@ Scaled up, the rounding would pass for a feature, with a coefficient as large as
 import math
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import AnyArray, is_sharded
 from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.precision import where
 from jaxsl.runtime.tracing import enclosing_transforms, is_traced
 
 # A sum of a few dozen terms stays within this many roundings of its true value.
@@ -62,4 +62,4 @@ def _levelled(X: Array) -> Array:
     values = lax.stop_gradient(X)
     low = values.min(axis=0)
     is_noise = _is_narrow(low, values.max(axis=0))
-    return X - jnp.where(is_noise[None], values - low[None], 0)
+    return X - where(is_noise[None], values - low[None], 0)

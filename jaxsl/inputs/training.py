@@ -169,16 +169,19 @@ def audit(model: Model, data: Dataset, finite: AnyArray | None, allow_one_class:
     support: Any = model.support if data.n_classes is None else model.table_support
     response = data.y >= 0 if holds_positions else support.contains(data.y)
     for holds in (response, None if data.offset is None else FINITE.contains(data.offset)):
-        is_valid = (
-            is_valid if holds is None else is_valid & holds.reshape(len(is_valid), -1).all(axis=1)
-        )
-    weight = data.row_weights
-    live = weight > 0
-    valid = ((is_valid | ~live) & NON_NEGATIVE.contains(weight)).all() & live.any()
+        if holds is not None:
+            is_valid = is_valid & (holds.all(axis=1) if holds.ndim > 1 else holds)
+    live = None if data.weight is None else data.weight > 0
+    if live is None:
+        valid = is_valid.all()
+    else:
+        valid = ((is_valid | ~live) & NON_NEGATIVE.contains(data.weight)).all() & live.any()
     if is_traced(model):
         valid &= in_domain(model)
     if not holds_positions or allow_one_class:
         return valid
+    if live is None:
+        return valid & (data.y.min() < data.y.max())
     return valid & (
         data.y.min(where=live, initial=data.n_classes) < data.y.max(where=live, initial=0)
     )

@@ -1,21 +1,31 @@
-"""Coordinates in which a design is well conditioned, and the rank that they reveal."""
+"""Coordinates in which a design is well conditioned, and the rank that they reveal.
 
-from typing import NamedTuple
+With `G = X' W X + diag(ridge)`, a whitener T has `T' G T = I`. Most designs get it from Cholesky's
+factor of G. The others get `T = V / sqrt(values)` from G's eigenvectors, in float64, where a Gram
+matrix still holds every digit of float32 columns.
+"""
+
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree
-from jaxsl.linalg.cholesky import bare_inverse_root, equilibrate
+from jaxsl.linalg.cholesky import bare_inverse_root, equilibrate, inverse_root, plus_diagonal
 from jaxsl.linalg.design import Design
-from jaxsl.runtime.batching import any_entry, repeat_while, select
-from jaxsl.runtime.fallback import fallback, fallbacks_are_left_out
-from jaxsl.runtime.precision import epsilon, safe_divide
+from jaxsl.runtime.fallback import fallback
+from jaxsl.runtime.float64 import in_float64
+from jaxsl.runtime.precision import epsilon, safe_divide, tiny, where
 
 # Up to this variance inflation, scaling the columns is enough: a Gram matrix costs two digits.
 _BENIGN_INFLATION = 100.0
-# A combination of unit columns that cancels to this many roundings counts as zero.
+# A combination of unit columns that cancels to this many roundings counts as zero. Float64 columns
+# have no spare digits in which to see that, and R's glm draws the line at 1e-11.
 RANK_ROUNDINGS = 16
+_LEAST_SINGULAR_VALUE = 1e-12
+# It makes a singular Gram matrix definite in float64.
+SHIFT = 1e-14
 
 
 class Basis(Pytree):
@@ -26,20 +36,12 @@ class Basis(Pytree):
         whitener: like `matrix`, but always to orthonormal columns, so that
             `whitener @ whitener.T` inverts the penalised Gram matrix.
         kept: which directions are determined.
-        rotated: whether `matrix` does more than scale each column.
     """
 
     matrix: Array
     inverse: Array
     whitener: Array
     kept: Array
-    rotated: Array
-
-    @classmethod
-    def blank(cls, design: Design) -> "Basis":
-        """One that determines nothing, for a loop to start from."""
-        zero = jnp.zeros((design.n_columns, design.n_columns), design.dtype)
-        return cls(zero, zero, zero, jnp.zeros(design.n_columns, bool), jnp.array(False))
 
     @property
     def rank(self) -> Array:
@@ -48,7 +50,7 @@ class Basis(Pytree):
     @property
     def log_volume(self) -> Array:
         """log |det whitener|, or zero where that is singular."""
-        return jnp.where(self.kept.all(), jnp.linalg.slogdet(self.whitener)[1], 0)
+        return where(self.kept.all(), jnp.linalg.slogdet(self.whitener)[1], 0)
 
     def to_white(self, x: Array) -> Array:
         """The `u` for which `whitener @ u` fits the data as `x` does."""
@@ -61,24 +63,11 @@ class Basis(Pytree):
     def _dropped(self) -> Array:
         return jnp.diag(~self.kept).astype(self.matrix.dtype)
 
-    def express(self, design: Design) -> Design:
-        """The design in these coordinates."""
-        rotated = design.replace(basis=self.matrix)
-        if not design.is_one_block:
-            return rotated
-
-        def scaled() -> Design:
-            return design.cached().scaled(jnp.diagonal(self.matrix))
-
-        if fallbacks_are_left_out():  # Only a fallback rotates.
-            return scaled()
-        return lax.cond(any_entry(self.rotated), rotated.cached, scaled)
-
 
 def column_scales(design: Design, weight: Array, ridge: Array) -> Array:
     """Reciprocal column sizes, from magnitudes: squares would overflow in extreme units."""
     size = design.total(lambda block, w, _: block.absolute_moment(w[:, None], 1), weight)
-    return safe_divide(1, size[:, 0] + jnp.sqrt(ridge))
+    return safe_divide(1.0, size[:, 0] + jnp.sqrt(ridge))
 
 
 def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
@@ -87,105 +76,128 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     Where that is singular, the basis spans the solutions whose coefficients, the intercept
     apart, have the least norm.
     """
-    scaled, unit, collinear = _scaled_basis(design, weight, ridge)
-    to_unit = jnp.diagonal(scaled.matrix)
+    scaled, is_regular = cholesky_basis(design, weight, ridge)
+    eps = epsilon(design.values)
+
+    def in_full(design: Design, weight: Array, ridge: Array) -> Basis:
+        return _eigenbasis(
+            design, weight, ridge, _usual_scale(design, weight), eps, design.intercept
+        )
+
+    arguments = design.for_gram(), weight, ridge
     return fallback(
-        collinear, lambda: _orthonormal(design.for_gram(), weight, ridge, unit, to_unit), scaled
+        ~is_regular, lambda: in_float64(in_full, *arguments, dtype=design.dtype), scaled
     )
 
 
-def _scaled_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, Array, Array]:
-    """A basis that only scales the columns, the Gram matrix in it, and whether it falls short."""
-    gram, scale = _gram_in_range(design.for_gram().cached(), weight, ridge)
-    unit, rescale = equilibrate(gram)
-    to_unit = scale * jnp.where(rescale > 0, rescale, 1)
-    factor = bare_inverse_root(unit)
-    scaled = Basis(
-        matrix=jnp.diag(to_unit),
-        inverse=jnp.diag(1 / to_unit),
-        whitener=to_unit[:, None] * factor.root.T,
-        kept=jnp.ones(design.n_columns, bool),
-        rotated=jnp.array(False),
-    )
-    return scaled, unit, factor.inflation > _BENIGN_INFLATION
+def cholesky_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, Array]:
+    """A basis that only scales the columns, and whether they are regular enough for that."""
+    ones = jnp.ones_like(ridge)
+    gram = design.for_gram().total(lambda block, w, _: block.scaled_gram(ones, w), weight)
+    factor = bare_inverse_root(plus_diagonal(gram, ridge))
+    has_digits = factor.diagonal.min() > tiny(gram) / epsilon(gram)
+    is_regular = has_digits & (factor.inflation <= _BENIGN_INFLATION)
+    sizes = jnp.sqrt(factor.diagonal)
+    kept = jnp.ones(design.n_columns, bool)
+    basis = Basis(jnp.diag(1 / sizes), jnp.diag(sizes), factor.root.T, kept)
+    return basis, is_regular
 
 
-class _Attempt(NamedTuple):
-    gram: Array
+class RowSpace(NamedTuple):
+    """The directions that the rows and the ridge determine, however far out some rows lie.
+
+    Attributes:
+        basis: it whitens the rows once those of high leverage have been cut to a usual length.
+        scale: what makes each column's usual entry one.
+        lengths: of each row, on columns so scaled.
+    """
+
+    basis: Basis
     scale: Array
-    number: Array
+    lengths: Array
 
 
-def _gram_in_range(design: Design, weight: Array, ridge: Array) -> tuple[Array, Array]:
-    """The penalised Gram matrix, taken again on scaled columns if squares overflow or vanish."""
-    limits = jnp.finfo(design.dtype)
-    leap = 2.0 ** (limits.maxexp // 2 + 6)
+def row_space(
+    design: Design, weight: Array, ridge: Array, eps: float, n_free: int | None
+) -> RowSpace:
+    """For a design that is read in float64, and whose entries were rounded to `eps`.
 
-    def correction(gram: Array) -> Array:
-        squares = jnp.diagonal(gram)
-        vanishes = squares < limits.tiny / limits.eps
-        overflows = squares > limits.max * limits.eps
-        return jnp.where(vanishes, leap, jnp.where(overflows, 1 / leap, jnp.ones_like(squares)))
+    The directions are those of least norm in all but the first `n_free` coefficients. If that is
+    None they are any that serve, and the basis has no inverse.
+    """
+    scale = _usual_scale(design, weight)
 
-    def attempt(last: _Attempt) -> _Attempt:
-        scale = correction(last.gram)
-        gram = design.total(lambda block, w, _: block.scaled_gram(scale, w), weight)
-        return _Attempt(gram + jnp.diag((jnp.sqrt(ridge) * scale) ** 2), scale, last.number + 1)
+    def measure(block: Design) -> tuple[Array, Array]:
+        entries = block.large_entries(scale)
+        return entries.sum(axis=1), entries.max(axis=1)
 
-    def going(last: _Attempt) -> Array:
-        return (last.number == 0) | ((last.number == 1) & jnp.any(correction(last.gram) != 1))
-
-    identity = jnp.eye(design.n_columns, dtype=design.dtype)
-    gram, scale, _ = repeat_while(going, attempt, _Attempt(identity, identity[0], jnp.int32(0)))
-    return gram, jnp.where(jnp.diagonal(gram) > 0, scale, 1)
+    lengths, largest = design.per_row(measure)
+    # A row that is far out in two columns makes them look alike. One column is simply rescaled.
+    excess = jnp.maximum((lengths - largest) / design.n_columns, 1)
+    basis = _eigenbasis(design, weight / excess**2, ridge, scale, eps, n_free)
+    return RowSpace(basis, scale, lengths)
 
 
-def _orthonormal(design: Design, weight: Array, ridge: Array, unit: Array, to_unit: Array) -> Basis:
-    """Whiten twice. Each round resolves half the digits, so two are as good as an SVD of X."""
-    floor = RANK_ROUNDINGS * epsilon(unit)
+def whitened(basis: Basis, design: Design, weight: Array, ridge: Array) -> Basis:
+    """The same directions, made orthonormal under `weight` by two rounds of Cholesky QR."""
 
-    def whiten(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        gram, directions, inverse = state
-        values, vectors = jnp.linalg.eigh(gram)
-        lengths = jnp.sqrt(jnp.maximum(values, floor * jnp.maximum(values[-1], 1)))
-        directions = directions @ (vectors / lengths[None])
-        matrix = to_unit[:, None] * directions
-        gram = design.replace(basis=matrix).total(lambda block, w, _: block.gram(w), weight)
-        penalised = jnp.sqrt(ridge)[:, None] * matrix
-        return gram + penalised.T @ penalised, directions, lengths[:, None] * (vectors.T @ inverse)
+    def improve(_: int, last: Basis) -> Basis:
+        root = inverse_root(_gram_in(last.matrix, design, weight, ridge), SHIFT).root
+        turn = plus_diagonal(root, ~basis.kept).T
+        inverse = lax.linalg.triangular_solve(turn, last.inverse, left_side=True)
+        return Basis(last.matrix @ turn, inverse, last.matrix @ turn, basis.kept)
 
-    identity = jnp.eye(len(unit), dtype=unit.dtype)
-    gram, directions, inverse = lax.fori_loop(0, 2, whiten, (unit, identity, identity))
-    # Rounding mixes a little of a column of zeros into the other directions.
-    inverse = jnp.where(jnp.diagonal(unit)[None] > 0, inverse, 0)
-    lengths = jnp.sqrt(jnp.diagonal(gram))
-    norms = jnp.linalg.norm(directions, axis=0)
-    kept = lengths > floor * norms
-    normalise = jnp.where(kept, safe_divide(1, lengths), 0)
+    return lax.fori_loop(0, 2, improve, basis)
 
-    null = jnp.where(kept[None], 0, directions / norms[None])
+
+def _usual_scale(design: Design, weight: Array) -> Array:
+    sizes = design.geometric_means(weight)
+    return 1 / where(jnp.isnan(sizes), 1, sizes)
+
+
+def _gram_in(matrix: Array, design: Design, weight: Array, ridge: Array) -> Array:
+    gram = design.total(lambda block, w, _: block.rotated(matrix).gram(w), weight)
+    return gram + matrix.T @ (ridge[:, None] * matrix)
+
+
+def _eigenbasis(
+    design: Design, weight: Array, ridge: Array, scale: Array, eps: float, n_free: int | None
+) -> Basis:
+    floor = RANK_ROUNDINGS * eps
+    gram = design.total(lambda block, w, _: block.scaled_gram(scale, w), weight)
+    unit, rescale = equilibrate(plus_diagonal(gram, ridge * scale * scale))
+    scale *= rescale
+    directions, values = lax.linalg.eigh(unit, symmetrize_input=False)
+    inverse = directions.T
+    norms: Any = 1.0
+    if eps == epsilon(unit):  # With no digits to spare, it takes a second round.
+        norms = lax.rsqrt(jnp.maximum(values, floor * jnp.maximum(values[-1], 1)))
+        rough = directions * norms[None]
+        values, turn = jnp.linalg.eigh(_gram_in(scale[:, None] * rough, design, weight, ridge))
+        directions = rough @ turn
+        inverse = turn.T @ (inverse / norms[:, None])
+        norms = jnp.linalg.norm(directions, axis=0)
+    kept = values > (max(floor, _LEAST_SINGULAR_VALUE) * norms) ** 2
+    normalise = where(kept, lax.rsqrt(values), 0)
+    if n_free is None:
+        matrix = scale[:, None] * directions * normalise[None]
+        return Basis(matrix, None, matrix, kept)  # type: ignore[arg-type]
+
     # Noise in a null vector is magnified in the user's units, by as much as those differ.
-    noise = floor * jnp.minimum(jnp.max(norms * normalise), epsilon(unit) ** -0.5)
-    identified = jnp.linalg.norm(null, axis=1) <= noise
-    null = jnp.where(identified[:, None], 0, null)
-    directions = _least_norm(directions * normalise[None], null, to_unit, design.intercept)
-    matrix = to_unit[:, None] * directions
-    inverse = jnp.where(kept, lengths, 0)[:, None] * inverse / to_unit[None]
-    return Basis(matrix, inverse, matrix, kept, jnp.array(True))
+    null = directions * (~kept / norms)[None]
+    noise = floor * jnp.minimum(jnp.max(norms * normalise), eps**-0.5)
+    null *= jnp.sum(null * null, axis=1, keepdims=True) > noise * noise
+    units = scale * (np.arange(len(scale)) >= n_free) * null.any(axis=1)
+    matrix = scale[:, None] * _least_norm(directions * normalise[None], null, units)
+    inverse = (normalise * values)[:, None] * inverse * safe_divide(1, scale)[None]
+    return Basis(matrix, inverse, matrix, kept)
 
 
-def _least_norm(directions: Array, null: Array, to_unit: Array, intercept: bool) -> Array:
-    """Slide each direction along the null space to its least norm in the user's units."""
-    involved = jnp.any(null != 0, axis=1)
-    units = jnp.where(involved.at[0].set(False) if intercept else involved, to_unit, 0)
-    units = safe_divide(units, units.max())
-    # Householder QR copes with rows of very different sizes when the largest come first.
-    order = jnp.argsort(-units)
-    is_null = jnp.any(null != 0, axis=0)
-    columns = jnp.argsort(~is_null)
-    null = null[:, columns]
-    is_null = is_null[columns]
-    q, r = jnp.linalg.qr((units[:, None] * null)[order])
-    r = select(is_null[:, None] & is_null[None], r, jnp.eye(len(r), dtype=r.dtype))
-    overlap = jnp.where(is_null[:, None], q.T @ (units[:, None] * directions)[order], 0)
-    return directions - null @ lax.linalg.triangular_solve(r, overlap, left_side=True)
+def _least_norm(directions: Array, null: Array, units: Array) -> Array:
+    """Slide each direction along the null space, to the least norm of `units` times it."""
+    measured = safe_divide(units, units.max())[:, None] ** 2 * null
+    root = inverse_root(null.T @ measured, SHIFT).root
+    slide = null @ root.T @ root @ measured.T
+    for _ in range(2):  # The second takes out what the shift left.
+        directions -= slide @ directions
+    return directions

@@ -49,20 +49,14 @@ class CodedDesign(SparseDesign):
         is_lost = any_entry(lax.stop_gradient(cancelled > jnp.abs(jnp.diagonal(rotated)).max()))
         return lax.cond(is_lost, row_by_row, lambda: rotated)
 
-    def scaled(self, scale: Array) -> Self:
+    def scaled_gram(self, scale: Array, weight: Array) -> Array:
         matrix = self._entries()
         own = scale[int(self.intercept) :]
         limits = jnp.finfo(self.dtype)
         filled = (matrix.filled * own[None, matrix.filled_columns]).clip(limits.min, limits.max)
         others = scale.at[int(self.intercept) + matrix.filled_columns].set(1)
-        return self.replace(
-            values=matrix.replace(filled=filled), centre=None, basis=jnp.diag(others)
-        )
-
-    def scaled_gram(self, scale: Array, weight: Array) -> Array:
-        scaled = self.scaled(scale)
-        others = jnp.diagonal(scaled.basis)  # type: ignore[arg-type]
-        return others[:, None] * scaled.replace(basis=None).gram(weight) * others[None]
+        scaled = self.replace(values=matrix.replace(filled=filled), centre=None)
+        return others[:, None] * scaled.gram(weight) * others[None]
 
     def group_totals(self, rows: Array, groups: Array, count: int) -> Array:
         matrix = self._entries()

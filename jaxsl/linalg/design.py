@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.segments import segment_totals
 from jaxsl.runtime.placement import on_cpu
+from jaxsl.runtime.precision import where
 from jaxsl.runtime.shards import count_shards, scan_shards
 from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
 
@@ -38,30 +39,12 @@ _RUN_ROWS = 1024
 _add = functools.partial(jax.tree.map, jnp.add)
 
 
-class Shear(NamedTuple):
-    """Takes `ratios` times the feature at `pivot` from each of the other features."""
-
-    pivot: Array
-    ratios: Array
-
-    def of_rows(self, rows: Array) -> Array:
-        column = lax.dynamic_slice_in_dim(rows, self.pivot, 1, axis=1)
-        return _capped(rows - column * self.ratios[None])
-
-    def of_coefficients(self, x: Array) -> Array:
-        """Those that give the same scores on the sheared columns. An intercept may come first."""
-        first = len(x) - len(self.ratios)
-        return x.at[first + self.pivot].add(self.ratios @ x[first:])
-
-    def inverse(self) -> Shear:
-        return Shear(self.pivot, -self.ratios)
-
-
 class Design(Pytree):
-    """The matrix `[1, shear(values - centre)] @ basis`, each part but `values` optional.
+    """The matrix `[1, values - centre] @ basis`, each part but `values` optional.
 
     With a centre, entries that are not finite read as zero. Only deleted rows hold them, and
-    one NaN would spread through any product, whatever its weight.
+    one NaN would spread through any product, whatever its weight. Each block takes the precision
+    of the centre, which may be more than that of the values.
     """
 
     values: Float[Array, "rows features"]
@@ -72,7 +55,6 @@ class Design(Pytree):
     accelerator_block_elements: int = static(default=_ACCELERATOR_BLOCK_ELEMENTS)
     # How many numbers a visitor makes of each row, which may call for shorter blocks.
     row_scratch: int = static(default=1)
-    shear: Shear | None = None
 
     @property
     def n_rows(self) -> int:
@@ -84,7 +66,13 @@ class Design(Pytree):
 
     @property
     def dtype(self) -> jnp.dtype:
-        return self.values.dtype
+        return self.values.dtype if self.centre is None else self.centre.dtype
+
+    def widened(self) -> Self:
+        """The same matrix, read in float64."""
+        centre = jnp.zeros(self.values.shape[1]) if self.centre is None else self.centre
+        centre, basis = jax.tree.map(lambda part: part.astype(jnp.float64), (centre, self.basis))
+        return self.replace(centre=centre, basis=basis)
 
     @property
     def is_one_block(self) -> bool:
@@ -96,25 +84,26 @@ class Design(Pytree):
         return min(self._device_rows(), self._block_rows())
 
     def dense(self) -> Float[Array, "rows columns"]:
-        matrix = jnp.pad(self._centred(), ((0, 0), (int(self.intercept), 0)), constant_values=1)
+        matrix = self._centred()
+        if self.intercept:
+            matrix = lax.pad(matrix, matrix.dtype.type(1), ((0, 0, 0), (1, 0, 0)))
         return matrix if self.basis is None else matrix @ self.basis
 
     def exact(self) -> Doubled:
-        """`dense()` with what centring rounded off, for a design that has no basis or shear."""
+        """`dense()` with what centring rounded off, for a design that has no basis."""
         high = self.dense()
         if self.centre is None:
             return Doubled.of(high)
         low = Doubled.of(self.values, -self.centre[None]).low
-        low = jnp.where(jnp.isfinite(low), low, 0)
+        low = where(jnp.isfinite(low), low, 0)
         return Doubled(high, jnp.pad(low, ((0, 0), (int(self.intercept), 0))))
 
     def matvec(self, x: Float[Array, "columns K"]) -> Float[Array, "rows K"]:
         if self.basis is not None:
             return Design(self.dense()).matvec(x)
         # With x on the left, a batch of them stays the leading axis and needs no transposing.
-        product = lax.dot_general(
-            x[int(self.intercept) :], self._centred(), ((([0], [1])), ((), ()))
-        ).T
+        own = x[int(self.intercept) :]
+        product = lax.dot_general(own, self._centred(), (((0,), (1,)), ((), ()))).T
         return x[:1] + product if self.intercept else product
 
     def rmatvec(self, rows: Float[Array, "rows K"]) -> Float[Array, "columns K"]:
@@ -133,11 +122,25 @@ class Design(Pytree):
 
         def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
             entries = block._centred() if self.basis is None else block.dense()
-            return jnp.where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
+            return where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
 
         # Longer blocks, and no column of ones written out, halve the time.
         largest = self.for_gram().scan(visit, weight, combine=jnp.maximum)[0]
         return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
+
+    def geometric_means(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
+        """Of each column's magnitudes on the rows of positive weight, zeros aside, or else NaN."""
+
+        def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Array]:
+            entries = jnp.abs(block.dense()) * jnp.sign(weight)[:, None]
+            counts = jnp.sign(entries)
+            return jnp.log(entries + (1 - counts)).sum(axis=0), counts.sum(axis=0)
+
+        return jnp.exp(jnp.divide(*self.total(visit, weight)))
+
+    def large_entries(self, scale: Array) -> Array:
+        """For each row of a block, some of `|entry| * scale`, with its largest two among them."""
+        return jnp.abs(self.dense()) * scale[None]
 
     def gram(self, weight: Float[Array, "rows"]) -> Float[Array, "columns columns"]:
         """`X' diag(weight) X`."""
@@ -148,7 +151,7 @@ class Design(Pytree):
         return _bordered(gram, weight @ matrix, weight.sum())
 
     def scaled_gram(self, scale: Array, weight: Array) -> Array:
-        """`scaled(scale).gram(weight)` in one copy, with no basis and no derivative in `weight`."""
+        """`gram` on columns times `scale`, with no basis and no derivative in `weight`."""
         root = jnp.sqrt(weight)
         first = int(self.intercept)
         matrix = _capped(self._centred() * scale[None, first:]) * root[:, None]
@@ -168,9 +171,9 @@ class Design(Pytree):
         """`rmatvec(rows)` for each group of rows: (count, columns, K)."""
         return segment_totals(self.dense()[:, :, None] * rows[:, None], groups, count)
 
-    def scaled(self, scale: Array) -> Design:
-        """Written out, with each column multiplied by its `scale`."""
-        return Design(_capped(self.dense() * scale[None]))
+    def rotated(self, basis: Array) -> Design:
+        """A block times `basis`, multiplied out once for all the products that follow."""
+        return Design(self.dense() @ basis)
 
     def for_gram(self) -> Self:
         """The same matrix, read in the blocks that suit a Gram matrix."""
@@ -198,7 +201,8 @@ class Design(Pytree):
         if self.basis is not None or not self.intercept:
             return ByColumn(self.dense().T)
         # To pad and then transpose takes twice as long.
-        return ByColumn(jnp.vstack([jnp.ones(self.n_rows, self.dtype), self._centred().T]))
+        ones = jnp.ones((1, self.n_rows), self.dtype)
+        return ByColumn(jnp.concatenate([ones, self._centred().T]))
 
     def scan(
         self,
@@ -230,6 +234,8 @@ class Design(Pytree):
 
     def per_row(self, visit: Callable[[Self], Any]) -> Any:
         """`scan` for a `visit(block)` that returns an entry for each row."""
+        if self.is_one_block:
+            return visit(self)
         return self.scan(lambda block, *_: ((), visit(block)), jnp.ones(self.n_rows))[1]
 
     def _scan_blocks(
@@ -243,7 +249,7 @@ class Design(Pytree):
         @jax.jit  # Traced once for its shapes and for the loop.
         def visit_block(block: Block) -> Any:
             values, block_weight, block_rows = block.of((self.values, weight, rows))
-            block_weight = jnp.where(block.is_new, block_weight, 0)
+            block_weight = where(block.is_new, block_weight, 0)
             return visit(self.replace(values=values), block_weight, block_rows)
 
         def accumulate(carry: Any, block: Block) -> tuple[Any, None]:
@@ -266,10 +272,7 @@ class Design(Pytree):
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
 
     def _centred(self) -> Array:
-        if self.centre is None:
-            return self.values
-        centred = jnp.where(jnp.isfinite(self.values), self.values - self.centre[None], 0)
-        return centred if self.shear is None else self.shear.of_rows(centred)
+        return self.values if self.centre is None else _centred(self.values, self.centre)
 
     def _contract(self, rows: Array, matrix: Array) -> Array:
         product = (rows.T @ matrix).T
@@ -287,7 +290,7 @@ class Design(Pytree):
         width = max(1, self.values.shape[1])
         if not on_cpu():
             return max(width, self.accelerator_block_elements // width)
-        if self._device_rows() * width <= _CPU_WHOLE_ELEMENTS:
+        if self._device_rows() * width <= _CPU_WHOLE_ELEMENTS and self.dtype == self.values.dtype:
             return self._device_rows()
         return max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
 
@@ -323,25 +326,28 @@ class ByColumn(Design):
 
         def of_block(block: Block) -> Array:
             values, own = block.of((self.values, weight), axis=-1)
-            return of_run(values, jnp.where(block.is_new, own, 0))
+            return of_run(values, where(block.is_new, own, 0))
 
         return sum_blocks(of_block, self.n_rows, _RUN_ROWS)
 
-    def scaled_gram(self, scale: Array, weight: Array) -> Array:
-        return self.scaled(scale).gram(weight)
-
-    def scaled(self, scale: Array) -> ByColumn:
-        return ByColumn(_capped(self.values * scale[:, None]))
+    def rotated(self, basis: Array) -> ByColumn:
+        return ByColumn(basis.T @ self.values)
 
     def _centred(self) -> Array:
         return self.values.T
 
 
+@jax.jit
+def _centred(values: Array, centre: Array) -> Array:
+    return where(jnp.isfinite(values), values - centre[None], 0)
+
+
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:
     """With the intercept's row and column. To write out its ones would copy the block again."""
-    return jnp.block([[corner, border], [border[:, None], gram]])
+    top = jnp.concatenate([corner[None], border])
+    return jnp.concatenate([top[None], jnp.concatenate([border[:, None], gram], axis=1)])
 
 
 def _capped(matrix: Array) -> Array:
     """Finite, so that a row of zero weight adds zero."""
-    return jnp.clip(matrix, jnp.finfo(matrix.dtype).min, jnp.finfo(matrix.dtype).max)
+    return lax.clamp(jnp.finfo(matrix.dtype).min, matrix, jnp.finfo(matrix.dtype).max)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.runtime.precision import where
 from jaxsl.runtime.shards import count_shards, in_shards
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
@@ -34,7 +35,7 @@ def spread_rows(weights: Array, count: int) -> Array:
         within = (places * ends[-1])[None] - (ends - running[:, -1])[:, None]
         rows = jax.vmap(search)(running, within).sum(axis=0, dtype=jnp.int32)
     # Rounding in the running sum can land on a row that has no share.
-    return jnp.where(weights[rows] > 0, rows, jnp.argmax(weights).astype(rows.dtype))
+    return where(weights[rows] > 0, rows, jnp.argmax(weights).astype(rows.dtype))
 
 
 def typical_row(values: Array, weights: Array | None) -> Array:
@@ -44,13 +45,14 @@ def typical_row(values: Array, weights: Array | None) -> Array:
     indicator sparse, and no outlier drags it away.
     """
     if weights is None:
-        rows = values[np.linspace(0, len(values) - 1, _CENTRE_ROWS).astype(np.int32)]
+        places = np.linspace(0, len(values) - 1, _CENTRE_ROWS).astype(np.int32)
+        rows = jnp.asarray(values).at[places].get(wrap_negative_indices=False)
     else:
         rows = values[spread_rows(weights, _CENTRE_ROWS)]
     rows = lax.stop_gradient(rows)
     # Counting is far quicker than a batch of tiny sorts.
     finite = jnp.isfinite(rows)
     at_or_below = jnp.sum(finite[None] & (rows[None] <= rows[:, None]), axis=1)
-    upper_half = finite & (2 * at_or_below >= finite.sum(axis=0, keepdims=True))
-    median = functools.reduce(jnp.minimum, jnp.where(upper_half, rows, jnp.inf))
-    return jnp.where(jnp.isfinite(median), median, 0)
+    upper_half = finite & (at_or_below + at_or_below >= finite.sum(axis=0, keepdims=True))
+    median = where(upper_half, rows, jnp.inf).min(axis=0)
+    return where(jnp.isfinite(median), median, 0)

@@ -48,27 +48,28 @@ class SparseDesign(Design):
         return x[:1] + product if self.intercept else product
 
     def absolute_moment(self, weight: Array, power: float) -> Array:
-        largest = jnp.finfo(self.dtype).max  # Finite, so that a row of zero weight adds zero.
+        largest = jnp.finfo(self.values.dtype).max  # So that a row of zero weight adds zero.
         return self._against(weight, lambda entry: jnp.minimum(jnp.abs(entry) ** power, largest))
 
     def largest_entries(self, weight: Array) -> Array:
         largest = self._entries().largest((weight > 0).astype(self.dtype))
         return jnp.pad(largest, (int(self.intercept), 0), constant_values=1)
 
-    def geometric_means(self, is_live: Array) -> Array:
-        """Of each column's magnitudes, zeros aside. NaN for a column that has no others."""
-        rows = is_live.astype(self.dtype)[:, None]
+    def geometric_means(self, weight: Array) -> Array:
+        rows = (weight > 0).astype(self.dtype)[:, None]
         logs = self._against(rows, lambda entry: jnp.log(jnp.where(entry == 0, 1, jnp.abs(entry))))
         counts = self._against(rows, lambda entry: jnp.abs(jnp.sign(entry)))
         means = jnp.exp(logs / counts)[:, 0]
         return means.at[: int(self.intercept)].set(1)
 
     def large_entries(self, scale: Array) -> Array:
-        """For each row, some of `|entry| * scale`, with its largest two features among them."""
         return self._entries().large_entries(scale[int(self.intercept) :])
 
     def gram(self, weight: Array) -> Array:
         return self.for_gram().total(lambda block, weight, _: block.gram(weight), weight)
+
+    def rotated(self, basis: Array) -> Self:
+        return self.replace(basis=basis)
 
     def for_gram(self) -> Self:
         return self.replace(in_blocks=True)
@@ -111,11 +112,11 @@ def in_dense_blocks(design: Design) -> Design:
     return design.replace(in_blocks=True) if isinstance(design, SparseDesign) else design
 
 
-def curvature_gram(design: Design, curvature: Array, scale: Array | None = None) -> Array:
-    """The whole design's `block_gram`, on columns that are first multiplied by any `scale`."""
+def curvature_gram(design: Design, curvature: Array, basis: Array | None = None) -> Array:
+    """The whole design's `block_gram`, after it is `rotated` by any `basis`."""
 
     def visit(block: Design, is_new: Array, curvature: Array) -> Array:
-        block = block if scale is None else block.scaled(scale)
+        block = block if basis is None else block.rotated(basis)
         return block.block_gram(is_new[:, None, None] * curvature)
 
     design = design.for_gram() if isinstance(design, SparseDesign) else design

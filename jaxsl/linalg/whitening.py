@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.pytree import Pytree
-from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.fallback import fallback
 from jaxsl.runtime.precision import epsilon, full_precision, safe_divide
 
@@ -15,8 +14,6 @@ Product = Callable[[Array], Array]
 
 # Rounding a covariance costs its inverse this factor in accuracy before we go back to the rows.
 _BENIGN_INFLATION = 500.0
-# Usually only a few directions are weak, and measuring this many again is cheap.
-_FEW_DIRECTIONS = 32
 
 
 class Whitener(Pytree):
@@ -109,21 +106,11 @@ def cholesky_whitener(covariance: Array) -> Whitener:
 
 
 def _by_directions(unit: Array, product: Product, resolution: Array) -> Whitener:
-    """Whiten roughly, measure the weak directions again, and drop those that are only rounding."""
+    """Whiten roughly, measure those directions again, and drop those that are only rounding."""
     values, vectors = jnp.linalg.eigh(unit)
     values = jnp.maximum(values, 16 * epsilon(unit) * values[-1])
     rough = vectors * lax.rsqrt(values)[None]
-
-    def measured(count: int) -> Array:
-        weak = rough.T @ product(rough[:, :count])
-        return jnp.eye(len(unit), dtype=unit.dtype).at[:, :count].set(weak).at[:count].set(weak.T)
-
-    if len(unit) <= _FEW_DIRECTIONS:
-        gram = measured(len(unit))
-    else:
-        many = any_entry(values[_FEW_DIRECTIONS] * _BENIGN_INFLATION < 1)
-        gram = lax.cond(many, lambda: measured(len(unit)), lambda: measured(_FEW_DIRECTIONS))
-    variances, turn = jnp.linalg.eigh(gram)
+    variances, turn = jnp.linalg.eigh(rough.T @ product(rough))
     directions = rough @ turn
     noise = jnp.sum((resolution[:, None] * directions) ** 2, axis=0)
     kept = variances > jnp.maximum(noise, 16 * epsilon(unit))

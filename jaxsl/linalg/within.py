@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.linalg.coded import CodedMatrix, Factor
-from jaxsl.runtime.batching import repeat_while
+from jaxsl.linalg.conjugate import Search, minimise
 from jaxsl.runtime.precision import epsilon, safe_divide
 
 # Enough for factors that meet only in a chain of this many levels.
@@ -29,14 +29,6 @@ class Within(NamedTuple):
     residuals: Array
     effects: tuple[Array, ...]
     has_converged: Array
-
-
-class _Search(NamedTuple):
-    effects: Array
-    gradient: Array
-    direction: Array
-    size: Array
-    n_steps: Array
 
 
 def within(
@@ -62,8 +54,8 @@ def within(
         starts = [sum(factor.width for factor in others[:end]) for end in range(len(others))]
         matrix = CodedMatrix(columns[:, :0], others, tuple(starts))
         end = _fit(matrix, largest, shares, weights, residuals)
-        residuals -= matrix.times(end.effects)
-        effects = [end.effects[span] for span in matrix.spans]
+        residuals -= matrix.times(end.u)
+        effects = [end.u[span] for span in matrix.spans]
         has_converged = ~end.size.any()
 
     # This also takes off what rounding left of the first means, which may be far larger.
@@ -81,7 +73,7 @@ def within(
 
 def _fit(
     others: CodedMatrix, largest: Factor, shares: Array, weights: Array, columns: Array
-) -> _Search:
+) -> Search:
     """Conjugate gradients on the normal equations, for columns that `largest` has no part in."""
     inverse = safe_divide(1, others.contract(weights[:, None]))
     goal = (_ROUNDINGS * epsilon(columns)) ** 2 * _squares(weights, columns)
@@ -89,28 +81,16 @@ def _fit(
     def demeaned(values: Array) -> Array:
         return values - largest.times(shares * largest.totals(weights[:, None] * values)[1:])
 
-    def turn(last: _Search, effects: Array, gradient: Array) -> _Search:
-        size = jnp.sum(inverse * gradient**2, axis=0, keepdims=True)
-        # A column that has finished stays so, or it would chase rounding along the null space.
-        size = jnp.where((size > goal) & (last.size > 0), size, 0)
-        direction = inverse * gradient + safe_divide(size, last.size) * last.direction
-        return _Search(effects, gradient, direction, size, last.n_steps + 1)
-
-    def advance(last: _Search) -> _Search:
-        change = demeaned(others.times(last.direction))
-        curvature = _squares(weights, change)
+    def times(effects: Array) -> tuple[Array, int]:
+        change = demeaned(others.times(effects))
         # Along a direction that the largest factor spans too, the change is only rounding.
-        own = jnp.sum(safe_divide(last.direction**2, inverse), axis=0, keepdims=True)
-        size = jnp.where(curvature > epsilon(columns) ** 1.5 * own, last.size, 0)
-        length = safe_divide(size, curvature)
-        gradient = last.gradient - length * others.contract(weights[:, None] * change)
-        return turn(last._replace(size=size), last.effects + length * last.direction, gradient)
+        own = jnp.sum(safe_divide(effects**2, inverse), axis=0, keepdims=True)
+        is_curved = _squares(weights, change) > epsilon(columns) ** 1.5 * own
+        return is_curved * others.contract(weights[:, None] * change), 0
 
     # Demeaned again, or what rounding left of large means would have no solution.
-    gradient = others.contract(weights[:, None] * demeaned(columns))
-    zero = jnp.zeros_like(gradient)
-    first = turn(_Search(zero, zero, zero, jnp.ones_like(goal), jnp.int32(-1)), zero, gradient)
-    return repeat_while(lambda last: last.size.any() & (last.n_steps < _MAX_STEPS), advance, first)
+    gradient = -others.contract(weights[:, None] * demeaned(columns))
+    return minimise(times, gradient, inverse.__mul__, goal, _MAX_STEPS, axis=0)
 
 
 def _squares(weights: Array, columns: Array) -> Array:

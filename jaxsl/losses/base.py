@@ -11,6 +11,8 @@ from jaxsl.core.dataset import replace_rows
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE, Domain, Pytree
 
+_CLAIMS = "is_quadratic", "is_shift_invariant", "has_canonical_link", "curvature_diagonal"
+
 
 class Loss(Pytree):
     """The base class of losses, and of your own regression loss.
@@ -40,6 +42,28 @@ class Loss(Pytree):
     has_dispersion: ClassVar[bool] = False
     # For a regression that has several scores for its one response, what each is.
     score_names: ClassVar[tuple[str, ...]] = ()
+    # Whether it is half the squared error, so that the normal equations give its minimum.
+    is_quadratic: ClassVar[bool] = False
+    # Whether adding one number to all of a row's scores changes nothing. With None, it is tried.
+    is_shift_invariant: ClassVar[bool | None] = None
+    # Whether its curvature does not depend on y, so that the observed information is the expected.
+    has_canonical_link: ClassVar[bool] = False
+    # Whether its own parameters' estimates are uncorrelated with those of the scores.
+    has_orthogonal_estimates: ClassVar[bool] = False
+    # Whether its own parameters are cutpoints, which take the place of the intercept.
+    has_cutpoints: ClassVar[bool] = False
+    # Whether it is a multiple of the pinball loss.
+    is_quantile: ClassVar[bool] = False
+    # Whether y is a count, or a share of trials. Either bears on what weights mean.
+    takes_counts: ClassVar[bool] = False
+    takes_shares: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "__call__" in vars(cls):  # A new formula inherits no claim about the old one.
+            for trait in _CLAIMS:
+                if trait not in vars(cls):
+                    setattr(cls, trait, vars(Loss)[trait])
 
     def __call__(self, score: Array, y: Array) -> Array:
         """The loss of one row, from its score and its response."""
@@ -77,6 +101,10 @@ class Loss(Pytree):
         A loss that can fall for ever defines them, so that separation is detected. A row whose
         loss has a minimum gives `(score, -score)`: its score may not move at all.
         """
+        return None
+
+    def curvature_diagonal(self, score: Array) -> Array | None:
+        """The second derivative in each of K scores, where that is quicker than all K squared."""
         return None
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
@@ -173,7 +201,7 @@ def row_loss(loss: Loss, score: Array, y: Array) -> Array:
     value = jnp.asarray(loss(score, y))
     if value.shape not in ((), jnp.shape(y)):
         raise ValueError(f"loss must return one number for a row, not shape {value.shape}.")
-    return value.sum().astype(score.dtype)
+    return (value.sum() if value.ndim else value).astype(score.dtype)
 
 
 def unusable_rows(loss: Loss, scores: Array, y: Array, weights: Array) -> Array:

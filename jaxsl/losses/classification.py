@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 from jaxsl.core.pytree import POSITIVE, UNIT_INTERVAL, number
 from jaxsl.losses.base import Binary, Multiclass
 from jaxsl.losses.special import log_normal_cdf, log_softmax, normal_cdf, sigmoid, softplus
+from jaxsl.runtime.precision import where
 
 
 class Logistic(Binary):
@@ -104,7 +105,9 @@ class Softmax(Multiclass):
     smoothing: ArrayLike | None = number(UNIT_INTERVAL, default=None)
 
     is_likelihood: ClassVar[bool] = True
+    is_shift_invariant: ClassVar[bool | None] = True
     takes_probabilities: ClassVar[bool] = True
+    has_canonical_link: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         logits = score / self.temperature
@@ -112,8 +115,8 @@ class Softmax(Multiclass):
             return -jnp.sum(self._shares(score, y) * log_softmax(logits))
         # On the odds against the true class, so that a confident row keeps its small gradient.
         is_true = jnp.arange(len(score), dtype=jnp.int32) == y
-        rivals = jax.nn.logsumexp(jnp.where(is_true, -jnp.inf, logits))
-        return softplus(rivals - jnp.where(is_true, logits, 0).sum())
+        rivals = jax.nn.logsumexp(where(is_true, -jnp.inf, logits))
+        return softplus(rivals - where(is_true, logits, 0).sum())
 
     def margins(self, score: Array, y: Array) -> Array | None:
         if not self._is_soft(y):
@@ -122,8 +125,12 @@ class Softmax(Multiclass):
         shares = self._shares(score, y)
         top = shares.argmax().astype(jnp.int32)
         leads: Any = super().margins(score, top)
-        within = jnp.where(shares > 0, score - score[top], 0).sum()
-        return jnp.append(leads, jnp.where(jnp.sum(shares > 0) > 1, within, leads[0]))
+        within = where(shares > 0, score - score[top], 0).sum()
+        return jnp.append(leads, where(jnp.sum(shares > 0) > 1, within, leads[0]))
+
+    def curvature_diagonal(self, score: Array) -> Array:
+        logs = self.log_probabilities(score)
+        return -jnp.exp(logs) * jnp.expm1(logs) / self.temperature**2
 
     def probabilities(self, score: Array) -> Array:
         return jax.nn.softmax(score / self.temperature)
@@ -148,4 +155,4 @@ def _both_sides(score: Array) -> Array:
 
 
 def _log_odds(y: Array, weights: Array) -> Array:
-    return jnp.log(jnp.where(y > 0, weights, 0).sum() / jnp.where(y < 0, weights, 0).sum())
+    return jnp.log(where(y > 0, weights, 0).sum() / where(y < 0, weights, 0).sum())

@@ -31,6 +31,7 @@ class Cumulative(Loss):
     gaps: Array | None = estimated("positive")
 
     is_likelihood: ClassVar[bool] = True
+    has_cutpoints: ClassVar[bool] = True
 
     @property
     def estimate_shape(self) -> tuple[int, ...]:

@@ -91,6 +91,7 @@ class Binomial(Loss):
     link: str = static(default="logit")
 
     is_likelihood: ClassVar[bool] = True
+    takes_shares: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         _require_link(self.link, tuple(_BINOMIAL_LINKS))
@@ -158,6 +159,8 @@ class Poisson(_LogLinked):
         McCullagh and Nelder (1989), *Generalized Linear Models*, 2nd ed., Chapman and Hall.
     """
 
+    takes_counts: ClassVar[bool] = True
+
     def __call__(self, score: Array, y: Array) -> Array:
         return _count_loss(score, y)
 
@@ -194,6 +197,8 @@ class NegativeBinomial(_LogLinked):
 
     _: KW_ONLY
     alpha: ArrayLike | None = estimated("non-negative", default=1.0)
+    takes_counts: ClassVar[bool] = True
+    has_orthogonal_estimates: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         # It is a binomial's, for y successes and 1 / alpha failures at odds of alpha * mean.

@@ -1,6 +1,7 @@
 """The losses of support vector machines, which are zero once a row clears a margin."""
 
 from dataclasses import KW_ONLY
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jax import Array
@@ -107,6 +108,8 @@ class MulticlassHinge(PiecewiseLinear, Multiclass):
     _: KW_ONLY
     margin: ArrayLike = number(NON_NEGATIVE, default=1.0, to_fit=_FITTABLE)
     worst_rival: bool = static(default=False)
+
+    is_shift_invariant: ClassVar[bool | None] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         return super().__call__(score, y).sum()

@@ -42,6 +42,7 @@ class Absolute(PiecewiseLinear):
     """
 
     depends_on_residual: ClassVar[bool] = True
+    is_quantile: ClassVar[bool] = True
 
     def pieces(self, score: Array, y: Array) -> Array:
         return jnp.stack([y - score, score - y])
@@ -72,6 +73,7 @@ class Quantile(PiecewiseLinear):
     q: ArrayLike = number(FRACTION)
 
     depends_on_residual: ClassVar[bool] = True
+    is_quantile: ClassVar[bool] = True
 
     def pieces(self, score: Array, y: Array) -> Array:
         residual = y - score

@@ -27,6 +27,7 @@ class Squared(Loss):
     depends_on_residual: ClassVar[bool] = True
     is_likelihood: ClassVar[bool] = True
     has_dispersion: ClassVar[bool] = True
+    is_quadratic: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
         return (score - y) ** 2 / 2

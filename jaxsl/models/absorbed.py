@@ -19,16 +19,14 @@ from jaxsl.linalg.coded import CodedMatrix, Factor
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.within import within
-from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import require_known
 from jaxsl.models.linear import Linear
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import inner
 from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.glm.certificates import can_separate, stalled_if
-from jaxsl.solvers.glm.lasso import LassoProblem
-from jaxsl.solvers.glm.problem import LinearProblem
 from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.newton.checks import can_separate, stalled_if
 
 # An effect that has no finite estimate is this large: exp(-40) is lost beside 1 even in float64.
 _ENDLESS = 40.0
@@ -81,13 +79,9 @@ def fit_absorbed(model: Linear, data: Dataset, factors: Sequence[Factor]) -> Abs
     joint = problem.replace(
         design=design,
         weights=kept / share,
-        ridge=jnp.pad(problem.ridge / share, (0, n_effects)),
+        penalty=problem.penalty.map(lambda part: jnp.pad(part / share, (0, n_effects))),
     )
-    whole: Any = joint
-    if model.l1 is not None:
-        model = model.replace(l1=model.lasso(problem).l1[1:] / share)
-        whole = LassoProblem(joint, jnp.pad(model.l1, (1, n_effects)))  # type: ignore[arg-type]
-    x, info = solve_differentiably(_solve, model, whole, None)
+    x, info = solve_differentiably(_solve, model, joint, None)
 
     own = x[:n_own]
     effects = []
@@ -141,11 +135,10 @@ def _beside(columns: Array, factors: tuple[Factor, ...]) -> CodedDesign:
     return CodedDesign(matrix, intercept=True)
 
 
-def _solve(model: Linear, whole: LinearProblem | LassoProblem, _: None) -> tuple[Array, Info]:
-    joint = whole.smooth if isinstance(whole, LassoProblem) else whole
+def _solve(model: Linear, joint: LinearProblem, _: None) -> tuple[Array, Info]:
     matrix: Any = joint.design.values
     n_slopes = matrix.filled.shape[1]
-    if type(joint.rows.loss) is Squared:
+    if joint.rows.loss.is_quadratic:
         y = joint.y[:, None] - (0 if joint.offset is None else joint.offset)
         both = jnp.hstack([matrix.filled, jnp.where(joint.weights[:, None] > 0, y, 0)])
         parts = within(both, joint.weights, matrix.factors, n_slopes)
@@ -153,15 +146,13 @@ def _solve(model: Linear, whole: LinearProblem | LassoProblem, _: None) -> tuple
             design=Design(parts.residuals[:, :-1], intercept=True),
             y=parts.residuals[:, -1],
             offset=None,
-            ridge=joint.ridge[: 1 + n_slopes],
+            penalty=joint.penalty.map(lambda part: part[: 1 + n_slopes]),
         )
         x, info = model.solve(reduced, None)
         explained = jnp.vstack(parts.effects)
         x = jnp.vstack([x, explained[:, -1:]])
     else:
         parts = within(matrix.filled, joint.weights, matrix.factors)
-        if isinstance(whole, LassoProblem):
-            model = model.replace(l1=whole.l1[1:])
         x, info = model.solve(joint.replace(design=_beside(parts.residuals, matrix.factors)), None)
         explained = jnp.vstack(parts.effects)
     x = x.at[1 + n_slopes :].add(-explained[:, :n_slopes] @ x[1 : 1 + n_slopes])

@@ -13,20 +13,26 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.modules import trained, unwrapped, with_trained, wrapped
+from jaxsl.core.modules import ravel_trained, trained, unwrapped, with_trained, wrapped
 from jaxsl.core.pytree import NON_NEGATIVE, number, static
+from jaxsl.linalg.design import Design
 from jaxsl.losses.base import Loss, unusable_rows
 from jaxsl.losses.unknowns import require_known
 from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.loss_based import LossBased, missing_class_hint
-from jaxsl.runtime.precision import nan_unless
+from jaxsl.models.view import Change, View, Viewable
+from jaxsl.penalties import Ridge
+from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
+from jaxsl.runtime.precision import inner, nan_unless
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.dispatch import guard_kinks, minimize_tree, require_served
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.rows import RowLoss
 from jaxsl.solvers.optax import runs_epochs
 
 
-class Differentiable(LossBased):
+class Differentiable(LossBased, Viewable):
     r"""Any differentiable function of any parameters, such as a small network, under any loss.
 
     With weights w and the function f, the fit finds a local minimum over the parameters θ of
@@ -76,6 +82,8 @@ class Differentiable(LossBased):
     solver: Solver | None
     integers: bool = static(default=False)
     relative_work: ClassVar[int] = 20
+
+    is_linear: ClassVar[bool] = False
 
     def __init__(
         self,
@@ -172,6 +180,55 @@ class Differentiable(LossBased):
     def penalty(self, params: Any, data: Dataset) -> Array:
         squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained(params)))
         return jnp.asarray(self.l2 * squares / 2)
+
+    def view(self, params: Any, state: Any, data: Dataset) -> View:
+        """A linear model on the scores' Jacobian, as in the method of Gauss and Newton."""
+        flat, unravel = ravel_trained(params)
+        if data.y.ndim > 1:
+            raise ValueError("Inference for a Differentiable model takes one response.")
+        weights = data.normalised_weights
+        X = data.X
+        if data.weight is not None:
+            X = X.replace(values=replace_rows(weights == 0, X.values, weights))
+
+        def scores_at(flat: Array) -> Array:
+            return self.apply(unravel(flat), X).reshape(len(weights), -1)
+
+        rows = RowLoss(self.loss, self.score_shape(data))
+        remedy = "use a smaller model, or a bootstrap"
+        check_matrix_memory("Inference would invert a {} matrix", flat.size, flat.dtype, remedy)
+        shape = (len(weights), rows.n_outputs, flat.size)
+        check_row_memory("The scores would have {} derivatives", shape, X, remedy, copies=3)
+        jacobian = jax.jacfwd(scores_at)(flat)
+        scores = add_offset(self.apply(params, X), data.offset).reshape(len(weights), -1)
+        y = self.target(data)
+        gradients = rows.terms(scores, y, weights).gradient
+
+        ridge = Ridge(jnp.full_like(flat, self.l2))
+        design = Design(jacobian[:, 0])
+        problem = LinearProblem(design, rows, y, weights, scores, ridge, None, data.valid)
+        response = None
+        if self.task is Task.REGRESSION and not rows.score_shape:
+            response = (y if data.offset is None else y - data.offset.ravel())[:, None]
+        coef, identity = flat[:, None], jnp.eye(len(flat), dtype=flat.dtype)
+        return View(
+            problem,
+            jnp.zeros_like(coef),
+            coef,
+            identity,
+            data.row_weights,
+            response,
+            nonlinearity=jax.hessian(lambda flat: inner(gradients, scores_at(flat)))(flat),
+            jacobian=jacobian if rows.n_outputs > 1 else None,
+        )
+
+    def view_rows(self, params: Any, state: Any, centre: Any, X: Columns) -> Array:
+        flat, unravel = ravel_trained(params)
+        return jax.jacfwd(lambda flat: self.apply(unravel(flat), X))(flat)
+
+    def moved(self, params: Any, state: Any, change: Change) -> tuple[Any, Any]:
+        flat, unravel = ravel_trained(params)
+        return unravel(flat + change.x[:, 0]), state
 
     def _inputs(self, X: Columns) -> Array:
         return X.dense().astype(jnp.int32) if self.integers else X.dense()

@@ -8,7 +8,6 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution
-from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.linear import Linear, LinearParams
 from jaxsl.models.members import map_members
@@ -62,7 +61,7 @@ def in_dual(model: Model) -> Model:
 
 
 def is_ridge(member: Any) -> bool:
-    return has_dual(member) and type(member.loss) is Squared and member.solver is None
+    return has_dual(member) and member.loss.is_quadratic and member.solver is None
 
 
 def on_whitened(model: Model, n_features: int) -> Model:

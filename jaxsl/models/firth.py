@@ -13,9 +13,10 @@ from jaxsl.losses.base import Loss
 from jaxsl.losses.classification import Logistic
 from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear, LinearParams
+from jaxsl.models.view import View
 from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.solvers.dispatch import minimize_tree
-from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.linear.problem import LinearProblem
 
 
 class FirthRegression(Linear):
@@ -88,6 +89,10 @@ class FirthRegression(Linear):
         info = info.replace(history=translated(info.history, lambda u: basis.whitener @ u))
         return self.solution(problem, data, basis.whitener @ white, info.replace(rank=basis.rank))
 
+    def view(self, params: Any, state: Any, data: Dataset) -> View:
+        """Its objective depends on the collinear columns dropped, and on the weights' scale."""
+        return super().view(params, state, data).replace(has_same_objective=False)
+
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         plain = super().objective(params, data)
         problem = self.problem(data)
@@ -101,11 +106,13 @@ def _basis(problem: LinearProblem) -> Basis:
     work = "FirthRegression would factorise a {} matrix"
     remedy = "use LogisticRegression with l2"
     check_matrix_memory(work, problem.n_parameters, problem.design.dtype, remedy)
-    return find_basis(*lax.stop_gradient((problem.design, problem.weights, problem.ridge)))
+    return find_basis(
+        *lax.stop_gradient((problem.design, problem.weights, problem.penalty.quadratic()))
+    )
 
 
 def _log_prior(problem: LinearProblem, basis: Basis, x: Array) -> Array:
     """Jeffreys' prior, on the information of one average row."""
     information = problem.design.replace(basis=basis.whitener).gram(problem.curvature(x)[:, 0, 0])
-    information += basis.white_penalty(problem.ridge)
+    information += basis.white_penalty(problem.penalty.quadratic())
     return jnp.linalg.slogdet(information)[1] / 2 - basis.log_volume

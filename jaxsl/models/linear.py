@@ -16,7 +16,7 @@ from jaxsl.core.modules import Fixed, unwrapped, with_trained
 from jaxsl.core.padding import Padding, padded_size, padded_width
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Info, Status, first_status, translated
-from jaxsl.linalg.affine import scores_from
+from jaxsl.linalg.affine import Tiled, scores_from
 from jaxsl.linalg.coded import CodedColumns
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.design import Design
@@ -31,29 +31,32 @@ from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import coordinates_of, fitted_loss, require_known, unknowns, values_at
 from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.loss_based import LossBased, missing_class_hint
-from jaxsl.runtime.batching import pooled
+from jaxsl.models.view import Change, Own, View, Viewable
+from jaxsl.penalties import ElasticNet, Lasso, Penalty, Ridge
+from jaxsl.runtime.batching import only_if, pooled, select
 from jaxsl.runtime.chunks import in_chunks
-from jaxsl.runtime.closures import hoisted
+from jaxsl.runtime.closures import hoisted_for_float64_too
+from jaxsl.runtime.float64 import in_float64
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.base import Iterative, Layout, Solver
+from jaxsl.solvers.base import Iterative, Layout, Report, Solver
 from jaxsl.solvers.dispatch import (
     guard_kinks,
     require_served,
-    solve_lasso,
     solve_linear,
 )
-from jaxsl.solvers.glm.certificates import fades
-from jaxsl.solvers.glm.interior_point import InteriorPoint
-from jaxsl.solvers.glm.kinks import solve_through_kinks
-from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm
-from jaxsl.solvers.glm.least_squares import WIDE_COLUMNS
-from jaxsl.solvers.glm.problem import Centring, LinearProblem
-from jaxsl.solvers.glm.rows import RowLoss
 from jaxsl.solvers.gradient_descent import GradientDescent
 from jaxsl.solvers.implicit import solve_differentiably
+from jaxsl.solvers.linear.least_squares import WIDE_COLUMNS
+from jaxsl.solvers.linear.problem import Centring, LinearProblem
+from jaxsl.solvers.linear.rows import RowLoss
+from jaxsl.solvers.newton.checks import saturates
+from jaxsl.solvers.newton.path import along_paths
+from jaxsl.solvers.newton.profile import JointProblem, Likelihood, profile_newton
+from jaxsl.solvers.newton.proximal import with_centred_scores
 from jaxsl.solvers.optax import Optax, runs_epochs
-from jaxsl.solvers.penalty_batches import along_paths
-from jaxsl.solvers.profile import JointProblem, Likelihood, profile_newton
+from jaxsl.solvers.piecewise.derivative import solve_through_kinks
+from jaxsl.solvers.piecewise.interior_point import InteriorPoint
 
 _DESIGNS: dict[type, Any] = {
     Columns: Design,
@@ -116,14 +119,19 @@ class Anchor(Pytree):
 
     Scores are measured from here, because the intercept of off-centre columns is a difference of
     large numbers.
+
+    Attributes:
+        remainder: what rounding took off `coef`, where a fit needed float64. Scores then need it
+            too, as they are differences of large terms.
     """
 
     row: Columns
     level: Array
     above_level: Array
+    remainder: Array | None = None
 
 
-class Linear(LossBased):
+class Linear(LossBased, Viewable):
     r"""A linear score under any loss, with optional L2 and L1 penalties.
 
     The score is `X @ coef + intercept`, and the loss says what y is and what a score means: a GLM,
@@ -217,7 +225,9 @@ class Linear(LossBased):
     def padded_solution(
         self, params: LinearParams, state: Anchor | None, padding: Padding
     ) -> tuple[LinearParams, Anchor | None]:
-        state = state and state.replace(row=padding.of_columns(state.row))
+        if state is not None:
+            row, remainder = padding.of_columns((state.row, state.remainder))
+            state = state.replace(row=row, remainder=remainder)
         return params.replace(coef=padding.of_columns(params.coef)), state
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
@@ -263,29 +273,27 @@ class Linear(LossBased):
         def as_params(x: Array) -> LinearParams:
             return self.unstack(problem.to_user(x), problem.rows.score_shape)
 
-        info = info.replace(history=translated(info.history, as_params))
-        if problem.centring is None or problem.design.centre is None:
-            return Solution(as_params(x), info)
-        parts = jnp.stack([problem.centring.response, x[0]]).reshape(2, *problem.rows.score_shape)
-        anchor = Anchor(Columns(problem.design.centre, data.X.origin), parts[0], parts[1])
-        return Solution(as_params(x), info, anchor)
+        report = Report.of(x, info)
+        info = report.plain().replace(history=translated(info.history, as_params))
+        params = as_params(x)
+        shape = problem.rows.score_shape
+        levels = jnp.zeros((2, *shape), x.dtype)
+        if problem.centring is not None:
+            levels = jnp.stack([problem.centring.response, x[0]]).reshape(levels.shape)
+        remainder = self.unstack(report.remainder[: len(x)], shape).coef
+        row = Columns(problem.design.centre, data.X.origin)  # type: ignore[arg-type]
+        return Solution(params, info, Anchor(row, levels[0], levels[1], remainder))
 
     def solve(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        """Minimise `problem`, with this model's L1 penalty if it has one."""
+        """Minimise `problem` by this model's solver, differentiably."""
         solver = self._solver_for(problem)
-
-        def most(_: Any, is_mapped: Any, __: Any) -> int:
-            design = (is_mapped if self.l1 is None else is_mapped.smooth).design
-            return problem.chunk_size(shares_design=not any(jax.tree.leaves(design.values)))
-
+        most = problem.chunk_size
         if isinstance(self.loss, PiecewiseLinear) and isinstance(solver, Auto | InteriorPoint):
             return solve_through_kinks(solve_linear, most, solver, problem, start)
-        if self.l1 is None:
-            guarded = guard_kinks(self.loss, problem)
-            return solve_differentiably(in_chunks(solve_linear, most), solver, guarded, start)
-        lasso = self.lasso(problem)
-        x, info = solve_differentiably(along_paths(solve_lasso, most), solver, lasso, start)
-        return lasso.levelled(x), info
+        in_batches = in_chunks if problem.penalty.nonsmooth is None else along_paths
+        guarded = guard_kinks(self.loss, problem)
+        x, info = solve_differentiably(in_batches(solve_linear, most), solver, guarded, start)
+        return with_centred_scores(problem, x), info
 
     def _solver_for(self, problem: LinearProblem) -> Solver:
         solver = self.solver or Auto()
@@ -301,9 +309,9 @@ class Linear(LossBased):
             raise TypeError(
                 "A loss with parameters to estimate must be smooth, and has no history."
             )
-        joint = JointProblem(problem, None if self.l1 is None else self.lasso(problem).l1)
+        joint = JointProblem(problem)
         x = lax.stop_gradient(problem.replace(rows=joint.rows_at(guess))).informed_start(start)
-        solve = functools.partial(profile_newton, solve_linear if self.l1 is None else solve_lasso)
+        solve = functools.partial(profile_newton, solve_linear)
         solver = self._solver_for(problem)
         vector, info = solve_differentiably(solve, solver, joint, joint.joined(x, guess))
         return *joint.parts(vector), info
@@ -320,12 +328,10 @@ class Linear(LossBased):
     def _with_inflation_checked(self, problem: LinearProblem, x: Array, info: Info) -> Info:
         if not isinstance(self.loss, ZeroInflated):
             return info
-        free = problem if self.l1 is None else self.lasso(problem).with_either_penalty()
-        free, x = lax.stop_gradient((free, x))
-        has_faded = fades(free, self.loss.doubt(free.scores(x)))
-        return info.replace(
-            status=first_status((has_faded, Status.SEPARATED), otherwise=info.status)
-        )
+        problem, x = lax.stop_gradient((problem, x))
+        is_saturated = saturates(problem, self.loss.doubt(problem.scores(x)))
+        status = first_status((is_saturated, Status.SEPARATED), otherwise=info.status)
+        return info.replace(status=status)
 
     def explain_stop(self, status: Status) -> str | None:
         if status != Status.SEPARATED:
@@ -338,11 +344,6 @@ class Linear(LossBased):
             )
         return None
 
-    def lasso(self, problem: LinearProblem) -> LassoProblem:
-        first = int(self.fit_intercept)
-        l1 = _for_each_feature("l1", self.l1, problem.shape[0] - first, problem.design.dtype)  # type: ignore[arg-type]
-        return LassoProblem(problem, jnp.pad(l1, (first, 0)))
-
     def apply(self, params: LinearParams, X: Columns) -> Array:
         require_params(params, X.shape[1])
         return X.values @ params.coef + (params.intercept + X.origin @ params.coef)[None]
@@ -350,7 +351,16 @@ class Linear(LossBased):
     def apply_fitted(self, params: LinearParams, state: Anchor | None, X: Columns) -> Array:
         if state is None:
             return self.apply(params, X)
-        return scores_from(state.row, X, params.coef) + state.above_level[None] + state.level[None]
+        scores = (
+            scores_from(state.row, X, params.coef) + state.above_level[None] + state.level[None]
+        )
+        if state.remainder is None or scores.dtype == jnp.float64:
+            return scores
+        arguments = bool(self.loss.is_shift_invariant), Tiled(X), state, params.coef
+        rough = lax.stop_gradient(scores)
+        is_rough = jnp.any(state.remainder != 0)
+        exact = only_if(is_rough, lambda: _exact_scores(*arguments), rough)
+        return select(is_rough, exact + (scores - rough), scores)
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self.checked(params, data)
@@ -363,14 +373,10 @@ class Linear(LossBased):
         return mean_loss(whole, scores, self.target(data), data.normalised_weights) + penalty
 
     def penalty(self, params: LinearParams, data: Dataset) -> Array:
-        coef = params.coef.reshape(len(params.coef), params.intercept.size)
-        ridge = self._l2(data) @ (coef**2).sum(axis=1) / 2
-        if self.l1 is None:
-            return ridge
-        return ridge + l1_norm(_for_each_feature("l1", self.l1, len(coef), coef.dtype), coef)
+        return self._penalty(data).value(params.coef)
 
     def problem(self, data: Dataset) -> LinearProblem:
-        """The objective, less any L1 penalty, on centred columns, for solvers and inference."""
+        """The objective on centred columns, for solvers and inference."""
         X = data.X
         shape = self.score_shape(data)
         if not X.shape[1] + self.fit_intercept:
@@ -381,7 +387,7 @@ class Linear(LossBased):
         y = self.target(data)
         weights = data.normalised_weights
         if isinstance(loss, FunctionLoss):
-            loss = FunctionLoss(hoisted(loss.function, y[0], y[0]))
+            loss = FunctionLoss(hoisted_for_float64_too(loss.function, y[0], y[0]))
         kind = _DESIGNS[type(X)]
         design = kind(X.values, -X.origin)
         centring = None
@@ -399,10 +405,41 @@ class Linear(LossBased):
         offset = data.offset
         if offset is not None:
             offset = add_offset(jnp.zeros((len(y), *shape), X.dtype), offset).reshape(len(y), -1)
-        ridge = jnp.pad(self._l2(data), (int(self.fit_intercept), 0))
+        spare = [(int(self.fit_intercept), 0, 0)]
+        penalty = self._penalty(data).map(lambda part: lax.pad(part, X.dtype.type(0), spare))
         rows = RowLoss(loss, shape)
-        problem = LinearProblem(design, rows, y, weights, offset, ridge, centring, data.valid)
+        problem = LinearProblem(design, rows, y, weights, offset, penalty, centring, data.valid)
         return problem.with_block_size()
+
+    def view(self, params: Any, state: Anchor | None, data: Dataset) -> View:
+        own = None
+        if unknowns(self.loss):
+            own = Own(self.loss, coordinates_of(self.loss, params.own, data.X.dtype))
+        problem = (self.replace(loss=fitted_loss(self.loss, params)) if own else self).problem(data)
+        coef = self.stack(params)
+        x = problem.from_user(coef)
+        to_user = jnp.eye(len(coef), dtype=coef.dtype)
+        centre = None
+        if problem.centring is not None and problem.design.centre is not None:
+            centre = Columns(problem.design.centre, data.X.origin)
+            to_user = to_user.at[0, 1:].set(-problem.centring.columns)
+            if state is not None:
+                moved = centre.replace(values=centre.values[None]).relative_to(state.row)[0]
+                level = state.level.ravel() - problem.centring.response
+                x = coef.at[0].set(level + state.above_level.ravel() + moved @ coef[1:])
+        response = None
+        if data.n_classes is None and not self.loss.score_names:
+            response = problem.y.reshape(len(data.y), -1)
+            response = response if problem.offset is None else response - problem.offset
+        rows = data.row_weights, response, centre
+        return View(problem, x, coef, to_user, *rows, self.fit_intercept, own=own)
+
+    def moved(self, params: Any, state: Anchor | None, change: Change) -> tuple[Any, Any]:
+        if state is not None and change.centre is not None:
+            row = state.row.replace(values=state.row.values[None]).relative_to(change.centre)[0]
+            rise = (change.x[0] + row @ change.x[1:]).reshape(state.above_level.shape)
+            state = state.replace(above_level=state.above_level + rise)
+        return change.applied_to(params), state
 
     def stack(self, params: LinearParams) -> Array:
         """The parameters as one (columns, K) matrix, with any intercept first."""
@@ -415,8 +452,12 @@ class Linear(LossBased):
             return LinearParams(x[1:], x[0])
         return LinearParams(x, jnp.zeros(shape, x.dtype))
 
-    def _l2(self, data: Dataset) -> Array:
-        return _for_each_feature("l2", self.l2, data.X.shape[1], data.X.dtype)
+    def _penalty(self, data: Dataset) -> Penalty:
+        ridge = Ridge(_for_each_feature("l2", self.l2, data.X.shape[1], data.X.dtype))
+        if self.l1 is None:
+            return ridge
+        lasso = Lasso(_for_each_feature("l1", self.l1, data.X.shape[1], data.X.dtype))
+        return ElasticNet(ridge, lasso)
 
     def checked(self, params: Any, data: Dataset) -> LinearParams:
         hint = missing_class_hint(jnp.shape(getattr(params, "intercept", 0)), data)
@@ -557,7 +598,8 @@ class SoftmaxRegression(Linear):
     y is (n,) labels, or (n, K) rows of probabilities.
 
     `sl.fit` gives a `LinearParams` in `params`: `coef`, (d, K), and `intercept`, (K,), in the order
-    of `result.classes`. No class is a reference: without `l1`, they sum to zero over the classes.
+    of `result.classes`. No class is a reference: without `l1`, they sum to zero over the classes,
+    except on a column so large that rounding would then lose the odds between two of them.
 
     Args:
         l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, or one for each feature. The
@@ -578,6 +620,21 @@ class SoftmaxRegression(Linear):
     """
 
     loss: Loss = field(default=Softmax(), init=False, repr=False)
+
+
+def _exact_scores(is_shift_invariant: bool, X: Tiled, anchor: Anchor, coef: Array) -> Array:
+    largest = epsilon(coef) ** -0.5
+
+    def scores_of(X: Tiled, anchor: Any, coef: Array) -> Array:
+        scores = X.scores_from(anchor.row, coef + anchor.remainder)
+        scores += (anchor.above_level + anchor.level)[None]
+        if not is_shift_invariant:
+            return scores
+        # Rounding must keep the differences between huge scores, which are all that counts.
+        top = scores.max(axis=1, keepdims=True)
+        return scores - jnp.where(top > largest, top, 0)
+
+    return in_float64(scores_of, X, anchor, coef, dtype=coef.dtype)
 
 
 def _centre(X: Columns, weights: Array | None) -> Array:

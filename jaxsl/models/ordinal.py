@@ -16,6 +16,7 @@ from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Status, first_status
 from jaxsl.losses.cumulative import LINKS, Cumulative, class_shares, log_probabilities
 from jaxsl.models.linear import Anchor, JointParams, Linear, LinearParams
+from jaxsl.models.view import Change, View, Viewable
 
 
 class OrdinalParams(Pytree):
@@ -44,7 +45,7 @@ class OrdinalState(Pytree):
     gaps: Array
 
 
-class OrdinalRegression(Model):
+class OrdinalRegression(Model, Viewable):
     r"""Regression for classes that have an order: the cumulative link model, as in R's `polr`.
 
     With coefficients β, rising cutpoints c, and the logistic or normal distribution function F, it
@@ -157,6 +158,14 @@ class OrdinalRegression(Model):
 
     def objective(self, params: OrdinalParams, data: Dataset) -> Array:
         return self.linear(data.n_classes or 0).objective(self._checked(params, data), data)
+
+    def view(self, params: Any, state: Any, data: Dataset) -> View:
+        own = self.as_linear(params, state), state and state.anchor
+        return self.linear(data.n_classes or 0).view(*own, data)
+
+    def moved(self, params: Any, state: Any, change: Change) -> tuple[Any, Any]:
+        own = self.as_linear(params, state), state and state.anchor
+        return self.from_linear(*self.linear(len(params.cutpoints) + 1).moved(*own, change))
 
     def decide(self, scores: Array) -> Array:
         return super().decide(self.log_probabilities(scores))

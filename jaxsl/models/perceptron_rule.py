@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 from jaxsl.linalg.design import Design
 from jaxsl.losses.hinge import leads
 from jaxsl.runtime.batching import repeat_while
-from jaxsl.solvers.glm.rows import weighted
+from jaxsl.solvers.linear.rows import weighted
 
 # The most times in a row that one heavy row is presented; beyond it, in larger portions.
 _MAX_REPEATS = 64

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -14,11 +15,17 @@ from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.newton_form import NewtonBasis
+from jaxsl.linalg.refinement import Refined, refine
 from jaxsl.losses.base import mean_loss
 from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import LinearParams
+from jaxsl.models.view import Change, View, Viewable
+from jaxsl.penalties import Ridge
 from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import safe_divide
+from jaxsl.runtime.shards import row_at
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.rows import RowLoss
 
 _CORRECTIONS = 3
 
@@ -34,7 +41,7 @@ class NewtonForm(Pytree):
         return self.basis.columns(X.values[:, 0] + (X.origin[0] - self.origin))
 
 
-class PolynomialRegression(Model):
+class PolynomialRegression(Model, Viewable):
     r"""Least squares for a polynomial of one input, where X is (n,) or (n, 1).
 
     For degree p, the prediction is
@@ -140,6 +147,31 @@ class PolynomialRegression(Model):
         scores = add_offset(self.apply(params, data.mask_deleted_rows()), data.offset)
         return mean_loss(Squared(), scores, data.y, data.normalised_weights)
 
+    def view(self, params: Any, state: NewtonForm | None, data: Dataset) -> View:
+        """Posed on the residuals, which doubled precision gives exactly, so its minimum is zero."""
+        if state is None:
+            raise TypeError(
+                "This Fit's params were replaced, so it has no standard errors; fit it again."
+            )
+        columns = state.columns(data.mask_deleted_rows())
+        y = exact_response(data)
+        weights = data.normalised_weights
+        residuals = _residuals(columns, y, state.coef).high.reshape(data.y.shape)
+        zeros = jnp.zeros_like(state.coef.high)
+        rows = Design(columns.high, zeros[:, 0]), RowLoss(Squared(), data.y.shape[1:]), residuals
+        problem = LinearProblem(*rows, weights, None, Ridge(zeros[:, 0]), None, data.valid)
+        coef = jnp.concatenate([params.intercept[None], params.coef]).reshape(zeros.shape)
+        identity = Doubled.of(jnp.eye(len(zeros), dtype=zeros.dtype))
+        to_user = state.basis.to_powers(identity, state.origin)
+        heaviest = jax.tree.map(lambda part: row_at(part, jnp.argmax(weights))[None], y)
+        return View(problem, zeros, coef, to_user, data.row_weights, (y - heaviest).high)
+
+    def view_rows(self, params: Any, state: NewtonForm, centre: Any, X: Columns) -> Array:
+        return state.columns(X).high
+
+    def moved(self, params: Any, state: NewtonForm, change: Change) -> tuple[Any, Any]:
+        return change.applied_to(params), state.replace(coef=state.coef + Doubled.of(change.x))
+
 
 def exact_response(data: Dataset) -> Doubled:
     """y less any offset, as (n, K)."""
@@ -159,18 +191,17 @@ def _least_squares(
     gram = design.replace(basis=basis.whitener).gram(weights) + basis.white_penalty(no_ridge)
     inverse = basis.whitener @ jnp.linalg.solve(gram, basis.whitener.T)
 
-    def residuals(coef: Doubled) -> Doubled:
-        return y - (columns[:, :, None] * coef[None]).sum(axis=1)
-
-    def correct(coef: Doubled, _: None) -> tuple[Doubled, tuple[Array, Array]]:
-        residual = residuals(coef)
-        pull = (columns[:, :, None] * (residual * Doubled.of(weights[:, None]))[:, None]).sum(
-            axis=0
-        )
-        step = inverse @ pull.high
-        return coef + Doubled.of(step), (weights @ jnp.sum(residual.high**2, axis=1) / 2, step)
+    def corrected(coef: Doubled) -> Refined:
+        residuals = _residuals(columns, y, coef)
+        weighted = residuals * Doubled.of(weights[:, None])
+        step = inverse @ (columns[:, :, None] * weighted[:, None]).sum(axis=0).high
+        coef += Doubled.of(step)
+        change = lax.stop_gradient(safe_divide(jnp.abs(step).max(), jnp.abs(coef.high).max()))
+        return Refined(coef, weights @ jnp.sum(residuals.high**2, axis=1) / 2, change)
 
     start = Doubled.of(jnp.zeros((design.n_columns, y.high.shape[1]), weights.dtype))
-    coef, (values, steps) = lax.scan(correct, start, length=_CORRECTIONS)
-    change = safe_divide(jnp.abs(steps[-1]).max(), jnp.abs(coef.high).max())
-    return coef, values[-1], lax.stop_gradient(change), basis.rank
+    return *refine(corrected, start, _CORRECTIONS)[0], basis.rank
+
+
+def _residuals(columns: Doubled, y: Doubled, coef: Doubled) -> Doubled:
+    return y - (columns[:, :, None] * coef[None]).sum(axis=1)

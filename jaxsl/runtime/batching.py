@@ -77,8 +77,8 @@ def over_batch(function: Callable[[Any], T], ndim: int) -> Callable[[Any], T]:
 
 
 def select(flag: Array, if_true: T, if_false: T) -> T:
-    """`jnp.where` on whole pytrees."""
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), if_true, if_false)
+    """One of two pytrees whose leaves have the same shapes and dtypes."""
+    return jax.tree.map(lambda a, b: a if a is b else lax.select(flag, a, b), if_true, if_false)
 
 
 def only_if(flag: Array, compute: Callable[[], T], otherwise: T) -> T:

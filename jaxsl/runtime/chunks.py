@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsl.runtime.batching import repeat_while
-from jaxsl.runtime.limits import check_batch_memory, total_bytes
+from jaxsl.runtime.batching import any_entry, repeat_while
+from jaxsl.runtime.limits import check_batch_memory, current_limit, total_bytes
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import full_precision
 from jaxsl.runtime.tiles import map_blocks
 
@@ -17,6 +18,21 @@ T = TypeVar("T")
 
 # One entry that needs more work costs this fraction of the batch, and all of them this many turns.
 _GROUPS = 8
+# The numbers in a chunk, and its fewest entries, by whether each entry has data of its own. These
+# were the quickest on a CPU.
+_IN_CACHE = {False: (2**20, 64), True: (2**15, 8), None: (2**26, 1)}
+
+
+def entries_at_once(numbers: int, dtype: Any, *, has_own_data: bool | None = None) -> int:
+    """How many fits of so many `numbers` make a chunk. It is within half the memory limit.
+
+    `has_own_data` is None where the data is read in blocks, and so cannot stay in cache.
+    """
+    most = max(1, int(min(current_limit(), 2**62) / 2) // (numbers * dtype.itemsize))
+    if not on_cpu():
+        return most
+    cached, fewest = _IN_CACHE[has_own_data]
+    return max(1, min(most, max(fewest, cached // numbers), _IN_CACHE[None][0] // numbers))
 
 
 def in_chunks(
@@ -42,7 +58,7 @@ def in_chunks(
         if n_entries <= size:
             result = mapped(*args)
         else:
-            result = _map_chunks(mapped, args, tuple(is_mapped), n_entries, size)
+            result = map_chunks(mapped, args, tuple(is_mapped), n_entries, size)
         return result, jax.tree.map(lambda _: True, result)
 
     return chunked
@@ -83,8 +99,12 @@ def where_needed(is_needed: Array, function: Callable[..., T], args: Any, otherw
             updated = jax.tree.map(lambda old, new: old.at[entries].set(new), results, found)
             return _Queue(waiting.at[entries].set(False), updated)
 
+        def run_all(start: _Queue) -> Any:
+            return repeat_while(lambda state: state.waiting.any(), run_group, start).results
+
         start = _Queue(is_needed, jax.tree.map(for_each_entry, given[2], is_mapped[2]))
-        results = repeat_while(lambda state: state.waiting.any(), run_group, start).results
+        # Without the branch, XLA would lift work that the groups share out of an empty loop.
+        results = lax.cond(any_entry(is_needed.any()), run_all, lambda start: start.results, start)
         return results, jax.tree.map(lambda _: True, results)
 
     return run(is_needed, args, otherwise)
@@ -98,7 +118,8 @@ def _take(args: Any, is_mapped: Any, entries: Array) -> Any:
     return jax.tree.map(lambda arg, has_axis: arg[entries] if has_axis else arg, args, is_mapped)
 
 
-def _map_chunks(mapped: Callable[..., T], args: Any, is_mapped: Any, total: int, most: int) -> T:
+def map_chunks(mapped: Callable[..., T], args: Any, is_mapped: Any, total: int, most: int) -> T:
+    """`mapped(*args)` on a batch of `total` entries, in even chunks of at most `most`."""
     n_chunks = -(-total // most)
     size = -(-total // n_chunks)
     results = map_blocks(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr
@@ -23,4 +24,25 @@ def hoisted(function: Callable[..., Any], *example: Any) -> Partial:
     parts = held.constvars, held.invars, held.outvars, held.eqns, held.effects, held.debug_info
     program = Jaxpr(*parts)
     leaves = [leaf if isinstance(leaf, Array) else np.array(leaf) for leaf in traced.consts]
-    return Partial(lambda consts, *args: jax.core.eval_jaxpr(program, consts, *args)[0], leaves)
+    dtypes = [jax.typeof(leaf).dtype for leaf in leaves]
+
+    def call(leaves: list[Any], *args: Any) -> Any:
+        # On their way here, leaves may have been widened or rounded with the rest of a problem.
+        constants = [jnp.asarray(leaf, dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
+        return jax.core.eval_jaxpr(program, constants, *args)[0]
+
+    return Partial(call, leaves)
+
+
+def hoisted_for_float64_too(function: Callable[..., Any], *example: Array) -> Partial:
+    """`hoisted`, for a function of floats that is called in their precision and in float64."""
+    own = hoisted(function, *example)
+    if example[0].dtype == jnp.float64:
+        return own
+    with jax.enable_x64(True):
+        wide = hoisted(function, *(jax.ShapeDtypeStruct(a.shape, jnp.float64) for a in example))
+    return Partial(_in_precision_of_first, own, wide)
+
+
+def _in_precision_of_first(own: Partial, wide: Partial, *args: Array) -> Any:
+    return (wide if args[0].dtype == jnp.float64 else own)(*args)

@@ -59,14 +59,9 @@ def fallbacks_on_demand(program: Callable[..., tuple[T, Array]], *args: Any) -> 
 
     A caller that has left fallbacks out sees to them itself.
     """
-    return noting_fallbacks(program, *args)[0]
-
-
-def noting_fallbacks(program: Callable[..., tuple[T, Array]], *args: Any) -> tuple[T, bool]:
-    """`fallbacks_on_demand`, and whether it had to run the whole program."""
     if can_try_without_fallbacks() and not fallbacks_are_left_out():
         with without_fallbacks():
             result, is_wanted = program(*args)
         if not is_wanted:
-            return result, False
-    return program(*args)[0], True
+            return result
+    return program(*args)[0]

@@ -66,11 +66,6 @@ def current_limit() -> float:
     return byte_limit.value or max(_LEAST_DEFAULT, accelerator_budget())
 
 
-def entries_that_fit(entry_bytes: int) -> int:
-    """How many entries of a batch half the limit holds, and at least one."""
-    return max(1, int(min(current_limit(), 2**62) / 2) // entry_bytes)
-
-
 def check_memory(
     work: str,
     shape: Sequence[int],

@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -34,6 +34,15 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+def where(condition: Any, if_true: Any, if_false: Any) -> Array:
+    """`jnp.where`, which would add a function to the program for each shape that it meets."""
+    dtype = jnp.result_type(if_true, if_false)
+    shape = jnp.broadcast_shapes(*map(jnp.shape, (condition, if_true, if_false)))
+    choices = (jnp.broadcast_to(jnp.asarray(part, dtype), shape) for part in (if_true, if_false))
+    condition = jnp.broadcast_to(condition, shape) if jnp.ndim(condition) else condition
+    return lax.select(condition, *choices)
+
+
 def nan_unless(is_valid: Array, tree: T) -> T:
     """Make every float in `tree` NaN unless `is_valid`.
 
@@ -43,15 +52,16 @@ def nan_unless(is_valid: Array, tree: T) -> T:
     def with_nan(leaf: Array) -> Array:
         if not jnp.issubdtype(leaf.dtype, jnp.floating):
             return leaf
-        return leaf * jnp.where(is_valid, 1, jnp.nan).astype(leaf.dtype)
+        return leaf * where(is_valid, leaf.dtype.type(1), jnp.nan)
 
     return jax.tree.map(with_nan, tree)
 
 
+@jax.jit
 def safe_divide(numerator: Any, denominator: Array) -> Array:
     """The quotient, and zero where the denominator is zero."""
     nonzero = denominator != 0
-    return jnp.where(nonzero, numerator / jnp.where(nonzero, denominator, 1), 0)
+    return where(nonzero, numerator / where(nonzero, denominator, 1), 0)
 
 
 def inner(a: Array, b: Array) -> Array:
@@ -61,11 +71,11 @@ def inner(a: Array, b: Array) -> Array:
 
 def magnitudes(x: Array) -> Array:
     """`abs`, for a long sum: fused into a reduction, XLA's own takes a CPU eight times as long."""
-    return jnp.where(x < 0, -x, x)
+    return where(x < 0, -x, x)
 
 
 def power_of_two(exponent: Array, dtype: Any) -> Array:
     """`2**exponent` within the normal range, from its bits: a GPU's `pow` may not be exact."""
     info = jnp.finfo(dtype)
     biased = jnp.clip(exponent, info.minexp, info.maxexp - 1) + (info.maxexp - 1)
-    return jax.lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)
+    return lax.bitcast_convert_type(biased.astype(f"int{info.bits}") << info.nmant, dtype)

@@ -1,5 +1,6 @@
 """Mapping over a batch of fits in chunks that stay within a memory budget."""
 
+import functools
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -14,10 +15,10 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxsl.core.padding import on_device
 from jaxsl.runtime.batching import any_entry
+from jaxsl.runtime.chunks import map_chunks
 from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
 from jaxsl.runtime.limits import TooLargeError, check_batch_memory, current_limit, total_bytes
 from jaxsl.runtime.placement import accelerator_budget, where_data_lies
-from jaxsl.runtime.tiles import map_blocks
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 T = TypeVar("T")
@@ -80,6 +81,11 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
         most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
     if total <= most:
         return mapped(shared, batch)
+    if is_traced((shared, batch)):
+        is_mapped = (jax.tree.map(lambda _: True, batch),)
+        arguments = (jax.tree.map(jnp.asarray, batch),)
+        return map_chunks(functools.partial(mapped, shared), arguments, is_mapped, total, most)
+    # The same chunks from Python, which can show progress.
     n_chunks = math.ceil(total / most)
     # The last chunk repeats the last entry, so that one program serves them all.
     chunks = (
@@ -87,9 +93,6 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
     )
     outline = jax.eval_shape(lambda chunk: mapped(shared, chunk), _take(batch, chunks[0]))
     check_batch_memory(total, total_bytes(outline) // chunks.shape[1])
-    if is_traced((shared, batch)):
-        batch = jax.tree.map(jnp.asarray, batch)
-        return map_blocks(lambda block: mapped(shared, block.of(batch)), total, chunks.shape[1])
     from tqdm import tqdm  # Slow to import.
 
     results = []

@@ -32,7 +32,7 @@ from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
 from jaxsl.solvers.lbfgs import LBFGS
-from jaxsl.solvers.profile import Likelihood
+from jaxsl.solvers.newton.profile import Likelihood
 
 # A penalty that is best at zero or infinity stops within e^12 of its start, where fits still work.
 _LOG_RANGE = 12

@@ -12,7 +12,7 @@ from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import any_wants_fallback, is_usable
 from jaxsl.inference.information import information_of
 from jaxsl.inference.leverage import deletions, is_near_one
-from jaxsl.inference.view import View, view_of
+from jaxsl.inference.view import view_of
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.losses.regression import Squared
@@ -21,6 +21,7 @@ from jaxsl.metrics.base import Metric
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
+from jaxsl.models.view import View
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.fallback import fallback, fallbacks_on_demand
 from jaxsl.runtime.precision import epsilon, nan_unless
@@ -173,10 +174,12 @@ def _score_changes(view: View) -> Array:
     free = information.coordinates.free
     identity = jnp.eye(free.shape[1], dtype=free.dtype)
     root = jnp.linalg.cholesky(information.inverse)
-    penalty = jnp.kron(whitener.T @ (problem.ridge[:, None] * whitener), identity)
+    penalty = jnp.kron(whitener.T @ (problem.penalty.quadratic()[:, None] * whitener), identity)
     fractions, axes = jnp.linalg.eigh(root.T @ penalty @ root)
     directions = (root @ axes).reshape(len(whitener), len(identity), -1)
-    pull = (whitener.T @ (problem.ridge[:, None] * view.x) @ free).ravel() @ root @ axes
+    held = (
+        (whitener.T @ (problem.penalty.quadratic()[:, None] * view.x) @ free).ravel() @ root @ axes
+    )
 
     def change(row: tuple[Array, Array, Array, Array]) -> tuple[Array, Array]:
         columns, share, slope, curvature = row
@@ -186,7 +189,7 @@ def _score_changes(view: View) -> Array:
         complement = identity - share * spread @ curvature
         volume = jnp.linalg.det(complement)
         complement = jnp.where(volume > 0, complement, identity)
-        step = share * jnp.linalg.solve(complement, spread @ slope + solved @ pull)
+        step = share * jnp.linalg.solve(complement, spread @ slope + solved @ held)
         return free @ step, volume
 
     def visit(block: Design, weights: Array, rows: Any) -> tuple[Any, Any]:

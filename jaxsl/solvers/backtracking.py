@@ -3,11 +3,11 @@
 from dataclasses import KW_ONLY
 from typing import NamedTuple
 
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import FRACTION, number
-from jaxsl.runtime.batching import repeat_while, select
+from jaxsl.runtime.batching import select
 from jaxsl.solvers.line_search import MAX_TRIALS, SUFFICIENT_DECREASE, Line, LineSearch, Trial
 
 
@@ -59,4 +59,4 @@ class Backtracking(LineSearch):
             accepted = select(line.improves(trial, self.decrease), trial, line.start)
             return _Search(accepted, search.step * self.shrink)
 
-        return repeat_while(is_going, attempt, _Search(line.start, first)).accepted
+        return lax.while_loop(is_going, attempt, _Search(line.start, first)).accepted

@@ -13,6 +13,7 @@ from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, require_count, requi
 from jaxsl.core.status import RUNNING, History, Info, Status, first_status
 from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.function import FunctionProblem
 
 
@@ -29,20 +30,9 @@ class Run(Pytree):
 
     @classmethod
     def start(cls, x: Array, value: Array, max_iter: int, keep_history: bool) -> Self:
-        rows = max_iter + 1 if keep_history else 0
-        if keep_history:
-            work = "The history would hold {} parameters"
-            remedy = "lower max_iter"
-            check_memory(work, (rows, x.size), x.dtype, remedy, copies=2, varies_with=value)
-        history = History(jnp.broadcast_to(x, (rows, *x.shape)), jnp.full(rows, value))
-        return cls(
-            x,
-            value,
-            optimality=jnp.full_like(value, jnp.inf),
-            status=first_status((~jnp.isfinite(value), Status.NONFINITE)),
-            n_iter=jnp.int32(0),
-            history=history if keep_history else None,
-        )
+        status = first_status((~jnp.isfinite(value), Status.NONFINITE))
+        history = first_history(x, value, max_iter) if keep_history else None
+        return cls(x, value, jnp.full_like(value, jnp.inf), status, jnp.int32(0), history)
 
     @property
     def running(self) -> Array:
@@ -55,6 +45,32 @@ class Run(Pytree):
 
         history = self.history and jax.tree.map(pad, self.history, History(self.x, self.value))
         return Info(self.status, self.n_iter, self.value, self.optimality, history, rank)
+
+
+def first_history(x: Array, value: Array, max_iter: int) -> History:
+    rows = max_iter + 1
+    work = "The history would hold {} parameters"
+    check_memory(work, (rows, x.size), x.dtype, "lower max_iter", copies=2, varies_with=value)
+    return History(jnp.broadcast_to(x, (rows, *x.shape)), jnp.full(rows, value))
+
+
+class Report(Info):
+    """With what rounding took off x, where a solver found it in more precision than X has."""
+
+    remainder: Any = None
+
+    @classmethod
+    def of(cls, x: Array, info: Info) -> "Report":
+        return info if isinstance(info, cls) else cls(**vars(info), remainder=jnp.zeros_like(x))
+
+    @classmethod
+    def rounded(cls, x: Array, info: Info, dtype: Any) -> tuple[Array, "Report"]:
+        # A compiler may drop a cast down and up again, but not this.
+        leading = lax.reduce_precision(x, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+        return leading, cls(**vars(info), remainder=x - leading)
+
+    def plain(self) -> Info:
+        return Info(**{name: part for name, part in vars(self).items() if name != "remainder"})
 
 
 class Layout(NamedTuple):
@@ -75,7 +91,7 @@ class Solver(Pytree):
         raise TypeError(f"{type(self).__name__} serves linear models alone; use Auto or LBFGS.")
 
     def solve_linear(self, problem: Any, start: Array | None) -> tuple[Array, Info]:
-        """For the solvers that use the structure of a `glm.problem.LinearProblem`."""
+        """For the solvers that use the structure of a `LinearProblem`."""
         raise NotImplementedError
 
 
@@ -110,15 +126,17 @@ def iterate(step: Callable[[Run, Array], Run], run: Run, max_iter: ArrayLike) ->
     def is_active(run: Run) -> Array:
         return run.running & (run.n_iter < max_iter)
 
-    def advance(run: Run) -> Run:
-        active = is_active(run)
-        history = run.history
-        run = run.replace(history=None)  # Selecting between two histories would copy them.
-        run = select(active, step(run, active).replace(n_iter=run.n_iter + 1), run)
-        if history is None:
-            return run
+    def stepped(run: Run) -> Run:
+        return step(run, is_active(run)).replace(n_iter=run.n_iter + 1)
+
+    if run.history is None:
+        return lax.while_loop(is_active, stepped, run)
+
+    def advance(whole: Run) -> Run:
+        run = whole.replace(history=None)  # Selecting between two histories would copy them.
+        run = select(is_active(run), stepped(run), run)
         latest = History(run.x, run.value)
-        record = jax.tree.map(lambda rows, row: rows.at[run.n_iter].set(row), history, latest)
+        record = jax.tree.map(lambda rows, row: rows.at[run.n_iter].set(row), whole.history, latest)
         return run.replace(history=record)
 
     return lax.while_loop(lambda run: any_entry(is_active(run)), advance, run)
@@ -127,6 +145,11 @@ def iterate(step: Callable[[Run, Array], Run], run: Run, max_iter: ArrayLike) ->
 def gradient_tolerance(like: Array) -> float:
     """About a hundred roundings in float32, and nine digits in float64."""
     return 1e-9 if like.dtype == jnp.float64 else 1e-5
+
+
+def score_tolerance(solver: Iterative, like: Any) -> ArrayLike:
+    """A Newton step that moves the scores this little leaves an error that is only rounding."""
+    return solver.tolerance(epsilon(like) ** 0.5)
 
 
 def require_solver(solver: Any) -> None:

@@ -13,44 +13,32 @@ from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.closures import hoisted
 from jaxsl.runtime.precision import epsilon, nan_unless
-from jaxsl.solvers.auto import Auto, score_tolerance
-from jaxsl.solvers.backtracking import Backtracking
+from jaxsl.solvers.auto import Auto, careful_tolerance
 from jaxsl.solvers.base import Layout, Run, Solver
 from jaxsl.solvers.first_order import FirstOrder
-from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
-from jaxsl.solvers.glm import whitened
-from jaxsl.solvers.glm.dense import safeguarded_newton
-from jaxsl.solvers.glm.lasso import LassoProblem
-from jaxsl.solvers.glm.matrix_free import truncated_newton
-from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.function import FunctionProblem
 from jaxsl.solvers.implicit import solve_differentiably, without_derivatives
 from jaxsl.solvers.lbfgs import LBFGS
-from jaxsl.solvers.newton import Newton, check_hessian_memory
+from jaxsl.solvers.linear.descent import descend
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.newton.careful import careful_newton
+from jaxsl.solvers.newton.solver import Newton, check_hessian_memory
+from jaxsl.solvers.newton.truncated import truncated_newton
 
 T = TypeVar("T")
-
-# The search for a start with positive scores is piecewise quadratic, and seldom takes ten steps.
-_MAX_FEASIBILITY_STEPS = 50
 
 
 def solve_linear(solver: Solver, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
     start = feasible_start(problem, start)
     if isinstance(solver, FirstOrder):
-        return whitened.descend(solver, problem, start)
+        return descend(solver, problem, start)
     if not isinstance(solver, Newton):
         return solver.solve_linear(problem, start)
     check_hessian_memory(problem.n_parameters, problem.weights)
     x = problem.textbook_start(start)
     run = solver.begin(x, problem.value(x))
-    search = solver.line_search or Backtracking()
-    run, rank = safeguarded_newton(
-        problem, run, search, score_tolerance(solver, x), solver.max_iter
-    )
-    return run.x, run.report(rank)
-
-
-def solve_lasso(solver: Auto, problem: LassoProblem, start: Array | None) -> tuple[Array, Info]:
-    return solver.solve_lasso(problem, feasible_start(problem.smooth, start))
+    tol = careful_tolerance(solver, problem)
+    return careful_newton(problem, run, tol, solver.max_iter, solver.line_search)
 
 
 def minimize_tree(
@@ -126,12 +114,9 @@ def feasible_start(problem: LinearProblem, init: Array | None) -> Array | None:
     def raise_scores() -> Array:
         goal = jnp.full_like(problem.y, loss.constant_score(problem.y, problem.weights))  # type: ignore[arg-type]
         rows = problem.rows.replace(loss=_Shortfall())
-        easier = problem.replace(rows=rows, y=goal, ridge=jnp.zeros_like(problem.ridge))
-        run = Run.start(x, easier.value(x), _MAX_FEASIBILITY_STEPS, keep_history=False)
-        if problem.n_parameters > MAX_DENSE_HESSIAN:
-            return truncated_newton(easier, run, epsilon(x) ** 0.5, _MAX_FEASIBILITY_STEPS).x
-        return safeguarded_newton(
-            easier, run, Backtracking(), epsilon(x) ** 0.5, _MAX_FEASIBILITY_STEPS
-        )[0].x
+        easier = problem.replace(rows=rows, y=goal, penalty=problem.penalty.map(jnp.zeros_like))
+        run = Run.start(x, easier.value(x), 0, keep_history=False)
+        # It is piecewise quadratic, and seldom takes ten steps.
+        return truncated_newton(easier, run, epsilon(x) ** 0.5, max_iter=50).x
 
     return only_if(~jnp.isfinite(problem.value(x)), raise_scores, x)

@@ -1,6 +1,5 @@
 """The loop of the solvers that use only gradients: step until the gradient is small."""
 
-from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
@@ -8,33 +7,14 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.status import Info, Status, first_status
-from jaxsl.runtime.batching import repeat_while, select
-from jaxsl.runtime.precision import epsilon
-from jaxsl.solvers.base import Iterative, Run, gradient_tolerance, iterate
+from jaxsl.runtime.precision import epsilon, where
+from jaxsl.solvers.base import Iterative, Run, first_history, gradient_tolerance, iterate
 from jaxsl.solvers.function import Evaluate, FunctionProblem, Point
 
 # Steps in a row with no new low in value or gradient, after which a line search has stalled.
 _PATIENCE = 50
 # A gradient within this many default tolerances may be only the rounding of x.
 _NEAR_TOLERANCE = 100
-# After a check has failed, the tolerance is multiplied by this. Two such steps reach rounding.
-_TIGHTENING = 0.03
-_ATTEMPTS = 3
-
-# It gives the run with the status that it deserves.
-Check = Callable[[Run], Run]
-
-
-class Milestones(NamedTuple):
-    """Where the gradient last halved, its size there, and where it did so the time before."""
-
-    earlier: Array
-    latest: Array
-    optimality: Array
-
-    def after(self, point: Point) -> "Milestones":
-        passed = Milestones(self.latest, point.x, point.optimality)
-        return select(point.optimality < self.optimality / 2, passed, self)
 
 
 class Descent(NamedTuple):
@@ -48,15 +28,12 @@ class Descent(NamedTuple):
 
     point: Point
     memory: Any
-    milestones: Milestones
-    lowest: Array
+    lowest: tuple[Array, Array]
     idle: Array
 
-
-class _Attempt(NamedTuple):
-    run: Run
-    tol: Array
-    left: Array
+    @property
+    def is_idle(self) -> Array:
+        return self.idle >= _PATIENCE
 
 
 class FirstOrder(Iterative):
@@ -81,59 +58,39 @@ class FirstOrder(Iterative):
         raise NotImplementedError
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
-        run = self.descend(problem.evaluator(start), start)
-        return run.x, run.report()
+        evaluate = problem.evaluator(start)
+        run = self.descend(evaluate, start)
+        is_unfinished = run.running | (run.status == Status.STALLED.value)
+        is_settled = is_unfinished & _is_within_rounding(evaluate, run.state.point)
+        status = first_status((is_settled, Status.CONVERGED), otherwise=run.status)
+        return run.x, run.replace(status=status).report()
 
-    def descend(self, evaluate: Evaluate, start: Array, check: Check | None = None) -> Run:
-        """Where `check` withdraws a claim of convergence, it goes on to a smaller gradient."""
-        point = evaluate(start)
-        level = jnp.stack([point.value, point.optimality])
-        milestones = Milestones(start, start, point.optimality)
-        state = Descent(point, self.first_memory(point), milestones, level, jnp.int32(0))
-        run = self.begin(start, point.value).replace(state=state)
-        tol = jnp.full_like(point.value, self.tolerance(gradient_tolerance(start)))
-        if check is None:
-            return self._until(tol, evaluate, run)
+    def descend(self, evaluate: Evaluate, start: Array) -> Run:
+        tol = self.tolerance(gradient_tolerance(start))
 
-        def attempt(last: _Attempt) -> _Attempt:
-            claimed = self._until(last.tol, evaluate, last.run)
-            run = check(claimed)
-            is_withdrawn = claimed.status == Status.CONVERGED.value
-            is_withdrawn &= run.status == Status.STALLED.value
-            return _Attempt(run, _TIGHTENING * last.tol, jnp.where(is_withdrawn, last.left - 1, 0))
-
-        first = _Attempt(run, tol, jnp.int32(_ATTEMPTS))
-        return repeat_while(lambda last: last.left > 0, attempt, first).run
-
-    def _until(self, tol: Array, evaluate: Evaluate, run: Run) -> Run:
-        def stand_at(run: Run, state: Descent) -> Run:
+        def stand_at(state: Descent, n_iter: Array, history: Any) -> Run:
             point = state.point
             status = first_status(
-                (~point.finite, Status.NONFINITE),
+                (~jnp.isfinite(point.value + point.optimality), Status.NONFINITE),
                 (point.optimality <= tol, Status.CONVERGED),
-                (self.descends & (state.idle >= _PATIENCE), Status.STALLED),
+                (self.descends and state.is_idle, Status.STALLED),
             )
-            return run.replace(
-                x=point.x,
-                value=point.value,
-                optimality=point.optimality,
-                status=status,
-                state=state,
-            )
+            return Run(point.x, point.value, point.optimality, status, n_iter, history, state)
 
         def advance(run: Run, active: Array) -> Run:
             last: Descent = run.state
             point, memory = self.step(evaluate, last.point, last.memory, active)
-            level = jnp.stack([point.value, point.optimality])
-            idle = jnp.where((level < last.lowest).any(), 0, last.idle + 1)
-            lowest = jnp.minimum(level, last.lowest)
-            return stand_at(run, Descent(point, memory, last.milestones.after(point), lowest, idle))
+            value, optimality = last.lowest
+            gains = (point.value < value) | (point.optimality < optimality)
+            idle = where(gains, 0, last.idle + 1)
+            lowest = jnp.minimum(point.value, value), jnp.minimum(point.optimality, optimality)
+            return stand_at(Descent(point, memory, lowest, idle), run.n_iter, run.history)
 
-        run = iterate(advance, stand_at(run, run.state), self.max_iter)
-        is_unfinished = run.running | (run.status == Status.STALLED.value)
-        is_settled = is_unfinished & _is_within_rounding(evaluate, run.state.point)
-        status = first_status((is_settled, Status.CONVERGED), otherwise=run.status)
-        return run.replace(status=status)
+        point = evaluate(start)
+        lowest = point.value, point.optimality
+        state = Descent(point, self.first_memory(point), lowest, jnp.int32(0))
+        history = first_history(start, point.value, self.max_iter) if self.history else None
+        return iterate(advance, stand_at(state, state.idle, history), self.max_iter)
 
 
 def _is_within_rounding(evaluate: Evaluate, point: Point) -> Array:

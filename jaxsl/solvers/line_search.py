@@ -8,7 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import Pytree, require_instance
-from jaxsl.runtime.precision import epsilon, inner
+from jaxsl.runtime.precision import epsilon, inner, where
 from jaxsl.solvers.function import Evaluate, Point
 
 # Nocedal and Wright's c1 (Numerical Optimization, 2nd ed., section 3.1).
@@ -16,7 +16,7 @@ SUFFICIENT_DECREASE = 1e-4
 # Enough halvings to cross the range of float32.
 MAX_TRIALS = 100
 # Hager and Zhang's 1 - 2 delta, with their delta of 0.1.
-_MOST_SLOPE_REGAINED = 0.8
+_MOST_REGAINED = 0.8
 
 
 class Trial(NamedTuple):
@@ -43,10 +43,9 @@ class Line(NamedTuple):
         """
         change = trial.value - self.start.value
         is_hidden = jnp.abs(change) <= epsilon(change) ** 0.5 * self.magnitude
-        regained = jnp.minimum(_MOST_SLOPE_REGAINED, 1 - 2 * decrease)
-        by_slope = trial.slope <= -regained * self.start.slope
+        by_slope = trial.slope <= jnp.maximum(-_MOST_REGAINED, 2 * decrease - 1) * self.start.slope
         by_value = change <= decrease * trial.step * self.start.slope
-        return jnp.where(is_hidden, by_slope, by_value) & jnp.isfinite(change + trial.slope)
+        return where(is_hidden, by_slope, by_value) & jnp.isfinite(change + trial.slope)
 
 
 class LineSearch(Pytree):

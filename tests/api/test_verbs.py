@@ -26,6 +26,7 @@ def grid():
     )
 
 
+@pytest.mark.slow
 def test_verbs_map_over_a_batch_and_indexing_selects(grid):
     single = sl.fit(MODEL, X, Y)
     assert sl.predict_proba(grid, X).shape == (2, 3, 40, 2)
@@ -57,6 +58,7 @@ def test_a_nan_score_never_becomes_a_label(grid):
         sl.predict(grid[0, 0], [[1, 2], [np.nan, 2]])
 
 
+@pytest.mark.slow
 def test_objective_is_the_stated_formula_and_stationary_at_the_fit(dtype):
     weight, offset = np.arange(40) % 3, np.linspace(-1, 1, 40)
     rows = {"sample_weight": weight, "offset": offset}
@@ -109,6 +111,7 @@ def test_misuse_is_named():
         MODEL.replace(C=1)
 
 
+@pytest.mark.slow
 def test_importing_changes_no_setting_and_loads_no_extra():
     program = (
         "import sys, jax; before = dict(jax.config.values); import jaxsl;"

@@ -66,6 +66,7 @@ def test_the_spline_equals_scipys(float64, rng):
     assert sheared.bending_energy < 1e-4 * spline.bending_energy
 
 
+@pytest.mark.slow
 def test_an_ellipse_is_at_no_distance_from_itself_reversed(dtype, rng):
     assert DISTANCE(ELLIPSE, ELLIPSE[::-1]) < 1e-9
     assert DISTANCE(ELLIPSE, 7 * ELLIPSE[::-1] + 100) < 1e-6
@@ -80,6 +81,7 @@ def test_translation_scale_and_order_change_nothing(seed, power, shift):
     assert_close(DISTANCE(moved, rng.permutation(b) * 3), DISTANCE(a, b), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_bent_copy_with_stray_points_is_matched_point_to_point(rng):
     a = flower(3, rng)
     bent = 5 * (a + 0.08 * a[:, ::-1] ** 2) + 20
@@ -97,6 +99,7 @@ def test_points_on_a_line_have_a_distance():
     assert 0.1 < DISTANCE(line, ELLIPSE) < 5
 
 
+@pytest.mark.slow
 def test_edge_points_lie_evenly_on_the_outline():
     points = np.asarray(DISTANCE.match(disc(8), disc(8)).a) - 14
     assert_close(np.linalg.norm(points, axis=1), 8, 0.01)
@@ -104,6 +107,7 @@ def test_edge_points_lie_evenly_on_the_outline():
     assert 0 < gaps.min() < gaps.max() < 2 * (2 * np.pi / 100)
 
 
+@pytest.mark.slow
 def test_an_image_may_move_fade_or_be_inverted_and_nearly_ignores_scale():
     ring = disc(8, hole=4)
     assert DISTANCE(ring, disc(8, 11, 17, hole=4)) < 1e-4
@@ -111,6 +115,7 @@ def test_an_image_may_move_fade_or_be_inverted_and_nearly_ignores_scale():
     assert DISTANCE(ring, disc(12, hole=6)) < DISTANCE(ring, disc(8)) / 5
 
 
+@pytest.mark.slow
 def test_an_empty_image_is_refused_wherever_it_is_concrete():
     blank, model = np.zeros((28, 28), np.float32), sl.KNNClassifier(1, distance=DISTANCE)
     images, y = np.stack([disc(8), disc(8, hole=4), blank]), [0, 1, 1]
@@ -131,6 +136,7 @@ def test_other_shapes_are_refused(shape, message, rng):
         DISTANCE(rng.random(shape), ELLIPSE)
 
 
+@pytest.mark.slow
 def test_k_nn_tells_point_sets_apart_wherever_they_lie(rng):
     y = np.arange(36) % 3
     shapes = [

@@ -88,6 +88,7 @@ def test_inner_products_approximate_the_kernel(dtype):
     assert np.abs(waves @ waves.T - kernel(X, X, 1.5)).max() < 5 / np.sqrt(20_000)
 
 
+@pytest.mark.slow
 def test_the_kernel_model_and_its_derivative_in_the_bandwidth(dtype):
     def peer(bandwidth):
         return (
@@ -104,6 +105,7 @@ def test_the_kernel_model_and_its_derivative_in_the_bandwidth(dtype):
     assert_close(slopes, [(peer(b + 1e-5) - peer(b - 1e-5)) / 2e-5 for b in (1, 2)], 1e-5, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_pipeline_chains_its_steps_and_names_its_terms(dtype):
     years = np.arange(2001.0, 2013)[:, None]
     y, model = (
@@ -119,6 +121,7 @@ def test_a_pipeline_chains_its_steps_and_names_its_terms(dtype):
     assert sl.inference.summary(result, years, y).names == ("intercept", "x0", "x0^2", "x0^3")
 
 
+@pytest.mark.slow
 def test_features_that_overflow_fail_the_fit():
     with pytest.warns(sl.ConvergenceWarning, match="NONFINITE"):
         result = sl.fit(sl.Pipeline([Polynomial(2)], RIDGE), X * 1e25, Y)

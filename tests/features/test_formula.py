@@ -111,6 +111,7 @@ def test_weights_are_repeats_and_a_deleted_row_may_hold_anything():
     assert_close(weighted.params.coef, fitted(formula, FRAME.iloc[rows], Y.iloc[rows]).params.coef)
 
 
+@pytest.mark.slow
 def test_predictions_are_differentiable_in_the_columns(float64):
     result = fitted("spline(x, 4) * b + log(z)")
 
@@ -123,6 +124,7 @@ def test_predictions_are_differentiable_in_the_columns(float64):
     assert_close(sl.predict(result, np.c_[x, [2] * 3, [0, 1, 1]]), predicted(x))
 
 
+@pytest.mark.slow
 def test_folds_learn_their_own_knots_and_batches_work():
     model = sl.Pipeline([Formula("spline(x, 3) + a")], OLS)
     error = sl.metrics.mean_squared_error
@@ -134,6 +136,7 @@ def test_folds_learn_their_own_knots_and_batches_work():
     assert_close(sl.predict(batch, FRAME)[1], sl.predict(later, FRAME))
 
 
+@pytest.mark.slow
 def test_a_wrapper_may_stand_outside_or_inside():
     step = Formula("log(x) + b")
     base = sl.LogisticRegression(l2=0.1)
@@ -143,6 +146,7 @@ def test_a_wrapper_may_stand_outside_or_inside():
     assert "log(x)" in str(outside)
 
 
+@pytest.mark.slow
 def test_other_sizes_share_the_programs():
     def analyse(n_rows):
         frame = FRAME[:n_rows]
@@ -211,6 +215,7 @@ def test_any_formula_has_patsys_terms(formula):
     assert {frozenset(variable.label for variable in term) for term in ours} == desired
 
 
+@pytest.mark.slow
 def test_a_level_without_events_is_named():
     counts = (FRAME["a"] != "r") * (1 + np.arange(90) % 3)
     with pytest.warns(sl.SeparationWarning, match=r"rows of \['a\[r\]'\] have no events"):

@@ -12,6 +12,7 @@ from jaxsl.inference import summary
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 def test_a_constant_column_leaves_the_slopes_their_errors(dtype, rng):
     X = rng.normal(size=(100, 3))
     y = X[:, 0] + rng.normal(size=100)
@@ -24,6 +25,7 @@ def test_a_constant_column_leaves_the_slopes_their_errors(dtype, rng):
     assert "The rank is only 4 of 5" in str(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"dispersion": "pearson"}, {"cov": "HC0"}], ids=str)
 def test_a_row_of_many_trials_is_one_observation(dtype, rng, options):
     X = rng.normal(size=(60, 2))
@@ -37,6 +39,7 @@ def test_a_row_of_many_trials_is_one_observation(dtype, rng, options):
     assert repeats.n_obs == trials.sum()
 
 
+@pytest.mark.slow
 def test_sampling_weights_give_design_based_errors_whatever_their_scale(dtype, rng):
     X = rng.normal(size=(80, 2))
     y = (X[:, 0] + rng.logistic(size=80) > 0) * 1
@@ -65,6 +68,7 @@ def test_rates_with_whole_exposures_are_not_taken_for_repeats_in_silence(rng):
         summary(result, X, y, sample_weight=years, cov="HC1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["a", "c"], ids=["reference", "other"])
 def test_a_level_without_events_is_named_and_voids_no_other_test(dtype, rng, level):
     X = pd.DataFrame({"x": rng.normal(size=300), "area": rng.choice(list("abc"), 300)})
@@ -82,6 +86,7 @@ def test_a_level_without_events_is_named_and_voids_no_other_test(dtype, rng, lev
     assert "no test: separated" in str(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("far", [9999, 1e8])
 def test_a_far_row_has_its_part_in_the_jackknife_and_its_own_prediction(dtype, rng, far):
     X = rng.normal(size=(200, 2))
@@ -104,6 +109,7 @@ def test_a_far_row_has_its_part_in_the_jackknife_and_its_own_prediction(dtype, r
     assert_close(left_out.decision_function, (A * without).sum(axis=1), 1e-3, 1e-6)
 
 
+@pytest.mark.slow
 def test_hc2_beside_a_far_row_and_neither_beside_a_row_of_its_own(dtype, rng):
     X = rng.normal(size=(200, 2))
     y = X[:, 0] + rng.normal(size=200)
@@ -115,6 +121,7 @@ def test_hc2_beside_a_far_row_and_neither_beside_a_row_of_its_own(dtype, rng):
     assert np.isnan(summary(sl.fit(sl.LinearRegression(), X, y), X, y, cov="HC2").se).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("traced", [False, True], ids=["eager", "jit"])
 def test_leave_one_out_of_a_wide_ridge_equals_refitting(rng, traced):
     Z = rng.normal(size=(40, 100))
@@ -145,6 +152,7 @@ def test_the_deviance_of_ten_million_trials_a_row(rng):
     np.testing.assert_allclose([table.deviance, table.aic], [peer.deviance, peer.aic], atol=0.1)
 
 
+@pytest.mark.slow
 def test_tables_say_what_changes_their_meaning(rng):
     X = pd.DataFrame(rng.normal(size=(80, 2)), columns=["age", "dose"])
     y = np.where(X["dose"] + rng.logistic(size=80) > 0, "well", "ill")
@@ -162,6 +170,7 @@ def test_tables_say_what_changes_their_meaning(rng):
     assert frame.loc["dose", "upper"] == interval.upper.coef[1]
 
 
+@pytest.mark.slow
 def test_a_summary_is_traced_with_its_labels(rng):
     X, y = rng.normal(size=(50, 2)), rng.integers(2, size=50)
     result = sl.fit(sl.LogisticRegression(), X, y)

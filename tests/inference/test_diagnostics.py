@@ -7,8 +7,6 @@ from jaxsl.inference import diagnostics
 from tests import tables
 from tests.support import assert_close, coefficients
 
-pytestmark = pytest.mark.slow_in_float64
-
 OLS = sl.LinearRegression()
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(50, 2))
@@ -29,6 +27,7 @@ def test_prestige_matches_r(dtype):
     assert found.to_frame().shape == (98, 14)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:The InversePower link")
 @pytest.mark.parametrize("name", ["logistic", "gamma"])
 def test_a_glm_matches_statsmodels(dtype, name):
@@ -61,6 +60,7 @@ def test_a_row_of_leverage_near_one_keeps_its_digits():
     np.testing.assert_allclose(diagnostics(result, far, y).dfbeta[-1], desired, 1e-3, 1e-6)
 
 
+@pytest.mark.slow
 def test_several_scores_are_refused():
     labels = np.arange(50) % 3
     for model in (sl.SoftmaxRegression(), sl.OrdinalRegression()):

@@ -11,8 +11,6 @@ from jaxsl.inference import confidence_interval, covariance, delta, effects, sum
 from tests import tables
 from tests.support import assert_close, with_formula
 
-pytestmark = pytest.mark.slow_in_float64
-
 OLS = sl.LinearRegression()
 LOGISTIC = sl.LogisticRegression()
 POISSON = sl.Linear(sl.losses.Poisson())
@@ -23,6 +21,7 @@ FRAME = pd.DataFrame({"x": X[:, 0], "z": X[:, 2], "a": RNG.choice(list("pqr"), 3
 WEIGHT = RNG.integers(0, 3, 300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("discrete", [True, False])
 @pytest.mark.parametrize("name", ["Logit", "Probit", "Poisson"])
 def test_effects_match_statsmodels(dtype, name, discrete):
@@ -35,6 +34,7 @@ def test_effects_match_statsmodels(dtype, name, discrete):
     assert_close(table.conf_int, peer.conf_int(), 2e-5, 1e-6)
 
 
+@pytest.mark.slow
 def test_each_class_has_its_effects(dtype):
     y = np.digitize(SIGNAL, [-1, 1])
     table = effects(sl.fit(sl.SoftmaxRegression(), X, y), X, y, discrete=False)
@@ -56,6 +56,7 @@ def by_differences(predict, params, covariance, pairs):
     return average(params), np.sqrt(np.diag(slopes @ covariance @ slopes.T))
 
 
+@pytest.mark.slow
 def test_effects_pass_through_a_formula_and_weights_are_repeats(dtype):
     y = (SIGNAL > 0).astype(int)
     frame = FRAME.assign(z=FRAME["z"].where(WEIGHT > 0, -1))
@@ -84,6 +85,7 @@ def test_effects_pass_through_a_formula_and_weights_are_repeats(dtype):
     assert_close(table.se, se, 1e-4, 1e-5, floor=0)
 
 
+@pytest.mark.slow
 def test_ordinal_effects_allow_for_the_cutpoints(dtype):
     y = np.digitize(SIGNAL, [-1, 1])
     result = sl.fit(sl.OrdinalRegression(), X, y)
@@ -102,6 +104,7 @@ def test_ordinal_effects_allow_for_the_cutpoints(dtype):
     assert_close(table.se.ravel(), se, 2e-4, 1e-5, floor=0)
 
 
+@pytest.mark.slow
 def test_levels_held_as_codes_have_the_same_effects(monkeypatch):
     y = np.floor(SIGNAL.clip(0))
     desired = effects(sl.fit(POISSON, FRAME, y), FRAME, y)
@@ -110,6 +113,7 @@ def test_levels_held_as_codes_have_the_same_effects(monkeypatch):
     np.testing.assert_allclose([found.estimate, found.se], [desired.estimate, desired.se], 1e-4)
 
 
+@pytest.mark.slow
 def test_absorbed_effects_give_errors_only_where_they_cancel():
     y = np.floor(SIGNAL.clip(0))
     result = sl.fit(with_formula("x + z | a", OLS), FRAME, y)
@@ -121,6 +125,7 @@ def test_absorbed_effects_give_errors_only_where_they_cancel():
     ).all()
 
 
+@pytest.mark.slow
 def test_no_array_has_rows_by_columns_by_columns():
     X = jax.ShapeDtypeStruct((200_000, 50), np.float32)
     y = jax.ShapeDtypeStruct((200_000,), np.int32)
@@ -139,6 +144,7 @@ def test_the_errors_of_predictions_match_r(dtype):
     assert_close(found.se, recorded["predicted_se"], 5e-5, 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [OLS, sl.PolynomialRegression(3)])
 def test_delta_keeps_its_digits_on_off_centre_columns(model):
     years = X[:, :1] + 1e5
@@ -155,6 +161,7 @@ def ratios(fit):
     return {"ratio": fit.params.coef[0] / fit.params.coef[1], "odds": jnp.exp(fit.params.coef)}
 
 
+@pytest.mark.slow
 def test_delta_takes_any_pytree_and_a_batch(dtype):
     y = SIGNAL > 0
     batch = jax.vmap(lambda l2: sl.fit(sl.LogisticRegression(l2=l2), X, y))(jnp.array([0.0, 0.1]))
@@ -173,6 +180,7 @@ def test_delta_takes_any_pytree_and_a_batch(dtype):
     assert "exp(coef)" in str(table)
 
 
+@pytest.mark.slow
 def test_a_function_that_is_not_identified_has_no_error():
     twice = np.column_stack([X, X[:, 0]])
     result = sl.fit(OLS, twice, SIGNAL)

@@ -14,8 +14,6 @@ from jaxsl.inference.student import upper_tail
 from tests import tables
 from tests.support import assert_close, count_compilations, with_formula
 
-pytestmark = pytest.mark.slow_in_float64
-
 OLS = sl.LinearRegression()
 POISSON = sl.Linear(sl.losses.Poisson())
 RNG = np.random.default_rng(0)
@@ -48,6 +46,7 @@ def test_prestige_matches_car(dtype):
     assert_close([nested.statistic, nested.p_value], desired, 1e-4, 1e-9, floor=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("robust", [None, "hc3"])
 def test_type_two_leaves_out_the_terms_that_contain_each(dtype, robust):
     result = sl.fit(with_formula("a * b + a * x", OLS), FRAME, Y)
@@ -58,6 +57,7 @@ def test_type_two_leaves_out_the_terms_that_contain_each(dtype, robust):
     assert_close(table.statistic, peer["F"][list(table.names)], 1e-4, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_contrast_and_names_match_statsmodels(dtype):
     result = sl.fit(POISSON, X, COUNTS)
     peer = sm.Poisson(COUNTS, sm.add_constant(X)).fit(
@@ -72,6 +72,7 @@ def test_a_contrast_and_names_match_statsmodels(dtype):
     assert_close(named.statistic, peer.wald_test(np.eye(4)[[0, 3]], scalar=True).statistic)
 
 
+@pytest.mark.slow
 def test_a_softmax_term_is_tested_in_all_classes(dtype):
     labels = np.digitize(Y + X[:, 0], [0, 1])
     result = sl.fit(sl.SoftmaxRegression(), X, labels)
@@ -89,6 +90,7 @@ def test_a_softmax_term_is_tested_in_all_classes(dtype):
     assert_close(table.null_deviance, -2 * peer.llnull, 1e-5, 1e-7)
 
 
+@pytest.mark.slow
 def test_outputs_and_batches_are_tested_apart():
     both = np.column_stack([Y, COUNTS])
     each = [anova(sl.fit(OLS, X, y), X, y).p_value for y in both.T]
@@ -101,6 +103,7 @@ def test_outputs_and_batches_are_tested_apart():
     assert str(table).splitlines()[2].split()[0] == "fit"
 
 
+@pytest.mark.slow
 def test_what_cannot_be_tested_is_nan():
     twice = np.column_stack([X, X[:, 0]])
     table = anova(sl.fit(OLS, twice, Y), twice, Y)
@@ -111,6 +114,7 @@ def test_what_cannot_be_tested_is_nan():
     )
 
 
+@pytest.mark.slow
 def test_the_likelihood_ratio_keeps_its_digits_on_many_rows():
     rng = np.random.default_rng(1)
     X = rng.normal(size=(500_000, 2)).astype(np.float32)
@@ -132,6 +136,7 @@ def test_a_robust_comparison_is_the_wald_test_of_what_is_added(dtype):
     assert_close([found.statistic, found.df], [desired.statistic, 2], 1e-4, 1e-9)
 
 
+@pytest.mark.slow
 def test_absorbed_factors_can_be_compared(dtype):
     frame = FRAME.assign(g=GROUPS, z=X[:, 0])
     pairs = [("x | g", "x + z + a | g"), ("x + C(g)", "x + z + a + C(g)")]
@@ -142,6 +147,7 @@ def test_absorbed_factors_can_be_compared(dtype):
     assert_close(terms.statistic, written.statistic, 1e-3, 1e-8)
 
 
+@pytest.mark.slow
 def test_fits_that_cannot_be_compared_are_refused():
     larger = sl.fit(OLS, X, Y)
     with pytest.raises(ValueError, match="do not give the fit's objective"):
@@ -176,6 +182,7 @@ def test_the_traced_tail_matches_scipy(dtype):
     assert_close(upper_tail(statistic, df, denominator * np.inf), stats.chi2.sf(*grid[:2]), floor=0)
 
 
+@pytest.mark.slow
 def test_other_numbers_of_rows_compile_nothing():
     def analyse(n):
         rows = X[:n], COUNTS[:n]

@@ -13,8 +13,6 @@ from jaxsl.inference import confidence_interval, covariance, prediction_interval
 from tests import tables
 from tests.support import assert_close, coefficients, read_csv
 
-pytestmark = pytest.mark.slow_in_float64
-
 OLS = sl.LinearRegression()
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(240, 2))
@@ -37,6 +35,7 @@ def test_the_footer_matches_r(dtype):
     assert_close(table.f_p_value, scipy.stats.f.sf(*recorded["F"]), 1e-3, floor=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["Poisson", "Binomial", "Gamma"])
 @pytest.mark.parametrize("has_offset", [False, True])
 def test_the_null_deviance_keeps_the_offset(dtype, name, has_offset):
@@ -49,6 +48,7 @@ def test_the_null_deviance_keeps_the_offset(dtype, name, has_offset):
     assert_close(table.null_deviance, peer.deviance, 1e-5, 1e-9)
 
 
+@pytest.mark.slow
 def test_two_way_clusters_match_statsmodels(dtype):
     both = np.column_stack([FIRM, YEAR])
     peer = sm.OLS(Y, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": both})
@@ -64,6 +64,7 @@ def test_two_way_clusters_match_statsmodels(dtype):
         summary(result, X, Y, cov="cluster", groups=frame.assign(third=0))
 
 
+@pytest.mark.slow
 def test_a_negative_two_way_variance_is_nan():
     rows, columns = np.divmod(np.arange(16), 4)
     y = (-1.0) ** (rows + columns)
@@ -80,6 +81,7 @@ def test_quantile_errors_match_quantreg(dtype):
     assert table.method.startswith("nid errors")
 
 
+@pytest.mark.slow
 def test_the_median_has_one_set_of_errors_and_weights_are_repeats(dtype):
     rows = np.repeat(np.arange(240), WEIGHT)
     result = sl.fit(sl.Linear(sl.losses.Absolute()), X, Y, sample_weight=WEIGHT)
@@ -92,6 +94,7 @@ def saturating(params, X):
     return params["top"] * X[:, 0] / (params["half"] + X[:, 0])
 
 
+@pytest.mark.slow
 def test_a_nonlinear_curve_matches_curve_fit(dtype):
     dose = np.linspace(0.1, 10, 240)[:, None]
     y = saturating({"top": 20, "half": 2}, dose) + Y / 2
@@ -122,6 +125,7 @@ def against_first(params, X):
     return jnp.pad(params[:1] + X @ params[1:], ((0, 0), (1, 0)))
 
 
+@pytest.mark.slow
 def test_a_function_with_several_scores_matches_statsmodels(dtype):
     labels = np.digitize(Y, [-1, 1])
     model = sl.Differentiable(against_first, jnp.zeros((3, 2)), sl.losses.Softmax())
@@ -158,6 +162,7 @@ def test_local_regression_has_clevelands_intervals(dtype):
         confidence_interval(result, x[:, None], y[::-1], queries[:, None])
 
 
+@pytest.mark.slow
 def test_a_local_regressions_weights_are_repeats():
     rows = np.repeat(np.arange(240), WEIGHT)
     model = sl.LocalRegression(bandwidth=0.7)
@@ -170,6 +175,7 @@ def test_a_local_regressions_weights_are_repeats():
         np.testing.assert_allclose(found.upper - found.lower, desired.upper - desired.lower, 1e-4)
 
 
+@pytest.mark.slow
 def test_a_standardised_fit_in_the_original_units(dtype):
     wide = X * [1e-3, 50] + [2, 1e4]
     labels = Y > 0

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from scipy import integrate, special, stats
 
 import jaxsl as sl
@@ -31,6 +32,7 @@ def test_it_is_exact_for_gaussian_noise(dtype):
     assert np.abs(white.T @ white / 40_000 - np.eye(3)).max() < 0.03
 
 
+@pytest.mark.slow
 def test_logistic_probabilities_and_evidence_and_their_softmax_twins(dtype):
     y, query = Y > 0, np.array([[4.0, -1.0]])
     posterior = laplace(sl.fit(sl.LogisticRegression(l2=0.02), X, y), X, y)

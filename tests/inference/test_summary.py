@@ -11,8 +11,6 @@ from jaxsl.inference.student import critical_value, two_sided_p
 from tests import tables
 from tests.support import assert_close, column, expected
 
-pytestmark = pytest.mark.slow_in_float64
-
 RNG = np.random.default_rng(0)
 X, WEIGHT = RNG.normal(size=(40, 2)) + 3, RNG.integers(0, 4, 40)
 Y = X @ [1, 0.2] + X[:, 0] * RNG.normal(size=40) / 3
@@ -58,6 +56,7 @@ def test_saheart_matches_r_and_prints(dtype):
     assert "expected information" in lines[-1]
 
 
+@pytest.mark.slow
 def test_the_small_cases_on_robust_errors_and_weights(dtype):
     X, y = column(0, 1, 2, 3, 4, 10), [1, 0, 3, 2, 6, 9]
     errors = [
@@ -103,6 +102,7 @@ def test_a_penalty_shrinks_the_errors_and_the_degrees_of_freedom_of_each_output(
     )
 
 
+@pytest.mark.slow
 def test_observed_and_expected_information_differ_for_probit(dtype):
     y = Y > 3.5
     result = sl.fit(sl.ProbitRegression(), X, y)
@@ -117,6 +117,7 @@ def test_observed_and_expected_information_differ_for_probit(dtype):
     assert_close(np.c_[interval.lower, interval.upper], desired, 2e-5, 1e-7)
 
 
+@pytest.mark.slow
 def test_softmax_contrasts_match_a_reference_class_fit(dtype):
     y = np.digitize(Y, [3, 4.2])
     matrix = covariance(sl.fit(sl.SoftmaxRegression(), X, y), X, y)
@@ -125,6 +126,7 @@ def test_softmax_contrasts_match_a_reference_class_fit(dtype):
     assert_close(ours, sm.MNLogit(y, DESIGN).fit(tol=1e-13, disp=False).cov_params(), 1e-4, 1e-9)
 
 
+@pytest.mark.slow
 def test_no_test_for_a_coefficient_that_is_not_identified(dtype):
     g = np.arange(40) % 2
     trap = np.c_[g, 1 - g, X[:, 0]]
@@ -140,6 +142,7 @@ def test_no_test_for_a_coefficient_that_is_not_identified(dtype):
     assert np.isnan(interval.lower[1])
 
 
+@pytest.mark.slow
 def test_a_failed_fit_gets_no_tests():
     y = X[:, 0] > 3
     with pytest.warns(sl.SeparationWarning):
@@ -147,6 +150,7 @@ def test_a_failed_fit_gets_no_tests():
     assert str(summary(result, X, y)).count("no test: the fit is SEPARATED") == 3
 
 
+@pytest.mark.slow
 def test_intervals_cover_95_percent():
     n_fits, truth, new = 4000, np.array([0.3, 0.5, -0.5]), np.array([[4.0, 2.0]])
     rng = np.random.default_rng(1)
@@ -173,6 +177,7 @@ def test_intervals_cover_95_percent():
     assert np.abs(coverage - 0.95).max() < 3.5 * np.sqrt(0.95 * 0.05 / n_fits)
 
 
+@pytest.mark.slow
 def test_a_batch_of_fits_and_a_derivative_of_an_error():
     def error(l2):
         return summary(sl.fit(OLS.replace(l2=l2), X, Y), X, Y).se[1]

@@ -42,6 +42,7 @@ CASES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_small_tables_are_coded")
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * (i > 2)) for i, n in enumerate(CASES)]
@@ -55,6 +56,7 @@ def test_codes_give_the_fit_of_indicators(name):
     assert_close(sl.decision_function(ours, DENSE), sl.decision_function(ours, FRAME), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("_small_tables_are_coded")
 @pytest.mark.parametrize("cov", ["HC3", "cluster"])
 def test_errors_are_those_of_indicators(cov):
@@ -89,7 +91,7 @@ def test_selection_and_nested_factors():
 @pytest.mark.usefixtures("_small_tables_are_coded")
 def test_factors_take_newtons_method_on_cross_tables():
     model, data, _, _ = prepare_inputs(sl.Linear(sl.losses.Poisson()), FRAME, COUNTS)
-    assert auto.choose_method(model.problem(data)).first is auto.undamped_newton
+    assert auto.choose_method(model.problem(data)).first is auto.quick_newton
 
 
 def test_a_hundred_thousand_levels_have_their_shrunken_means():

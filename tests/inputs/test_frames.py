@@ -151,6 +151,7 @@ def test_names_need_not_be_text():
     assert read_new_rows(X.iloc[:, ::-1], schema).tolist() == [[1, 2, 3]]
 
 
+@pytest.mark.slow
 def test_the_limit_on_levels_is_the_stated_one():
     names = [f"id{number}" for number in range(MAX_CATEGORIES + 1)]
     assert len(encoded(pd.DataFrame({"s": 2 * names[:MAX_TEXT_LEVELS]}))) == 199

@@ -83,6 +83,7 @@ def test_traced_labels_need_classes_and_must_be_among_them():
     assert np.isnan(results.params.coef[1:]).all()
 
 
+@pytest.mark.slow
 def test_two_traced_classes_are_found_and_a_third_is_invalid():
     fit = jax.jit(sl.fit)
     result = fit(MODEL, X, 10 * Y - 3)

@@ -22,6 +22,7 @@ def both(dtype, rng):
     return design, np.c_[np.ones(N), filled[:, 0], np.eye(4)[a, 1:], filled[:, 1], slopes]
 
 
+@pytest.mark.slow
 def test_products_and_totals(both, rng, dtype):
     design, dense = both
     x, rows = (rng.normal(size=(side, 2)).astype(dtype) for side in (8, N))

@@ -8,7 +8,7 @@ import scipy.sparse
 
 import jaxsl as sl
 from jaxsl.linalg.design import Design
-from jaxsl.linalg.far_rows import second_largest, shear_for, usual_sizes
+from jaxsl.linalg.leverage import second_largest
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from tests.support import assert_close
 
@@ -53,17 +53,3 @@ def test_products(dtype, rng, kind):
         np.sort(np.abs(A[:, 1:]))[:, -2],
     )
     jax.tree.map(assert_close, products(design, weight, x, curvature), desired)
-
-
-def test_a_shear_takes_a_code_out_of_all_its_columns_but_one(rng):
-    X = rng.normal(size=(300, 4))
-    X[:3, 1:] = 99999999
-    design = Design(jnp.asarray(X), jnp.zeros(4), intercept=True)
-    weight = jnp.ones(300)
-    assert (usual_sizes(design, weight) < 2).all()
-    shear = jax.jit(shear_for)(design, weight, jnp.zeros(5))
-    sheared = design.replace(shear=shear)
-    assert np.count_nonzero(np.abs(sheared.dense()) > 100) == 3
-    x = jnp.asarray(rng.normal(size=(5, 1)))
-    assert_close(sheared.matvec(shear.of_coefficients(x))[3:], design.matvec(x)[3:])
-    assert not jax.jit(shear_for)(design, weight, jnp.ones(5)).ratios.any()

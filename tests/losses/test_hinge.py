@@ -36,6 +36,7 @@ def test_fit_refuses_a_margin_of_zero(hinge):
             sl.fit(model, X, Y)
 
 
+@pytest.mark.slow
 def test_a_traced_margin_of_zero_is_invalid_alone():
     results = jax.vmap(lambda m: sl.fit(sl.Linear(Hinge(margin=m)), X, Y))(jnp.array([0.0, 1, 2]))
     assert results.info.status.tolist() == [sl.Status.INVALID_INPUT] + [sl.Status.CONVERGED] * 2

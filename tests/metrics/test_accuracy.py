@@ -56,6 +56,7 @@ def test_off_centre_responses_are_subtracted_before_they_are_rounded(rng):
         assert_close(ours(y, prediction), peer(y, prediction), 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [sl.LinearRegression(), sl.PolynomialRegression(2), sl.KNNRegressor(3)],

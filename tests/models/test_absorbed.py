@@ -12,8 +12,6 @@ import jaxsl as sl
 from jaxsl.features import Formula
 from tests.support import assert_close
 
-pytestmark = pytest.mark.slow_in_float64
-
 N = 600
 OLS = sl.LinearRegression()
 POISSON = sl.Linear(sl.losses.Poisson())
@@ -35,6 +33,7 @@ def fitted(model, y, formula="x + z | firm + year", **options):
     return sl.fit(sl.Pipeline([Formula(formula)], model), PANEL, y, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "cov"),
     [
@@ -65,6 +64,7 @@ def test_slopes_errors_and_counts_are_pyfixests(dtype, estimator, cov):
     assert "Set aside" in str(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("estimator", "family"),
     [("feols", "Gaussian"), ("fepois", "Poisson"), ("feglm", "Binomial")],
@@ -91,6 +91,7 @@ def test_predictions_are_those_of_dummies_and_empty_groups_are_counted(dtype, es
     assert_close(predicted, desired, 1e-4, 1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("estimator", ["feols", "fepois"])
 def test_a_column_that_the_factors_explain_has_no_test_and_changes_nothing(estimator):
     model, y = RESPONSES[estimator]
@@ -99,6 +100,7 @@ def test_a_column_that_the_factors_explain_has_no_test_and_changes_nothing(estim
     assert np.isnan(sl.inference.summary(result, PANEL, y).se).tolist() == [False, True]
 
 
+@pytest.mark.slow
 def test_penalties_spare_the_effects_and_have_a_derivative(float64):
     y = RESPONSES["fepois"][1] + 1
 
@@ -133,6 +135,7 @@ def test_what_cannot_be_absorbed_is_refused():
         sl.inference.confidence_interval(fitted(OLS, y), PANEL, y, PANEL)
 
 
+@pytest.mark.slow
 def test_two_way_clusters_are_pyfixests(dtype):
     """With one absorbed factor: with two, pyfixest's count can depend on Python's hash seed."""
     y = RESPONSES["feols"][1]

@@ -23,6 +23,7 @@ def random_network(key, X):
     }
 
 
+@pytest.mark.slow
 def test_a_small_network_learns_xor_from_any_key(dtype):
     model = sl.Differentiable(network, random_network, sl.losses.Logistic(), l2=1e-3)
     keys = jax.random.split(jax.random.key(0), 20)
@@ -36,6 +37,7 @@ def test_a_linear_function_on_unscaled_columns_matches_r(dtype):
     assert_close(np.hstack(sl.fit(model, X, y).params), reference["coef"], 1e-4, 1e-9, floor=0.01)
 
 
+@pytest.mark.slow
 def test_a_classifiers_derivative_in_its_penalty_is_the_linear_models(dtype, rng):
     X, y = rng.normal(size=(30, 2)), np.arange(30) % 2
     own = sl.Differentiable(lambda p, X: X @ p, np.zeros(2), sl.losses.Logistic())

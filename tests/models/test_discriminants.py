@@ -88,6 +88,7 @@ def test_densities_and_given_priors_follow_bayes_rule(kind, float64):
     assert_close(softmax(sl.apply(kind(), result.params, X), axis=1), answers, double=1e-11)
 
 
+@pytest.mark.slow
 def test_shrinkage_and_diagonal_covariances_equal_scikit_learn():
     X, y = blobs()
     for kind, field in ((sl.LDA, "covariance"), (sl.QDA, "covariances")):
@@ -135,6 +136,7 @@ def test_lda_sets_a_constant_or_dependent_column_aside(mixture, dtype):
     assert_close(sl.predict_proba(result, X), posteriors(sl.LDA, X[:, :2], y), 1e-5, 1e-10)
 
 
+@pytest.mark.slow
 def test_lda_with_more_columns_than_rows_uses_the_pseudo_inverse(rng):
     X, y = rng.normal(size=(30, 70)), np.arange(30) % 2
     spread = covariances(sl.LDA, X, y)[0]
@@ -158,6 +160,7 @@ def test_a_column_that_only_varies_between_classes_is_reported():
     assert fit(sl.LDA(shrinkage=0.01), X, y).info.converged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tilt", [0, 0.3], ids=["constant", "dependent"])
 def test_a_singular_class_is_named_and_shrinkage_mends_it(tilt):
     X = np.array([[0, 0], [1, 0], [2, 0], [3, 0], [0, 2], [1, 4], [2, 3], [3, 5]], float)
@@ -172,6 +175,7 @@ def test_a_singular_class_is_named_and_shrinkage_mends_it(tilt):
     assert sl.predict(fit(sl.QDA(shrinkage=0.1), X, y), X).tolist() == y.tolist()
 
 
+@pytest.mark.slow
 def test_a_traced_singular_class_fails_alone():
     X, y = blobs()
     X[y == 1, 2] = 7
@@ -205,6 +209,7 @@ def test_samples_have_the_fitted_moments(kind):
         assert_close(np.cov(drawn.T), spread, 0.03, floor=spread.max())
 
 
+@pytest.mark.slow
 def test_derivatives_in_shrinkage_and_a_weight_equal_finite_differences(float64):
     X, y = blobs()
     X[0] = np.nan

@@ -12,8 +12,6 @@ from jaxsl.losses import Binomial, Gamma, NegativeBinomial, Poisson, Tweedie
 from tests import tables
 from tests.support import assert_close, coefficients, column, expected, read_csv
 
-pytestmark = pytest.mark.slow_in_float64
-
 
 def assert_matches_r(table, reference):
     assert_close((np.asarray(table.coef) - reference["coef"]) / reference["se"], 0, 2e-3, 1e-6)
@@ -81,6 +79,7 @@ def simulated(kind):
 LINKS = sm.families.links
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "family", "kind"),
     [
@@ -109,6 +108,7 @@ def test_families_match_statsmodels(dtype, loss, family, kind):
         assert_close(table.log_likelihood, peer.llf, 1e-5, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_tweedie_power_can_be_vmapped_through_its_limits():
     X, y, weight = simulated("amount")
 
@@ -131,6 +131,7 @@ def test_the_scale_of_y_moves_the_intercept_alone(dtype, loss, scale):
     )
 
 
+@pytest.mark.slow
 def test_the_inverse_link_finds_its_domain_without_an_intercept(dtype):
     X, y, _ = simulated("amount")
     X, offset = np.c_[np.abs(X[:, 0]) + 0.1, X[:, 1]], -np.linspace(0, 3, 80)
@@ -142,6 +143,7 @@ def test_the_inverse_link_finds_its_domain_without_an_intercept(dtype):
     assert_close(coef - newton_step, coef, 1e-6, 1e-12)
 
 
+@pytest.mark.slow
 def test_a_count_model_with_no_optimum_stops_early_and_alone(dtype):
     X = np.c_[np.arange(8.0), [1, 1, 0, 0, 0, 0, 0, 0]]
     y = jnp.array([[1, 2, 0, 3, 1, 0, 4, 2], [0] * 8, [0, 0, 0, 3, 1, 0, 4, 2]], float)
@@ -150,6 +152,7 @@ def test_a_count_model_with_no_optimum_stops_early_and_alone(dtype):
     assert info.n_iter.max() < 25
 
 
+@pytest.mark.slow
 def test_overflow_in_a_deleted_row_reaches_neither_fit_nor_gradient(dtype):
     X, y, weight = column(0, 1, 2, 3, 1e6), [1, 0, 4, 7, 2], np.array([1, 1, 1, 1, 0.0])
     model = sl.Linear(Poisson())
@@ -186,6 +189,7 @@ def test_a_response_outside_the_support_is_named(loss, bad):
         sl.fit(sl.Linear(loss), column(0, 1, 2), [0.5, 1, bad])
 
 
+@pytest.mark.slow
 def test_firth_on_the_quasi_separated_case(dtype):
     X, y = column(0, 0, 0, 0, 1, 1, 1), [0, 1, 0, 1, 1, 1, 1]
     result = sl.fit(sl.FirthRegression(), X, y)

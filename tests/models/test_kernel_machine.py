@@ -49,7 +49,6 @@ def route(monkeypatch):
     jax.clear_caches()
 
 
-@pytest.mark.slow_in_float64
 @pytest.mark.parametrize(
     ("kernel", "options"),
     [
@@ -84,15 +83,14 @@ def test_ridge_with_an_intercept_has_its_closed_form_in_any_units(seed, n_rows, 
     assert_close(sl.predict(result, moved), gram @ solution[:-1] + solution[-1], 1e-3)
 
 
-@pytest.mark.slow_in_float64
 @pytest.mark.parametrize(
     ("method", "n_rows"),
     [
         (methods.kernel_smo, N),
         pytest.param(methods.kernel_smo, 2 * smo.LEAST_WORKING_ROWS, marks=pytest.mark.slow),
-        (methods.kernel_multipliers, N),
+        (methods.kernel_augmented_lagrangian, N),
     ],
-    ids=["smo", "smo in working sets", "multipliers"],
+    ids=["smo", "smo in working sets", "augmented Lagrangian"],
 )
 def test_each_method_for_the_hinge_gives_svc(rng, dtype, route, method, n_rows):
     route(method)
@@ -103,7 +101,7 @@ def test_each_method_for_the_hinge_gives_svc(rng, dtype, route, method, n_rows):
     assert_close(sl.decision_function(result, X), peer.decision_function(X), 2e-3, 1e-4)
 
 
-@pytest.mark.slow_in_float64
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -143,6 +141,7 @@ def test_conjugate_gradients_reach_the_minimum_of_a_large_softmax(rng):
     assert_close(residuals.mean(axis=0), 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "cut"),
     [
@@ -173,6 +172,7 @@ def test_derivatives_match_finite_differences(rng, model, cut):
     assert_close(single, (ends[0] - ends[1]) / 2e-4, 2e-3)
 
 
+@pytest.mark.slow
 def test_bandwidths_are_mapped_and_tuned(rng):
     X, y = wavy(rng)
     widths = np.geomspace(0.2, 5, 15)
@@ -199,6 +199,7 @@ def test_bandwidths_are_mapped_and_tuned(rng):
     assert peer_error(float(tuned.model.bandwidth)) <= min(expected) + 1e-4
 
 
+@pytest.mark.slow
 def test_classes_folds_and_penalties_share_one_matrix():
     n_rows = 10_000
 
@@ -211,6 +212,7 @@ def test_classes_folds_and_penalties_share_one_matrix():
     assert n_rows**2 <= largest_array(grid, *arguments) < 2 * n_rows**2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "n_columns"), [(10, 2), (whitened.LEAST_FEATURES, 5)])
 def test_landmarks_give_the_fit_within_their_span(rng, dtype, count, n_columns):
     X, y = wavy(rng, count + N, n_columns)
@@ -225,6 +227,7 @@ def test_landmarks_give_the_fit_within_their_span(rng, dtype, count, n_columns):
         sl.fit(result.model, X, y)
 
 
+@pytest.mark.slow
 def test_landmarks_take_over_where_the_matrix_would_pass_the_limit(rng):
     X, y = wavy(rng, 600)
     model = sl.KernelMachine(RIDGE)
@@ -266,6 +269,7 @@ def test_a_penalty_that_is_lost_in_rounding_is_not_called_converged(rng):
         sl.fit(sl.KernelMachine(sl.LinearRegression(l2=1e-12)), *wavy(rng))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [RBF(), Nystroem(20), RandomFourier(20)], ids=type)
 def test_a_default_bandwidth_that_misses_the_units_draws_a_warning(rng, step):
     X, y = wavy(rng)

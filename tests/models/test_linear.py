@@ -12,8 +12,6 @@ import jaxsl as sl
 from tests import tables
 from tests.support import assert_close, coefficients, column, expected, read_csv
 
-pytestmark = pytest.mark.slow_in_float64
-
 
 def test_saheart_matches_r_and_the_book(dtype):
     X, y, reference = tables.saheart()
@@ -121,6 +119,7 @@ def test_huber_with_wild_outliers_is_stationary(dtype, rng, delta):
     assert_close(slopes @ design / (np.abs(slopes) @ np.abs(design)), 0, 1e-4, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_plain_function_is_a_loss_and_may_close_over_a_traced_value(dtype, rng):
     X, y = sample(2)[0], rng.poisson(3, 120)
 
@@ -141,6 +140,7 @@ class Cauchy(sl.losses.Loss):
         return jnp.log1p(((score - y) / self.scale) ** 2)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_convex(dtype, rng):
     X = sample(3)[0]
     y = 5 + X @ [1, 2, 3] + rng.standard_cauchy(120)
@@ -168,6 +168,7 @@ SEEDS = st.integers(0, 10_000)
 MODELS = st.sampled_from([sl.LogisticRegression(), sl.LinearRegression()])
 
 
+@pytest.mark.slow
 @given(model=MODELS, seed=SEEDS, power=st.integers(-25, 25), origin=st.floats(-1e6, 1e6))
 def test_units_origin_and_row_order_change_nothing(dtype, model, seed, power, origin):
     X, y = sample(seed)
@@ -189,6 +190,7 @@ def test_the_spelling_of_labels_changes_nothing(dtype, seed, names):
     assert_close(sl.predict_proba(spelt, X), sl.predict_proba(plain, X)[:, columns], 1e-5, 1e-10)
 
 
+@pytest.mark.slow
 @given(seed=SEEDS, noise=st.sampled_from([0, 1e-3]))
 def test_a_repeated_column_leaves_the_probabilities_alone(dtype, seed, noise):
     X, y = sample(seed)

@@ -75,6 +75,7 @@ def test_units_origins_and_row_order_change_no_span(seed, powers, origin):
     assert_close(found, smooth(X, y, queries, span=0.55, degree=2), 1e-4)
 
 
+@pytest.mark.slow
 def test_weights_are_repeated_rows_in_robust_iterations_too(rng):
     X, y, queries = surface()
     counts = rng.multinomial(60, np.full(60, 1 / 60))
@@ -84,6 +85,7 @@ def test_weights_are_repeated_rows_in_robust_iterations_too(rng):
     assert_close(smooth(X, y, queries, counts, **options), repeated, 1e-4)
 
 
+@pytest.mark.slow
 def test_robust_iterations_ignore_an_outlier_among_exact_values():
     X = np.arange(30.0)[:, None]
     y = np.where(X[:, 0] == 11, 500, 0.3 * X[:, 0])
@@ -97,6 +99,7 @@ def test_weights_that_all_underflow_still_give_the_limit(degree, answer, dtype):
     assert_close(found, answer + 2 * degree * (queries - 10), 1e-5, 1e-12)
 
 
+@pytest.mark.slow
 def test_too_little_support_lowers_the_degree():
     X, y = column(0, 0, 0, 0, 2, 2, 9, 20), [1, 2, 3, 6, 7, 9, 50, 80]
     # A radius of zero; rows in one place; every row at the radius; and a query with NaN.
@@ -121,6 +124,7 @@ def test_many_queries_in_tiles_equal_a_few(rng):
     assert_close(smooth(X, y, queries, span=0.55, degree=2)[-7:], few, 1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("span", [0.001, 0.03, 0.2, 0.9, 1.5])
 def test_one_sorted_input_equals_the_general_search(span, rng):
     x, queries = rng.integers(400, size=1200) / 4, np.r_[rng.integers(800, size=40) / 8, -50, 300]
@@ -131,6 +135,7 @@ def test_one_sorted_input_equals_the_general_search(span, rng):
     assert_close(found, smooth(flat, y, flat_queries, counts, span=span, normalize=False), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["bandwidth", "span"])
 def test_derivatives_equal_finite_differences(kernel, float64):
     X, y, queries = surface()

@@ -63,6 +63,7 @@ def picky():
     return Picky(eqx.nn.Linear(2, "scalar", key=KEY), jnp.array([2, 0]), 2.0, True, jnp.tanh)
 
 
+@pytest.mark.slow
 def test_an_equinox_module_is_trained_in_its_float_arrays_alone(rows, dtype):
     X, y = (part.astype(dtype) for part in rows)
     model = sl.Differentiable(each_row, picky(), Squared())
@@ -75,6 +76,7 @@ def test_an_equinox_module_is_trained_in_its_float_arrays_alone(rows, dtype):
         assert_close(each_row(module, X), sl.predict(result, X))
 
 
+@pytest.mark.slow
 def test_a_module_goes_through_the_other_verbs(rows, tmp_path):
     X, y = rows
     model = sl.Differentiable(each_row, picky(), Squared())
@@ -96,6 +98,7 @@ def test_a_module_goes_through_the_other_verbs(rows, tmp_path):
     np.testing.assert_array_equal(sl.predict(loaded, X), expected)
 
 
+@pytest.mark.slow
 def test_flax_statistics_and_keys_are_held_fixed(rows, tmp_path):
     X, y = rows[0], rows[1] > 0
     module = Normalised(nnx.Rngs(0))
@@ -112,6 +115,7 @@ def test_flax_statistics_and_keys_are_held_fixed(rows, tmp_path):
     assert_close(loaded.params(X), sl.decision_function(result, X))
 
 
+@pytest.mark.slow
 def test_a_network_survives_pickling_and_plain_numbers_are_still_trained(rows):
     X, y = rows
     network = eqx.nn.MLP(3, "scalar", 4, 1, activation=_bend, final_activation=_bend, key=KEY)
@@ -125,6 +129,7 @@ def _bend(x):
     return jnp.tanh(x)
 
 
+@pytest.mark.slow
 def test_an_embedding_gets_integers_when_asked(rng):
     X = rng.integers(1000, 1004, size=(40, 2))
     y = rng.normal(size=40)
@@ -141,6 +146,7 @@ def test_an_embedding_gets_integers_when_asked(rng):
         assert np.isnan(jax.jit(sl.predict)(result, jnp.array([[bad, 0]]))).all()
 
 
+@pytest.mark.slow
 def test_whole_batches_take_the_steps_of_a_plain_loop(rows, dtype):
     X, y = (part.astype(dtype) for part in rows)
     solver = Optax(optax.adam, learning_rate=0.1, epochs=7, history=True)
@@ -173,6 +179,7 @@ def test_minibatches_find_the_weighted_minimum(rows, rng, fit_intercept):
     assert not np.array_equal(*map(coefficients, found))
 
 
+@pytest.mark.slow
 def test_a_budget_is_no_failure_but_an_overflow_is(rows):
     X, y = rows
     model = sl.LinearRegression(solver=ADAM)
@@ -205,6 +212,7 @@ def test_gradient_descent_follows_a_schedule():
     assert info.history.params.tolist() == [8, 4, 3, 2.5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -249,6 +257,7 @@ class Ridge(sl.Model):
         return jnp.hstack([X**power for power in range(1, self.degree + 1)])
 
 
+@pytest.mark.slow
 def test_a_model_of_ones_own_is_searched_and_wrapped_as_a_built_in_one_is(rows):
     X, y = rows
     built_in = sl.LinearRegression(fit_intercept=False)
@@ -289,6 +298,7 @@ def test_a_field_may_not_hide_what_the_verbs_call(name):
         type("Mine", (Ridge,), {"__annotations__": {name: float}, name: 0.0})
 
 
+@pytest.mark.slow
 def test_a_functions_own_arrays_are_leaves(rows):
     X, y = rows
 

@@ -10,8 +10,6 @@ from jaxsl.inference import summary
 from tests import tables
 from tests.support import assert_close, coefficients
 
-pytestmark = pytest.mark.slow_in_float64
-
 MODEL = sl.OrdinalRegression()
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(300, 2))
@@ -33,6 +31,7 @@ def test_wvs_matches_polr(dtype):
     assert "rank is only" not in str(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", ["logit", "probit"])
 def test_it_is_at_the_maximum_of_statsmodels(dtype, link):
     offset = np.linspace(-1, 1, len(Y))
@@ -55,6 +54,7 @@ def test_it_is_at_the_maximum_of_statsmodels(dtype, link):
     assert_close(chances, peer.predict(unconstrained(found)), 1e-5, 1e-10)
 
 
+@pytest.mark.slow
 def test_two_classes_are_a_logistic_regression(dtype):
     y = Y > 2
     ordinal, plain = (sl.fit(model, X, y) for model in (MODEL, sl.LogisticRegression()))
@@ -62,6 +62,7 @@ def test_two_classes_are_a_logistic_regression(dtype):
     assert_close(np.roll(summary(ordinal, X, y).se, 1), summary(plain, X, y).se, 1e-5, floor=0)
 
 
+@pytest.mark.slow
 def test_the_order_comes_from_classes_or_a_categorical():
     names = np.array(["none", "mild", "fair", "bad", "awful"])
     desired = sl.fit(MODEL, X, Y)
@@ -83,6 +84,7 @@ def test_off_centre_columns_and_far_rows_keep_their_probabilities():
     np.testing.assert_allclose(sl.predict_proba(plain, far)[0, :4], tails, 1e-4)
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(float64):
     def outcome(l2):
         return sl.fit(sl.OrdinalRegression(l2=l2), X, Y).params.cutpoints
@@ -91,6 +93,7 @@ def test_derivatives_match_finite_differences(float64):
     np.testing.assert_allclose(jax.jacrev(outcome)(0.1), differences, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["sorted", "empty middle", "empty end", "indicator"])
 def test_no_minimum_is_reported(case):
     columns, y, classes = X, Y, None
@@ -105,6 +108,7 @@ def test_no_minimum_is_reported(case):
     assert np.isnan(summary(result, columns, y).se).all()
 
 
+@pytest.mark.slow
 def test_scikit_learn_sees_a_score_for_each_class():
     from jaxsl.sklearn import Classifier
 

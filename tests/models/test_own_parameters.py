@@ -14,8 +14,6 @@ from jaxsl.losses import NegativeBinomial, Poisson, ZeroInflated
 from tests import tables
 from tests.support import assert_close, coefficients, with_formula
 
-pytestmark = pytest.mark.slow_in_float64
-
 OPEN = NegativeBinomial(alpha=None)
 NB = sl.Linear(OPEN)
 ZIP = sl.Linear(ZeroInflated(Poisson()))
@@ -62,6 +60,7 @@ def test_the_negative_binomial_matches_glm_nb(dtype):
     assert "alpha 0.4416" in str(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("alpha", "level"), [(0.05, 2.0), (1.0, -1.0), (20.0, 1.0), (1e-3, 7.0), (0.5, 12.0)]
 )
@@ -73,6 +72,7 @@ def test_dispersions_and_counts_of_any_size(dtype, alpha, level):
     assert_close(result.params.alpha, estimate, 2e-4, 1e-6, floor=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cov", ["nonrobust", "HC0"])
 def test_observed_errors_match_statsmodels(dtype, cov):
     X, y = counts(0.7)
@@ -85,6 +85,7 @@ def test_observed_errors_match_statsmodels(dtype, cov):
     assert_close([*table.se, table.own.se["alpha"]], peer.bse, 1e-4, 1e-6, floor=0)
 
 
+@pytest.mark.slow
 def test_counts_without_extra_spread_end_at_poisson(dtype):
     X = counts(1.0)[0]
     y = np.random.default_rng(1).binomial(6, scipy.special.expit(X[:, 0])).astype(float)
@@ -104,6 +105,7 @@ def test_counts_without_extra_spread_end_at_poisson(dtype):
     assert sl.fit(NB, *counts(1.0), init=result).params.alpha > 0.5
 
 
+@pytest.mark.slow
 def test_derivatives_match_finite_differences(float64):
     X, y = counts(0.5, n=60)
 
@@ -116,6 +118,7 @@ def test_derivatives_match_finite_differences(float64):
     np.testing.assert_allclose(jax.jacrev(outcome)(0.1), differences, 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [NB, ZIP, sl.OrdinalRegression()])
 def test_float32_derivatives_match_differences_in_float64(model):
     X, y = counts(0.5, n=60)
@@ -130,6 +133,7 @@ def test_float32_derivatives_match_differences_in_float64(model):
     np.testing.assert_allclose(jax.jacfwd(outcome)(0.1), differences, 1e-3, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_lasso_is_stationary_in_alpha_too(dtype):
     X, y = counts(0.5)
     X = np.column_stack([X, np.cos(np.arange(len(y)))])
@@ -139,6 +143,7 @@ def test_a_lasso_is_stationary_in_alpha_too(dtype):
     assert_close([slopes.alpha, slopes.intercept, *slopes.coef[:2]], [0, 0, -0.1, 0.1], 2e-5, 1e-8)
 
 
+@pytest.mark.slow
 def test_a_level_without_events_leaves_the_rest_estimated():
     X, y = counts(0.5)
     is_empty = np.arange(len(y)) < 20
@@ -170,6 +175,7 @@ def test_zero_inflation_matches_zeroinfl(dtype, name):
         np.testing.assert_allclose(table.se, recorded["se"], 3e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [Poisson(), pytest.param(OPEN, marks=pytest.mark.slow)])
 def test_zero_inflation_matches_statsmodels(dtype, count):
     X, y = counts(0.3, n=800, level=1.5)
@@ -192,6 +198,7 @@ def test_zero_inflation_matches_statsmodels(dtype, count):
     assert "[zero]" in str(table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_an_inflation_that_is_not_there_has_no_errors(dtype, seed):
     rng = np.random.default_rng(seed)
@@ -212,6 +219,7 @@ class Student(sl.losses.Loss):
         return -jax.scipy.stats.t.logpdf(y, self.shape, score, self.scale)
 
 
+@pytest.mark.slow
 def test_the_users_own_parameters_match_scipy(dtype):
     y = 50 + 30 * np.random.default_rng(0).standard_t(4, 500)
     nothing = np.zeros((500, 0))

@@ -58,6 +58,7 @@ def test_a_key_shuffles_the_rows():
     assert not np.array_equal(a.params.coef, b.params.coef)
 
 
+@pytest.mark.slow
 def test_it_keeps_the_best_weights_and_says_why_it_stopped(dtype, rng):
     X = rng.normal(size=(50, 2))
     y, model = X[:, 0] + rng.normal(size=50) > 0, sl.Perceptron(max_iter=40, history=True)

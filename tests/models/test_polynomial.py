@@ -52,6 +52,7 @@ def test_interpolation_at_a_high_degree(dtype, rng, spacing):
     assert_close(sl.predict(result, x), y, 1e-6, 1e-14)
 
 
+@pytest.mark.slow
 def test_weights_offsets_outputs_and_derivatives_match_numpy(dtype, rng):
     x, y, weight, offset = (
         rng.normal(size=20),
@@ -76,6 +77,7 @@ def test_weights_offsets_outputs_and_derivatives_match_numpy(dtype, rng):
     )
 
 
+@pytest.mark.slow
 def test_too_few_distinct_points_take_a_lower_degree_and_get_no_tests():
     x, y = [1, 1, 1, 2, 2], [0, 1, 2, 3, 5]
     result = sl.fit(sl.PolynomialRegression(3), x, y)

@@ -63,6 +63,7 @@ def test_smoothing_is_a_mixture_with_even_probabilities(X, P, dtype):
         assert_close(found, peer_on(*as_weighted_rows(X, smoothed)).predict_proba(X))
 
 
+@pytest.mark.slow
 def test_separation_needs_rows_that_are_sure():
     X = [[-2.0], [-1.0], [1.0], [2.0]]
     sure = np.eye(2)[[0, 0, 1, 1]]
@@ -72,6 +73,7 @@ def test_separation_needs_rows_that_are_sure():
     assert sl.fit(sl.Linear(sl.losses.Softmax(smoothing=0.02)), X, [0, 0, 1, 1]).info.converged
 
 
+@pytest.mark.slow
 def test_a_teachers_probabilities_give_back_its_parameters_and_pass_derivatives(X, rng, float64):
     coef = rng.normal(size=(4, 3))
     coef -= coef.mean(axis=1, keepdims=True)
@@ -98,6 +100,7 @@ def test_a_frames_header_names_the_classes_in_its_own_order(X, P):
         sl.objective(result, result.params, X, table[["high", "low", "mid"]])
 
 
+@pytest.mark.slow
 def test_a_bad_table_is_refused_unless_its_row_is_deleted(X, P, Y):
     spoiled = P.copy()
     spoiled[7] = np.nan, 0.2, 0.3
@@ -118,6 +121,7 @@ def test_a_bad_table_is_refused_unless_its_row_is_deleted(X, P, Y):
         sl.inference.summary(sl.fit(SOFTMAX, X, P), X, P)
 
 
+@pytest.mark.slow
 def test_many_labels_are_fitted_one_by_one(X, Y, dtype):
     result = sl.fit(MANY, X, Y)
     expected = np.stack([peer_on(X, y).predict_proba(X)[:, 1] for y in Y.T], axis=1)
@@ -127,6 +131,7 @@ def test_many_labels_are_fitted_one_by_one(X, Y, dtype):
     assert sl.predict(sl.fit(result.model, X, Y[:, 0] + Y[:, 1]), X).shape == (N,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "n_classes"),
     [
@@ -149,6 +154,7 @@ def test_log_probabilities_stay_finite_where_probabilities_vanish(X, P, dtype, m
     assert_close(np.exp(far).sum(axis=1), np.ones(N))
 
 
+@pytest.mark.slow
 def test_a_label_that_never_varies_is_predicted_so(X, Y):
     Y = pd.DataFrame({"never": 0, "some": Y[:, 0], "always": 1})
     with pytest.warns(sl.SeparationWarning):

@@ -107,6 +107,7 @@ def test_a_base_for_each_class_with_an_offset(float64, rng):
     assert_close(sl.apply(model, result.params, X), scores)
 
 
+@pytest.mark.slow
 def test_the_objective_sums_the_members_and_a_fit_can_be_differentiated(float64):
     X, y = blobs()
 
@@ -121,6 +122,7 @@ def test_the_objective_sums_the_members_and_a_fit_can_be_differentiated(float64)
     assert sl.init_params(result.model, X, y).members.coef.shape == (3, 3)
 
 
+@pytest.mark.slow
 def test_a_member_that_fails_shows_in_the_status():
     X, y = column(0, 1, 2, 3, 4, 5, 9, 10), [0, 1, 0, 1, 1, 0, 2, 2]
     with pytest.warns(sl.SeparationWarning):
@@ -139,6 +141,7 @@ def test_an_absent_class_keeps_its_column_and_is_never_chosen(wrapper):
         assert_close(sl.predict_proba(result, X), np.column_stack([1 - later, later, 0 * later]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wrapper", [sl.OneVsRest, sl.OneVsOne])
 def test_members_share_one_copy_of_x(wrapper):
     X, y = jax.ShapeDtypeStruct((200_000, 200), np.float32), jnp.zeros(200_000, np.int32)
@@ -207,6 +210,7 @@ def test_refusals(build, error, message):
         sl.fit(build(), *blobs())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("base", [sl.QDA(), [sl.LDA(), sl.LDA(), sl.QDA()]])
 def test_a_member_that_cannot_be_fitted_names_its_class(rng, base):
     X, y = rng.normal(size=(30, 2)), np.repeat(["a", "b", "c"], 10)

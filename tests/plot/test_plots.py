@@ -65,6 +65,7 @@ def line_of(result):
     return np.asarray(result.params.coef), float(result.params.intercept)
 
 
+@pytest.mark.slow
 def test_a_curve_its_band_residuals_and_intervals_match_statsmodels(dtype):
     axes, peer = Figure().subplots(3), sm.OLS(y, sm.add_constant(LINE)).fit()
     result = sl.fit(sl.LinearRegression(), LINE, y)
@@ -112,6 +113,7 @@ def test_a_path_names_the_largest_coefficients(ax, lda):
     assert {NAMES[1], "the 1 largest of 2"} <= drawn_text(other)
 
 
+@pytest.mark.slow
 def test_odds_ratios_are_drawn_about_one(ax):
     table = sl.inference.summary(sl.fit(sl.LogisticRegression(), X, two), X, two)
     plot.coefficients(table.exp(), ax=ax)

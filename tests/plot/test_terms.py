@@ -9,6 +9,7 @@ from jaxsl import plot
 from tests.support import assert_close
 
 
+@pytest.mark.slow
 def test_each_term_is_drawn_from_its_mean_with_its_band(rng):
     frame = pd.DataFrame({"x": rng.uniform(1, 5, 80), "g": rng.choice(["$a$", "b", "c"], 80)})
     y = np.log(frame["x"]) + rng.normal(size=80)

@@ -171,6 +171,7 @@ def test_a_frame_that_cannot_be_made_says_why(linear, monkeypatch):
         linear.to_frame("polars")
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(), min_size=1, max_size=5))
 def test_no_name_breaks_a_table(names):
     table = Table([names[0], "coef"], [[name, "1"] for name in [*names, "<b>"]], [f"on {names[0]}"])

@@ -84,14 +84,15 @@ def test_a_solver_is_traced_once_under_any_number_of_vmaps(n_vmaps, monkeypatch)
     assert jax.eval_shape(fit, jnp.ones((3,) * n_vmaps)).shape == (3,) * n_vmaps + (2,)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transform", [jax.vmap, jax.jacfwd])
 def test_a_plain_transform_compiles_a_fallback_only_for_data_that_needs_it(transform, monkeypatch):
     X, _, y = rows(50, 2)
     jax.clear_caches()
     traced = []
-    careful = sl.solvers.auto.safeguarded_newton
+    careful = sl.solvers.auto.careful_newton
     monkeypatch.setattr(
-        sl.solvers.auto, "safeguarded_newton", lambda *args: traced.append(1) or careful(*args)
+        sl.solvers.auto, "careful_newton", lambda *args: traced.append(1) or careful(*args)
     )
 
     def fit(X):
@@ -104,6 +105,7 @@ def test_a_plain_transform_compiles_a_fallback_only_for_data_that_needs_it(trans
     assert traced
 
 
+@pytest.mark.slow
 def test_programs_are_released_once_there_are_too_many():
     def n_alive():
         gc.collect()
@@ -126,6 +128,7 @@ print(round(sl.predict(result, [[2]]).item(), 3), events.count("cache_hits"))
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_reads_every_program_from_the_cache(tmp_path):
     def run(*args):
         environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
@@ -148,6 +151,7 @@ print(*jax.jit(jax.vmap(error))(np.array([0, 1e9])).round(2).tolist())
 """
 
 
+@pytest.mark.slow
 def test_the_first_import_may_be_inside_a_trace():
     output = subprocess.check_output([sys.executable, "-c", FIRST_IMPORT_IN_A_TRACE])
     assert output.split() == [b"0.0", b"6.0"]

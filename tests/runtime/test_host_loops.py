@@ -35,6 +35,7 @@ def test_loops_branches_and_constants_are_followed():
     assert int(run(jnp.int32(1))[0]) == 0
 
 
+@pytest.mark.slow
 def test_a_large_fit_is_driven_from_the_host_and_no_part_copies_x(rng, monkeypatch):
     X = rng.standard_normal((70_000, 64), np.float32)
     y = X[:, 0] + rng.logistic(size=len(X)) > 0

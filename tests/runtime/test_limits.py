@@ -139,6 +139,7 @@ def kernel_model(bandwidth):
     return sl.Pipeline([RBF(bandwidth)], NAIVE)
 
 
+@pytest.mark.slow
 def test_a_vmap_counts_every_entry_and_fit_many_does_not(rng):
     X, y, widths = rng.normal(size=(100, 2)), np.arange(100) % 2, np.linspace(1, 2, 4)
     with sl.scale.memory_limit(100_000):

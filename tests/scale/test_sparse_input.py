@@ -18,6 +18,7 @@ X = sparse.csr_array(DENSE)
 Y = GROUPS + np.arange(60) / 30 + _rng.normal(size=60)
 
 
+@pytest.mark.slow
 def test_a_narrow_fit_is_the_dense_one_and_either_scores_both_kinds():
     results = [sl.fit(sl.LinearRegression(), rows, Y) for rows in (DENSE, X)]
     assert jax.tree.structure(results[0]) == jax.tree.structure(results[1])
@@ -36,6 +37,7 @@ def test_a_narrow_fit_is_the_dense_one_and_either_scores_both_kinds():
     assert_close(*(sl.selection.leave_one_out(ridge, a, Y, metric=error).score for a in (X, DENSE)))
 
 
+@pytest.mark.slow
 def test_a_stack_of_matrices_passes_through_jit_and_vmap():
     units = [sl.scale.sparse(X[:, 1:] * unit) for unit in (1.0, 4.0)]
     stack = jax.tree.map(lambda *leaves: np.stack(leaves), *units)
@@ -44,6 +46,7 @@ def test_a_stack_of_matrices_passes_through_jit_and_vmap():
         assert_close(result.params.coef, Ridge(6).fit(unit * DENSE[:, 1:], Y).coef_)
 
 
+@pytest.mark.slow
 def test_a_wrapper_is_cross_validated(rng):
     X, y = documents(rng, 90, 2100, 10), np.arange(90) % 3
     X += sparse.csr_array((rng.random(90) < 0.7, (np.arange(90), y)), shape=X.shape)

@@ -32,6 +32,7 @@ def assert_exact(found, distances):
     assert (np.diff(np.sort(found.index)) > 0).all()
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     seed=st.integers(0, 99),
@@ -79,6 +80,7 @@ def test_every_distance_finds_scipys_neighbours_among_the_live_rows(distance, op
     assert_exact(search(X, queries, distance, live), distances)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 0.3, 3], ids=["flat", "nearly flat", "round"])
 def test_wide_rows_are_searched_exactly_however_much_lies_off_their_main_axes(noise, rng):
     centres = rng.normal(size=(N_ROWS + 800, 6))

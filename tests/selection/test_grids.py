@@ -15,7 +15,6 @@ X = RNG.normal(size=(120, 3)) + np.array([0, 1e3, 0])
 SIGNAL = X[:, 0] + RNG.normal(size=120)
 
 
-@pytest.mark.slow_in_float64
 def test_a_cross_validated_lasso_matches_cv_glmnet(dtype):
     X, y, recorded = tables.hitters()
     recorded = recorded["alpha_1"]
@@ -36,6 +35,7 @@ def test_a_cross_validated_lasso_matches_cv_glmnet(dtype):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "y"),
     [
@@ -62,6 +62,7 @@ def test_wide_data_get_a_shorter_range_and_bad_input_is_refused():
         penalties(sl.LinearRegression(), X, np.ones(120))
 
 
+@pytest.mark.slow
 def test_a_bootstrap_of_groups_has_names_and_the_errors_of_clusters():
     rng = np.random.default_rng(1)
     groups = np.arange(600) // 6
@@ -83,6 +84,7 @@ class Slope(NamedTuple):
     coef: float
 
 
+@pytest.mark.slow
 def test_a_bootstrap_names_the_users_own_parameters_by_their_paths():
     model = sl.Differentiable(lambda p, X: p.coef * X[:, 0], Slope(1.0), sl.losses.Squared())
     frame = pd.DataFrame(X, columns=list("abc"))

@@ -10,8 +10,6 @@ from jaxsl import metrics, selection
 from jaxsl.selection.budget import map_within
 from tests.support import assert_close, coefficients, column
 
-pytestmark = pytest.mark.slow_in_float64
-
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(60, 3)) * [1, 5, 1] + [0, 100, 0]
 Y = X[:, 0] + X[:, 0] ** 2 + RNG.normal(size=60)
@@ -25,6 +23,7 @@ def peer_scores(model, y, scoring, cv=None):
     )
 
 
+@pytest.mark.slow
 def test_cross_validation_under_vmap_matches_scikit_learn(dtype):
     def scores(l2):
         model = sl.LogisticRegression(l2=l2)
@@ -40,6 +39,7 @@ def test_cross_validation_under_vmap_matches_scikit_learn(dtype):
     assert_close(jax.vmap(scores)(jnp.array([0.01, 1])), desired, 1e-5, 1e-9)
 
 
+@pytest.mark.slow
 def test_a_search_over_a_pipeline_matches_scikit_learn_and_applies_the_one_se_rule(dtype):
     model = sl.Pipeline([sl.features.Standardize(), sl.features.Polynomial(1)], RIDGE)
     grid, splits = (
@@ -69,6 +69,7 @@ def test_a_search_over_a_pipeline_matches_scikit_learn_and_applies_the_one_se_ru
     assert_close(search.fit.model.model.l2, search.candidates[search.best]["model.l2"])
 
 
+@pytest.mark.slow
 def test_a_class_absent_from_a_fold_is_reported_and_never_chosen():
     X, y, splits = column(*range(9)), [0, 0, 0, 0, 1, 1, 1, 1, 2], selection.kfold(9, 3)
     options = {"grid": {"l2": [0.1, 1]}, "metric": metrics.log_loss}
@@ -76,6 +77,7 @@ def test_a_class_absent_from_a_fold_is_reported_and_never_chosen():
         selection.grid_search(sl.SoftmaxRegression(), X, y, splits, **options)
 
 
+@pytest.mark.slow
 def test_a_failed_candidate_is_never_chosen():
     X, y = column(*range(12)), np.arange(12) > 5
     options = {"grid": {"l2": [0, 100]}, "metric": metrics.log_loss, "refit": False}
@@ -115,6 +117,7 @@ def test_chunks_obey_the_budget_and_change_nothing():
     )
 
 
+@pytest.mark.slow
 def test_fit_many_in_chunks_and_a_warm_path_equal_a_loop():
     model, penalties = sl.LogisticRegression(), [0.3, 0.2, 0.1]
     labels = np.array([LABELS, LABELS, LABELS[::-1]])
@@ -128,6 +131,7 @@ def test_fit_many_in_chunks_and_a_warm_path_equal_a_loop():
     assert along.info.n_iter[1] < many.info.n_iter[1]
 
 
+@pytest.mark.slow
 def test_a_bootstrap_interval_agrees_with_the_robust_error():
     X = RNG.normal(size=(400, 1))
     y = X[:, 0] + RNG.normal(size=400) * X[:, 0]
@@ -143,6 +147,7 @@ def test_a_bootstrap_interval_agrees_with_the_robust_error():
     np.testing.assert_allclose(reach, 1.96 * error, rtol=0.1)
 
 
+@pytest.mark.slow
 def test_leave_one_out_is_exact_for_weighted_ridge(dtype):
     weight = np.arange(60) % 3 + 0.5
 
@@ -179,6 +184,7 @@ def test_leave_one_out_takes_one_newton_step_for_a_smooth_loss(dtype):
     assert_close(left_out.decision_function, [without(row) for row in range(60)], 1e-5, 1e-9)
 
 
+@pytest.mark.slow
 def test_influence_is_the_slope_of_refits_and_close_to_deleting_the_row():
     def refit(weight):
         peer = linear_model.LogisticRegression(
@@ -219,6 +225,7 @@ def test_a_row_is_never_its_own_neighbour():
     assert left_out.decision_function.tolist() == [2, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_tuning_finds_the_best_penalty_for_each_feature(dtype):
     splits = selection.kfold(60, 5)
     tuned = selection.tune(RIDGE.replace(l2=np.ones(3)), X, Y, splits, over="l2", metric=MSE)

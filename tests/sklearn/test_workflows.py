@@ -38,6 +38,7 @@ def test_a_class_of_no_weight_keeps_its_column(n_classes):
     assert estimator.coef_.shape == (n_classes, 2)
 
 
+@pytest.mark.slow
 def test_weights_that_sum_to_one_or_are_one_number():
     firth = Classifier(sl.FirthRegression())
     desired = firth.fit(X, Y).coef_

@@ -16,13 +16,13 @@ HINGE = sl.Linear(sl.losses.Hinge(), l2=0.1)
     ("model", "shape", "is_eager", "first"),
     [
         (sl.LinearRegression(), (1000, 10), False, auto.least_squares),
-        (sl.LogisticRegression(), (1000, 10), False, auto.undamped_newton),
-        (sl.LogisticRegression(), (40_000, 12), True, auto.undamped_newton),
+        (sl.LogisticRegression(), (1000, 10), False, auto.quick_newton),
+        (sl.LogisticRegression(), (40_000, 12), True, auto.quick_newton),
         (sl.LogisticRegression(), (40_000, 12), False, auto.sampled_lbfgs_until_in_doubt),
         (sl.LogisticRegression(), (524_288, 128), True, auto.sampled_lbfgs_until_in_doubt),
         (sl.LogisticRegression(), (200, 3000), False, auto.matrix_free_newton),
         (HINGE, (1000, 10), False, auto.interior_point),
-        (HINGE, (200, 5000), False, auto.multipliers),
+        (HINGE, (200, 5000), False, auto.augmented_lagrangian),
     ],
 )
 def test_shapes_alone_decide_the_method(model, shape, is_eager, first):

@@ -1,5 +1,6 @@
 """A seeded slice of the accuracy benchmark."""
 
+import collections
 import dataclasses
 
 import numpy as np
@@ -11,9 +12,12 @@ from benchmarks._awkward import awkward_table
 SHAPE = (1000, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["logistic", "poisson", "huber", "lasso", "quantile", "hinge"])
 def test_statuses_of_small_fits_can_be_believed(family):
-    _assert_believable(accuracy.verdicts("eager", family, range(20), SHAPE))
+    verdicts = accuracy.verdicts("eager", family, range(20), SHAPE)
+    # The lasso alone has no method in float64 behind it.
+    _assert_believable(verdicts, may_give_up=2 * (family == "lasso"))
 
 
 @pytest.mark.slow
@@ -35,10 +39,12 @@ def test_heavy_rows_on_their_kinks_are_fitted_whatever_the_rounding():
         assert accuracy.verdict("quantile", result, table) == "right"
 
 
-def _assert_believable(verdicts):
+def _assert_believable(verdicts, may_give_up=0):
     verdicts = list(verdicts)
     assert [each for each in verdicts if each[0].isupper()] == []
-    assert np.mean([each[0] == "right" for each in verdicts]) >= 0.8
+    counts = collections.Counter(each[0] for each in verdicts)
+    assert counts["gave up"] <= may_give_up
+    assert counts["right"] >= 0.8 * len(verdicts)
 
 
 @pytest.mark.parametrize("family", ["poisson", "lasso", "quantile"])
@@ -53,9 +59,9 @@ def test_the_judge_sees_a_fit_to_other_rows(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("mode", "family", "seed", "desired"),
-    [("vmap", "gamma", 4, "right"), ("stream", "probit", 9, "gave up")],
-    ids=["a shared sample that misleads", "a rank lost to far rows"],
+    ("mode", "family", "seed"),
+    [("vmap", "gamma", 4), ("stream", "probit", 9)],
+    ids=["a shared sample that misleads", "rows of high leverage"],
 )
-def test_a_hidden_direction_is_found_or_reported(mode, family, seed, desired):
-    assert {each[0] for each in accuracy.verdicts(mode, family, [seed])} == {desired}
+def test_a_hidden_direction_is_found(mode, family, seed):
+    assert {each[0] for each in accuracy.verdicts(mode, family, [seed])} == {"right"}

@@ -6,9 +6,8 @@ import pytest
 import jaxsl as sl
 from tests.support import assert_close, column
 
-pytestmark = pytest.mark.slow_in_float64
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "n_classes"), [(sl.ProbitRegression, 2), (sl.SoftmaxRegression, 3)]
 )
@@ -37,6 +36,7 @@ def test_derivatives_in_weights_penalty_and_x_equal_finite_differences(
         assert_close(gradients[argument][entry], difference, 1e-4, 1e-6, floor=0.01)
 
 
+@pytest.mark.slow
 def test_ridge_has_its_closed_form_second_derivative(dtype):
     def slope(l2):
         return sl.fit(sl.LinearRegression(l2=l2), column(-1, 1), [0, 6]).params.coef[0]
@@ -53,6 +53,7 @@ def test_a_fit_that_did_not_converge_has_no_believable_derivative():
     assert np.isnan(jax.jit(jax.grad(slope))(jnp.ones(2))).all()
 
 
+@pytest.mark.slow
 def test_forward_derivatives_in_y_and_a_loss_parameter_whatever_the_solver(dtype):
     # The last row is in the straight part, so the level is (0 + 1 + 2 + delta) / 3.
     def level(delta, y):

@@ -126,6 +126,7 @@ def test_derivatives_pass_through_args_and_closures(dtype):
     assert_close(hessian, [[-1 / 4, 0], [0, -1 / 16]], 1e-5, 1e-10)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["gradient", "newton"])
 def test_a_linear_model_takes_the_textbook_steps(dtype, rng, method):
     X, y = rng.normal(size=(50, 2)) * [1, 2] + 1, rng.integers(0, 2, 50)
@@ -147,10 +148,12 @@ def test_a_linear_model_takes_the_textbook_steps(dtype, rng, method):
         assert_close(np.r_[path.intercept[step], path.coef[step]], x, 1e-5, 1e-12)
 
 
+@pytest.mark.slow
 def test_small_units_do_not_pass_for_convergence_in_a_linear_model(rng):
     X = rng.normal(size=(50, 2))
     X, y = X * [1, 1e-7], X @ [1, 2]
-    with pytest.warns(sl.ConvergenceWarning):
-        sl.fit(sl.LinearRegression(solver=GradientDescent(max_iter=500)), X, y)
-    result = sl.fit(sl.LinearRegression(solver=LBFGS()), X, y)
-    assert_close(result.params.coef, [1, 2e7], 1e-5)
+    with pytest.warns(sl.ConvergenceWarning, match="MAX_ITER"):
+        sl.fit(sl.LinearRegression(solver=GradientDescent(step_size=0.5, max_iter=500)), X, y)
+    for solver in (GradientDescent(max_iter=500), LBFGS()):
+        result = sl.fit(sl.LinearRegression(solver=solver), X, y)
+        assert_close(result.params.coef, [1, 2e7], 1e-5)

@@ -25,6 +25,7 @@ def by_hand(optimiser, function, params, n_steps):
     return params
 
 
+@pytest.mark.slow
 def test_a_mask_sees_the_parameters_of_a_linear_model():
     def mask(params):
         return params.replace(coef=True, intercept=False)
@@ -51,12 +52,14 @@ def test_each_leaf_can_have_an_optimiser_of_its_own():
     )
 
 
+@pytest.mark.slow
 def test_lbfgs_on_float32_with_x64_on(float64):
     result = sl.fit(sl.LinearRegression(solver=Optax(optax.lbfgs)), X.astype(np.float32), Y)
     assert result.params.coef.dtype == np.float32
     np.testing.assert_allclose(result.params.coef, [1, -2], 1e-4)
 
 
+@pytest.mark.slow
 def test_its_arguments_have_paths_and_nadam_is_saved(tmp_path):
     model = sl.LinearRegression(solver=Optax(optax.nadam, learning_rate=0.1, max_iter=3))
     estimator = Regressor(model).set_params(model__solver__learning_rate=0.5)

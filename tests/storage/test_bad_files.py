@@ -123,6 +123,7 @@ def test_a_file_cut_anywhere_is_truncated(load, length):
         load(BYTES[:length])
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.integers(0, len(BYTES) - 1), st.integers(0, 7))
 def test_a_flipped_bit_is_noticed_or_changes_nothing(load, place, bit):

@@ -48,6 +48,7 @@ def assert_identical(a, b):
         np.testing.assert_array_equal(first, second, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_an_old_file_predicts_as_it_did_and_survives_every_copy(path, reloaded):
     expected = json.loads((path.parent / "expected.json").read_text())[path.stem]
@@ -73,6 +74,7 @@ def test_every_public_class_is_registered_and_in_a_kept_file():
     assert [name for name in registry.TYPES if f'"type": "{name}"' not in kept] == []
 
 
+@pytest.mark.slow
 def test_a_new_process_predicts_the_same_bits(tmp_path):
     result = sl.fit(sl.LinearRegression(), X + 1e6, REAL)
     sl.save(tmp_path / "fit", result)

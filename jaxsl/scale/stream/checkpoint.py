@@ -20,14 +20,13 @@ from jaxsl.inputs.hyperparameters import checked
 from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.running_moments import Moments
 from jaxsl.losses.base import FunctionLoss
-from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import Anchor, Linear, LinearRegression
 from jaxsl.scale.stream.batches import Answer, Batch, Layout, Stage
 from jaxsl.scale.stream.newton import NewtonPass
 from jaxsl.scale.stream.one_pass import DiscriminantPass, LeastSquaresPass
 from jaxsl.scale.stream.sample import PilotPass, Recheck, Sample
 from jaxsl.scale.stream.totals import Peaks, Probe, Reference, Sums
-from jaxsl.solvers.glm.rows import Sizes
+from jaxsl.solvers.linear.rows import Sizes
 from jaxsl.storage import archive
 
 _CHECKSUM_BYTES = 4
@@ -135,7 +134,7 @@ def _first_stage(model: Any, layout: Layout) -> Stage:
     if not isinstance(model, Linear):
         return DiscriminantPass.begin(model, layout)
     _require_penalties_match(model, layout)
-    return (LeastSquaresPass if type(model.loss) is Squared else PilotPass).begin(model, layout)
+    return (LeastSquaresPass if model.loss.is_quadratic else PilotPass).begin(model, layout)
 
 
 def _require_penalties_match(model: Linear, layout: Layout) -> None:
@@ -157,6 +156,13 @@ def _checksum(batch: Batch) -> bytes:
 # The only types that a file can name.
 _STAGES = DiscriminantPass, LeastSquaresPass, NewtonPass, PilotPass, Recheck
 _PARTS = Anchor, Basis, Columns, Layout, Moments, Peaks, Probe, Reference, Sample, Sizes, Sums
+# The fields that a file knows by another name.
+_STORED_AS: dict[type, dict[str, str]] = {
+    Sizes: {"gradient": "slope"},
+    NewtonPass: {"has_high_leverage": "has_far_rows"},
+}
+# A field that a file may hold, and that nothing reads.
+_UNREAD: dict[type, str] = {Basis: "rotated"}
 _RECORDS = {kind.__name__: kind for kind in (Progress, *_STAGES, *_PARTS)}
 
 
@@ -226,7 +232,9 @@ def _read(path: Path) -> tuple[str, Progress]:
 def _encode(node: Any, arrays: dict[str, np.ndarray]) -> Any:
     if type(node) in _RECORDS.values():
         fields = vars(node) if dataclasses.is_dataclass(node) else node._asdict()
-        return [type(node).__name__, {name: _encode(part, arrays) for name, part in fields.items()}]
+        names = _STORED_AS.get(type(node), {})
+        encoded = {names.get(name, name): _encode(part, arrays) for name, part in fields.items()}
+        return [type(node).__name__, encoded]
     if isinstance(node, tuple):
         return ["tuple", [_encode(part, arrays) for part in node]]
     if isinstance(node, np.ndarray | np.generic | bytearray):
@@ -247,7 +255,10 @@ def _decode(tree: Any, arrays: Any) -> Any:
         case ["tuple", parts]:
             return tuple(_decode(part, arrays) for part in parts)
     kind, fields = tree
-    return _RECORDS[kind](**{name: _decode(part, arrays) for name, part in fields.items()})
+    names = {stored: name for name, stored in _STORED_AS.get(_RECORDS[kind], {}).items()}
+    decoded = {names.get(name, name): _decode(part, arrays) for name, part in fields.items()}
+    decoded.pop(_UNREAD.get(_RECORDS[kind]), None)
+    return _RECORDS[kind](**decoded)
 
 
 def _fingerprint(model: Model, layout: Layout | None) -> str:

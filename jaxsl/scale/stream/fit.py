@@ -16,7 +16,6 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.hyperparameters import checked
-from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import require_known
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
@@ -28,7 +27,7 @@ from jaxsl.scale.stream.checkpoint import Checkpoint, Progress
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.dispatch import require_served
 from jaxsl.solvers.lbfgs import LBFGS
-from jaxsl.solvers.newton import Newton
+from jaxsl.solvers.newton.solver import Newton
 
 _END = object()
 
@@ -209,7 +208,7 @@ def _require_streamable(model: Any) -> None:
     solver = model.solver or Auto()
     require_served(model.loss, solver, has_l1=model.l1 is not None)
     finds_minimum = isinstance(solver, Auto | Newton | LBFGS) and not solver.history
-    if type(model.loss) is not Squared and not finds_minimum:
+    if not model.loss.is_quadratic and not finds_minimum:
         raise TypeError(
             "fit_stream takes steps of its own, one for each pass, and keeps no history; leave "
             "the solver out, or set limits with Auto(max_iter=, tol=)."

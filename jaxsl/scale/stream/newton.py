@@ -5,49 +5,50 @@ step also tries shorter steps, and looks for proof of separation. The verdict is
 memory. Checkpoints hold the names of `NewtonPass` and its fields.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxsl.core.status import RUNNING, Info, Status
+from jaxsl.core.status import RUNNING, Status
 from jaxsl.linalg.basis import RANK_ROUNDINGS, Basis
 from jaxsl.models.linear import Linear
 from jaxsl.runtime.compiling import compiled
 from jaxsl.scale.stream.batches import Answer, Layout, Stage, rows_that_fit
 from jaxsl.scale.stream.totals import (
     FRACTIONS,
+    Assessment,
     Peaks,
     Probe,
     Reference,
-    Report,
     Sums,
     assess,
     block_totals,
+    safe_to_round,
     solution_at,
 )
 from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.base import Iterative
-from jaxsl.solvers.glm.certificates import is_small_miss
-from jaxsl.solvers.glm.dense import MAX_BASES
-from jaxsl.solvers.glm.newton import FIRST_DAMPING, Evidence, Progress, next_damping, verdict
+from jaxsl.solvers.base import Iterative, Report
+from jaxsl.solvers.newton.checks import has_settled, is_small_miss
+from jaxsl.solvers.newton.driver import (
+    FIRST_DAMPING,
+    LONG_STEP,
+    Criteria,
+    Progress,
+    next_damping,
+    verdict,
+)
 
 # After the shortest of them has failed too, the step is cut by this much more.
 _DEEPER_CUT = 16
 # The pilot's answer may be this much worse than a constant score, relatively, and still be used.
 _PILOT_SLACK = 1e-3
+# Each new basis regains half the digits, and a run that needs more than this many is lost.
+_MAX_BASES = 8
 
-
-@compiled
-def _verdict(step: Evidence, last: Progress, tol: Array, peaks: Peaks) -> tuple[Array, Progress]:
-    def is_separated(is_suspected: Array, has_settled: Array) -> Array:
-        return ~peaks.overlaps | (is_suspected & has_settled & peaks.rises & ~peaks.falls)
-
-    return verdict(step, last, tol, is_separated)
-
-
+_verdict = compiled(verdict)
 _next_damping = compiled(next_damping)
 
 
@@ -64,11 +65,12 @@ class Ending(NamedTuple):
 class _Judged(NamedTuple):
     """A pass's findings on a step, which whole would `change` the scores, and the run's limits."""
 
-    report: Report
+    report: Assessment
     peaks: Peaks
     change: float
     tol: float
     max_iter: int
+    eps: float
 
 
 @dataclass
@@ -82,7 +84,7 @@ class NewtonPass(Stage):
         n_iter: the steps before this one. Step -1 goes from that constant to the pilot's answer.
         n_bases, is_rough: how often the basis has been renewed, and whether the step predates that.
         idle: how many steps in a row have gained nothing but rounding.
-        has_far_rows: whether the sample has rows so far out that they could hide a direction.
+        has_high_leverage: whether the sample has rows so far out that they could hide a direction.
         has_receded: whether the step before this one seemed endless too. One that is found
             roughly can seem so on collinear columns.
     """
@@ -99,30 +101,38 @@ class NewtonPass(Stage):
     idle: int = 0
     n_bases: int = 0
     is_rough: bool = False
-    has_far_rows: bool = False
+    has_high_leverage: bool = False
     has_receded: bool = False
+
+    def __post_init__(self) -> None:
+        # A checkpoint may hold them in float32.
+        self.basis, self.probe = _in_float64((self.basis, self.probe))
 
     @classmethod
     def towards(
-        cls, start: Any, null: Any, reference: Reference, basis: Basis, has_far_rows: bool = False
+        cls,
+        start: Any,
+        null: Any,
+        reference: Reference,
+        basis: Basis,
+        has_high_leverage: bool = False,
     ) -> Self:
+        basis = _in_float64(basis)
         base = np.asarray(basis.inverse) @ null
         end = np.asarray(basis.inverse) @ start
         damping, one = (np.array(number, base.dtype) for number in (FIRST_DAMPING, 1))
         probe = Probe._make((base, end - base, damping, one, one, 0 * base))
-        return cls(reference, basis, probe, has_far_rows=has_far_rows)
+        return cls(reference, basis, probe, has_high_leverage=has_high_leverage)
 
     def block_rows(self, model: Linear, layout: Layout) -> int:
         return rows_that_fit(max(layout.width, self.probe.base.shape[1] ** 2))
 
     def add(self, model: Linear, layout: Layout, table: np.ndarray) -> None:
         block = self.reference.block(model, layout, table, self.block_rows(model, layout))
-        found = block_totals(
-            _plain(model, layout), block, self.reference.anchor, self.basis, self.probe
-        )
-        sums, peaks = jax.device_get(found)
+        arguments = _plain(model, layout), block, self.reference.anchor, self.basis, self.probe
+        sums, peaks = _with_x64(block_totals, *arguments)
         if self.totals is None:
-            self.totals = jax.tree.map(lambda part: part.astype(float), sums), peaks
+            self.totals = sums, peaks
         else:
             sums = jax.tree.map(np.add, self.totals[0], sums)
             self.totals = sums, jax.tree.map(np.maximum, self.totals[1], peaks)
@@ -134,20 +144,33 @@ class NewtonPass(Stage):
             return end
         counts = np.array([end.status, end.n_iter], np.int32)
         figures = np.array([end.value, end.optimality], layout.dtype)
-        info, origin = jax.device_put((Info(*counts, *figures), self.reference.origin))
-        return Answer(solution_at(*self._problem(model, layout), end.x, info), origin)
+        problem = self._problem(model, layout)
+        exact = end.x
+        if model.loss.is_shift_invariant and self.totals is not None:
+            exact = _with_x64(safe_to_round, *problem[:3], exact, self.totals[1].entries)
+        x = exact.astype(layout.dtype)
+        info = Report(*counts, *figures).replace(remainder=(exact - x).astype(x.dtype))
+        info, origin = jax.device_put((info, self.reference.origin))
+        return Answer(solution_at(*problem, x, info), origin)
 
     def advance(self, model: Linear, layout: Layout, limits: Iterative) -> Self | Ending:
         """Judge the step by the totals."""
         assert self.totals is not None
-        sums, peaks = self.totals
-        sums = jax.tree.map(lambda part: part.astype(layout.dtype), sums)
-        report = jax.device_get(assess(*self._problem(model, layout), self.probe, (sums, peaks)))
-        tol = float(np.asarray(limits.tolerance(np.finfo(layout.dtype).eps ** 0.5)))
-        step = _Judged(report, peaks, float(peaks.change) / self.fraction, tol, limits.max_iter)
+        peaks = self.totals[1]
+        report = _with_x64(assess, *self._problem(model, layout), self.probe, self.totals)
+        eps = float(np.finfo(layout.dtype if model.loss.is_likelihood else float).eps)
+        step = _Judged(
+            report,
+            peaks,
+            np.inf,
+            float(np.asarray(limits.tolerance(eps**0.5))),
+            limits.max_iter,
+            eps,
+        )
         if self.n_iter < 0:
-            return self._after_pilot(model, step._replace(change=np.inf))
-        is_short = step.change <= tol and np.isfinite(report.values[0])
+            return self._after_pilot(model, step)
+        step = step._replace(change=float(peaks.change) / self.fraction)
+        is_short = step.change <= step.tol and np.isfinite(report.values[0])
         if is_short or report.improves[0]:
             return self._onward(model, step)
         return self._back(model, step)
@@ -185,7 +208,7 @@ class NewtonPass(Stage):
         """Stand at the end of the step. Either it or the next, if short, shows convergence."""
         report = step.report
         probe = report.following
-        is_outgrown = not report.resolved and self.n_bases < MAX_BASES
+        is_outgrown = not report.resolved and self.n_bases < _MAX_BASES
         last_change = np.inf if self.is_rough else step.change
         # Where the curvature can jump, a step must be seen to be believed.
         can_look_ahead = model.loss.is_likelihood and not is_outgrown
@@ -205,10 +228,11 @@ class NewtonPass(Stage):
             # The last step is too short to be worth another pass.
             value = report.values[0] - report.decrement / 2
             return self._ending(np.add(probe.base, probe.step), status, n_iter + 1, value, change)
+        damping = _with_x64(_next_damping, self.probe.damping, np.float64(1))
         moved = replace(
             self,
             # A step that had to be cut has raised the damping already.
-            probe=probe._replace(damping=progress.damping) if self.fraction == 1 else probe,
+            probe=probe._replace(damping=damping) if self.fraction == 1 else probe,
             totals=None,
             fraction=1.0,
             decrement=float(report.decrement),
@@ -221,32 +245,25 @@ class NewtonPass(Stage):
         return moved._rebased(np.asarray(report.hessian)) if is_outgrown else moved
 
     def _verdict(self, step: _Judged, figures: Any, length: float) -> tuple[Status, Progress]:
-        """`figures` are the first fields of the `Evidence`."""
+        """`figures` are the value, decrement, rounding, change and optimality."""
         assert self.totals is not None
-        number = self.probe.base.dtype.type
-        is_exact = is_small_miss(step.peaks.miss, self.totals[0].sizes.slope)
-        evidence = Evidence(*map(number, (*figures, length)), is_exact, np.False_)  # type: ignore[call-arg]
-        first_value, decrement, damping = map(
-            number, (self.first_value, self.decrement, self.probe.damping)
-        )
-        last = Progress(first_value, decrement, np.int32(self.idle), damping)  # type: ignore[arg-type]
-        proofs = step.peaks._replace(change=None, row_length=None, entries=None, miss=None)  # type: ignore[arg-type]
-        status, progress = jax.device_get(_verdict(evidence, last, number(step.tol), proofs))
+        number: Any = np.float64
+        value, decrement, rounding, change, optimality = map(number, figures)
+        peaks = step.peaks
+        is_flat = has_settled(decrement, self.first_value, step.eps)  # type: ignore[arg-type]
+        recedes = is_flat & (change > max(LONG_STEP, step.tol)) & peaks.rises & ~peaks.falls
+        is_exact = is_small_miss(peaks.miss, self.totals[0].sizes.gradient)
+        flags = np.array([length == 0, is_exact, ~peaks.overlaps | recedes, False])
+        criteria = Criteria(value, decrement, optimality, flags[0], rounding, change, *flags[1:])
+        last = Progress(number(self.decrement), np.int32(self.idle))  # type: ignore[arg-type]
+        status, progress = _with_x64(_verdict, criteria, last, number(step.tol))
         return Status(int(status)), progress
 
-    def _unless_hidden(self, status: Status, report: Report) -> Status:
-        """Far rows must not leave the Hessian, on the columns, past what the precision holds."""
-        if status != Status.CONVERGED or not self.has_far_rows:
-            return status
-        if not np.all(np.asarray(self.basis.kept)):
-            return Status.STALLED
-        gram = self._pooled(np.asarray(report.hessian))
-        matrix = np.asarray(self.basis.matrix, float)
-        inverse = np.asarray(self.basis.inverse, float)
-        variances = np.diagonal(matrix @ np.linalg.pinv(gram, 0) @ matrix.T)
-        inflation = np.max(variances * np.diagonal(inverse.T @ gram @ inverse))
-        floor = RANK_ROUNDINGS * np.finfo(self.probe.base.dtype).eps
-        return status if report.resolved and inflation * floor**2 < 1 else Status.STALLED
+    def _unless_hidden(self, status: Status, report: Assessment) -> Status:
+        """A short rank may be the work of high-leverage rows, and not of dependent columns."""
+        is_whole = report.resolved and np.all(np.asarray(self.basis.kept))
+        is_hidden = status == Status.CONVERGED and self.has_high_leverage and not is_whole
+        return Status.STALLED if is_hidden else status
 
     def _pooled(self, hessian: np.ndarray) -> np.ndarray:
         """The Hessian's blocks for each output, summed."""
@@ -255,29 +272,26 @@ class NewtonPass(Stage):
     def _rebased(self, hessian: np.ndarray) -> Self:
         """In a basis that whitens `hessian`, as far as its rounding allows."""
         size = len(self.probe.base)
-        dtype = self.probe.base.dtype
         kept = np.ix_(self.basis.kept, self.basis.kept)
         values, vectors = np.linalg.eigh(self._pooled(hessian)[kept])
-        lengths = np.sqrt(np.maximum(values / values[-1], RANK_ROUNDINGS * np.finfo(dtype).eps))
+        lengths = np.sqrt(np.maximum(values / values[-1], RANK_ROUNDINGS * np.finfo(float).eps))
         forth = np.eye(size)
         back = np.eye(size)
         forth[kept] = vectors / lengths
         back[kept] = (vectors * lengths).T
-        matrix = (np.asarray(self.basis.matrix) @ forth).astype(dtype)
+        matrix = np.asarray(self.basis.matrix) @ forth
         coordinates = self.basis.inverse, self.probe.base, self.probe.step
-        inverse, base, step = ((back @ np.asarray(part)).astype(dtype) for part in coordinates)
-        basis = self.basis.replace(matrix=matrix, inverse=inverse, rotated=np.array(True))
+        inverse, base, step = (back @ np.asarray(part) for part in coordinates)
+        basis = self.basis.replace(matrix=matrix, inverse=inverse)
         probe = self.probe._replace(base=base, step=step)
         return replace(self, basis=basis, probe=probe, n_bases=self.n_bases + 1, is_rough=True)
 
     def _shortened(self, by: float) -> Self:
-        number = self.probe.step.dtype.type
-        damping = jax.device_get(_next_damping(number(self.probe.damping), number(by)))
-        step = number(by) * self.probe.step
-        probe = self.probe._replace(step=step, damping=damping)
+        damping = _with_x64(_next_damping, self.probe.damping, np.float64(by))
+        probe = self.probe._replace(step=by * self.probe.step, damping=damping)
         return replace(self, probe=probe, totals=None, fraction=float(by * self.fraction))
 
-    def _at_end(self, report: Report, status: Status, optimality: float) -> Ending:
+    def _at_end(self, report: Assessment, status: Status, optimality: float) -> Ending:
         at = report.following.base
         return self._ending(at, status, self.n_iter + 1, report.values[0], optimality)
 
@@ -287,6 +301,17 @@ class NewtonPass(Stage):
     def _problem(self, model: Linear, layout: Layout) -> tuple[Any, ...]:
         row = self.reference.mean_row(model, layout)
         return _plain(model, layout), row, self.reference.anchor, self.basis
+
+
+def _with_x64(function: Callable[..., Any], *args: Any) -> Any:
+    with jax.enable_x64(True):
+        return jax.device_get(function(*args))
+
+
+def _in_float64(tree: Any) -> Any:
+    return jax.tree.map(
+        lambda a: np.asarray(a, float) if np.result_type(a).kind == "f" else a, tree
+    )
 
 
 def _plain(model: Linear, layout: Layout) -> Linear:

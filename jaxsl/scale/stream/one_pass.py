@@ -19,7 +19,7 @@ from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.training import Prepared
 from jaxsl.linalg.basis import RANK_ROUNDINGS
-from jaxsl.linalg.far_rows import FAR
+from jaxsl.linalg.leverage import FAR
 from jaxsl.linalg.moments import Classes
 from jaxsl.linalg.running_moments import Moments, equivalent_rows, without_rounding
 from jaxsl.models.gaussian import GaussianDiscriminant
@@ -35,7 +35,7 @@ class LeastSquaresPass(Stage):
     """The moments are those of X and, beside it, y less any offset.
 
     Attributes:
-        usual: the size of each of X's columns in the first block, which far rows do not sway.
+        usual: the size of each of X's columns in the first block, which outliers do not sway.
     """
 
     moments: Moments
@@ -71,8 +71,9 @@ class LeastSquaresPass(Stage):
             params, info, state = jax.device_get((result.params, result.info, result._state))
         typical = self.moments.anchor[:, :n_columns].astype(layout.source)
         row = as_columns(typical, dtype)
-        if state is not None:
+        if model.fit_intercept:
             state = self._anchor(state, params.coef, row, dtype)
+        state = state.replace(remainder=params.coef - params.coef.astype(dtype))
         return Answer(_rounded(Solution(params, info, state), dtype), row.origin)
 
     def _data(self, model: Linear, layout: Layout) -> Dataset:

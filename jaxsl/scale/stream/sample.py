@@ -23,7 +23,7 @@ from jaxsl.core.status import Status
 from jaxsl.inputs.training import Prepared, prepare_inputs
 from jaxsl.linalg.basis import Basis, column_scales, find_basis
 from jaxsl.linalg.design import Design
-from jaxsl.linalg.far_rows import without_far_rows
+from jaxsl.linalg.leverage import FAR, second_largest, usual_sizes
 from jaxsl.linalg.running_moments import Moments, equivalent_rows, typical_values, without_rounding
 from jaxsl.models.linear import Anchor, Linear
 from jaxsl.runtime.compiling import compiled
@@ -200,10 +200,10 @@ class PilotPass(Stage):
         own_basis = _basis(model, _moments_of(table, layout, nearness), reference, start.ridge)
         x = _pilot_fit(model, layout, table, reference, start, own_basis)
         basis = _basis(model, self.moments, reference, start.ridge)
-        has_far_rows = bool(nearness.min() < 1)
-        if has_far_rows and np.sum(own_basis.kept) > np.sum(basis.kept):
+        has_high_leverage = bool(nearness.min() < 1)
+        if has_high_leverage and np.sum(own_basis.kept) > np.sum(basis.kept):
             basis = own_basis
-        return NewtonPass.towards(x, start.null, reference, basis, has_far_rows)
+        return NewtonPass.towards(x, start.null, reference, basis, has_high_leverage)
 
 
 @dataclass
@@ -278,8 +278,12 @@ def _start(model: Linear, sample: Dataset) -> _Start:
         anchor = Anchor(Columns(design.centre, sample.X.origin), level, jnp.zeros_like(level))
     point, sizes, _, _ = problem.evaluate(null)
     prior = sizes.curvature / problem.shape[1] * _one_row_of_variance(design, problem.weights)
-    nearness = safe_divide(without_far_rows(design, problem.weights), problem.weights)
-    return _Start(sample.X.origin, anchor, null, point.value, problem.ridge, prior, nearness)
+    nearness = (
+        1 / jnp.maximum(second_largest(design, usual_sizes(design, problem.weights)) / FAR, 1) ** 2
+    )
+    return _Start(
+        sample.X.origin, anchor, null, point.value, problem.penalty.quadratic(), prior, nearness
+    )
 
 
 def _one_row_of_variance(design: Design, weights: Array) -> Array:
@@ -317,7 +321,7 @@ def _scaling(design: Design, weights: Array, ridge: Array) -> Basis:
     scale = column_scales(design, weights, ridge)
     scale = jnp.where(scale > 0, scale, 1)
     matrix = jnp.diag(scale)
-    return Basis(matrix, jnp.diag(1 / scale), matrix, scale > 0, jnp.array(False))
+    return Basis(matrix, jnp.diag(1 / scale), matrix, scale > 0)
 
 
 def _check_memory(model: Linear, layout: Layout) -> None:

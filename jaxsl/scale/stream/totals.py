@@ -1,7 +1,7 @@
 """What one pass over a stream totals for a linear model, and the Newton step that follows.
 
-The evaluation and the step are those of the fit in memory. Checkpoints hold the names of these
-classes and fields.
+All of it is in float64, a block at a time, as in the careful method for a fit in memory.
+Checkpoints hold the names of these classes and fields.
 """
 
 from typing import Any, NamedTuple
@@ -13,29 +13,29 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.status import Info
 from jaxsl.inputs.columns import as_columns
 from jaxsl.linalg.basis import Basis
-from jaxsl.linalg.cholesky import is_faint
+from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.models.linear import Anchor, Linear
+from jaxsl.penalties import Lasso
 from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.float64 import widened
 from jaxsl.runtime.precision import epsilon, inner, safe_divide
 from jaxsl.scale.stream.batches import Layout
-from jaxsl.solvers.glm.certificates import (
+from jaxsl.solvers.base import Report
+from jaxsl.solvers.line_search import Line, Trial
+from jaxsl.solvers.linear.problem import Centring, LinearProblem, with_offset
+from jaxsl.solvers.linear.rows import Sizes, Terms, relative_change, weighted
+from jaxsl.solvers.newton.active_set import Quadratic, minimise_quadratic
+from jaxsl.solvers.newton.checks import (
     can_separate,
     free_part,
+    gradient_misses,
     margin_moves,
     separates,
-    slope_misses,
 )
-from jaxsl.solvers.glm.coordinate_descent import Quadratic, minimise_quadratic
-from jaxsl.solvers.glm.dense import newton_step, with_ridge
-from jaxsl.solvers.glm.lasso import LassoProblem, l1_norm, l1_rise
-from jaxsl.solvers.glm.newton import negligible_change
-from jaxsl.solvers.glm.problem import Centring, LinearProblem, with_offset
-from jaxsl.solvers.glm.rows import Sizes, Terms, relative_change, weighted
-from jaxsl.solvers.line_search import Line, Trial
+from jaxsl.solvers.newton.proximal import with_centred_scores, without_shift
 
 # The fractions of a step that each pass tries: the whole of it first, and none of it last.
 FRACTIONS = np.array([1, 2**-1, 2**-2, 2**-3, 2**-5, 2**-7, 2**-10, 2**-14, 0])
@@ -89,7 +89,7 @@ class Peaks(NamedTuple):
     miss: Any = 0.0
 
 
-class Report(NamedTuple):
+class Assessment(NamedTuple):
     """The objective along the step, and the next step from its end.
 
     Attributes:
@@ -126,34 +126,38 @@ def centred_problem(model: Linear, data: Dataset, anchor: Anchor | None) -> Line
 def block_totals(
     model: Linear, block: Dataset, anchor: Anchor | None, basis: Basis, probe: Probe
 ) -> tuple[Sums, Peaks]:
-    problem = centred_problem(model, block, anchor)
-    design = basis.express(problem.design)
+    problem = widened(centred_problem(model, block, anchor))
+    design = problem.design.rotated(basis.matrix)
     end = probe.base + probe.step
 
     def hessian(block: Design, terms: Terms) -> Array:
-        if model.l1 is None:
+        if problem.penalty.nonsmooth is None:
             return problem.block_hessian(block, terms.damped(probe.damping))
-        return block.block_gram(terms.convex().damped(probe.damping).curvature)
+        return block.block_gram(terms.damped(probe.damping, convex=True).curvature)
 
-    point, sizes, curvature, _ = problem.in_coordinates(design).evaluate(end, hessian)
+    point, _, curvature, _ = problem.in_coordinates(design).evaluate(end, hessian)
     start, change = jnp.split(design.matvec(jnp.hstack([probe.base, probe.step])), 2, axis=1)
     start = with_offset(start, problem.offset)
+    start, change = (problem.rows.from_top(start, part) for part in (start, change))
+    scores = problem.rows.from_top(start + change, start + change)
+    sizes = Sizes.of(
+        problem.rows.terms(scores, problem.y, problem.weights), scores, problem.weights
+    )
 
     def along(fraction: Array) -> tuple[Array, Array]:
         terms = problem.rows.terms(start + fraction * change, problem.y, problem.weights)
-        return terms.value.sum(), inner(terms.slope, weighted(jnp.sign(problem.weights), change))
+        return terms.value.sum(), inner(terms.gradient, weighted(jnp.sign(problem.weights), change))
 
     values, slopes = lax.map(along, FRACTIONS.astype(end.dtype))
     miss = jnp.zeros((), end.dtype)
     if not model.loss.is_likelihood:
-        miss = slope_misses(problem, start, change, problem.y)[0].max()
-    either = _lasso(model, problem).with_either_penalty()
+        miss = gradient_misses(problem, start, change, problem.y)[0].max()
     # The rows that pad a block are copies of its first, and so change no maximum.
     peaks = Peaks(
         relative_change(change, start, probe.unit).max(),
         jnp.linalg.norm(design.dense(), axis=1).max(),
         problem.design.largest_entries(problem.weights),
-        *_separation(either, basis.matrix @ end, probe.escape),
+        *_separation(problem, basis.matrix @ end, probe.escape),
         miss,
     )
     return Sums(values, slopes, point.gradient, curvature, sizes), peaks
@@ -167,35 +171,37 @@ def assess(
     basis: Basis,
     probe: Probe,
     totals: tuple[Sums, Peaks],
-) -> Report:
+) -> Assessment:
     """Add the penalties to a pass's totals, judge its step, and find Newton's next."""
     sums, peaks = totals
-    problem = centred_problem(model, row, anchor)
+    problem = widened(centred_problem(model, row, anchor))
     sizes = sums.sizes
     end = probe.base + probe.step
-    root = jnp.sqrt(problem.ridge)[:, None] * basis.matrix
-    lasso = _lasso(model, problem)
-    l1 = lasso.l1 * jnp.abs(jnp.diagonal(basis.matrix))
-    trials = _penalised(sums, probe, root, l1)
-    magnitude = sizes.magnitude + jnp.sum((root @ end) ** 2) / 2 + l1_norm(l1, end)
+    root = jnp.sqrt(problem.penalty.quadratic())[:, None] * basis.matrix
+    # Under an L1 penalty the basis only scales the columns.
+    lasso = problem.penalty.nonsmooth or Lasso(jnp.zeros_like(root[0]))
+    lasso = lasso.in_units(jnp.abs(jnp.diagonal(basis.matrix)))
+    trials = _penalised(sums, probe, root, lasso)
+    magnitude = sizes.magnitude + jnp.sum((root @ end) ** 2) / 2 + lasso.value(end)
     start = Trial(trials.step[-1], trials.value[-1], trials.slope[-1])
     line = Line(lambda _: start, start, probe.magnitude)
 
-    gradient, hessian = with_ridge(root, end, sums.gradient, sums.hessian)
-    if model.l1 is None:
-        step, pivot = newton_step(problem.rows, gradient, hessian, basis.kept)
-        resolved = ~is_faint(pivot)
+    gradient = sums.gradient + root.T @ (root @ end)
+    hessian = sums.hessian + jnp.kron(root.T @ root, jnp.eye(end.shape[1], dtype=end.dtype))
+    if problem.penalty.nonsmooth is None:
+        step, pivot = _newton_step(gradient, hessian, basis.kept)
+        step = problem.rows.without_shifts(step)
+        resolved = pivot >= epsilon(pivot) ** 0.5  # The solve keeps half the digits.
     else:
-        step = _proximal_step(LassoProblem(problem, l1), end, gradient, hessian, sizes)
+        step = without_shift(problem, end, _proximal_step(lasso, end, gradient, hessian, sizes))
         resolved = jnp.array(True)
     unit = sizes.score_unit
-    either = lasso.with_either_penalty()
-    escape = free_part(either, basis.matrix @ step, peaks.entries, negligible_change(unit))
-    return Report(
+    escape = free_part(problem, basis.matrix @ step, peaks.entries, unit)
+    return Assessment(
         trials.value,
         line.improves(trials),
         Probe(end, step, probe.damping, unit, magnitude, escape),
-        decrement=-inner(gradient, step) - l1_rise(l1, end, step),
+        decrement=-inner(gradient, step) - lasso.rise(end, step),
         rounding=sizes.rounding(magnitude),
         bound=safe_divide(peaks.row_length * jnp.linalg.norm(step, axis=0).max(), unit),
         hessian=hessian,
@@ -204,51 +210,59 @@ def assess(
 
 
 @compiled
+def safe_to_round(
+    model: Linear, row: Dataset, anchor: Anchor | None, x: Array, largest: Array
+) -> Array:
+    return centred_problem(model, row, anchor).safe_to_round(x, largest, epsilon(row.X))
+
+
+@compiled
 def solution_at(
-    model: Linear, mean: Dataset, anchor: Anchor | None, basis: Basis, x: Array, info: Info
+    model: Linear, mean: Dataset, anchor: Anchor | None, basis: Basis, x: Array, info: Report
 ) -> Solution:
     problem = centred_problem(model, mean, anchor)
-    if model.l1 is None:
-        return model.solution(problem, mean, x, info.replace(rank=basis.rank))
-    x = model.lasso(problem).levelled(x)
-    return model.solution(problem, mean, x, info)
+    rank = basis.rank if problem.penalty.nonsmooth is None else None
+    return model.solution(problem, mean, with_centred_scores(problem, x), info.replace(rank=rank))
 
 
-def _penalised(sums: Sums, probe: Probe, root: Array, l1: Array) -> Trial:
+def _penalised(sums: Sums, probe: Probe, root: Array, lasso: Lasso) -> Trial:
     """The objective at each of `FRACTIONS`, with the L1 penalty's chord, which lies above it."""
     fractions = FRACTIONS.astype(root.dtype)
     base = probe.base
     change = root @ probe.step
-    rise = l1_rise(l1, base, probe.step)
+    rise = lasso.rise(base, probe.step)
     moved = (root @ base)[None] + fractions[:, None, None] * change[None]
-    values = sums.values + jnp.sum(moved**2, axis=(1, 2)) / 2 + l1_norm(l1, base) + fractions * rise
+    values = sums.values + jnp.sum(moved**2, axis=(1, 2)) / 2 + lasso.value(base) + fractions * rise
     slopes = sums.slopes + jnp.sum(moved * change[None], axis=(1, 2)) + rise
     return Trial(jnp.asarray(fractions), values, slopes)
 
 
-def _proximal_step(
-    problem: LassoProblem, at: Array, gradient: Array, hessian: Array, sizes: Sizes
-) -> Array:
+def _newton_step(gradient: Array, hessian: Array, kept: Array) -> tuple[Array, Array]:
+    """`-hessian^-1 @ gradient` in a basis, and the Hessian's least pivot there."""
+    inverse = inverse_root(hessian, epsilon(hessian))
+    uphill, pivot = inverse.solve(gradient.ravel()), 1 / inverse.inflations.max()
+    # A direction with vanishing curvature may have been hiding those that the basis dropped.
+    own = jnp.diagonal(hessian).reshape(gradient.shape).sum(axis=1)
+    least = safe_divide(own.min(where=kept, initial=jnp.inf), own.max())
+    return -uphill.reshape(gradient.shape), jnp.where(kept.all(), pivot, jnp.minimum(pivot, least))
+
+
+def _proximal_step(lasso: Lasso, at: Array, gradient: Array, hessian: Array, sizes: Sizes) -> Array:
     model = Quadratic(
         hessian,
+        jnp.zeros(at.size, at.dtype),
         gradient.ravel(),
-        l1=jnp.repeat(problem.l1, at.shape[1]),
+        penalty=lasso.map(lambda part: jnp.repeat(part, at.shape[1])),
         centre=at.ravel(),
-        capacity=jnp.int32(3 * at.size),  # Enough for every coefficient to join at once.
-        noise=epsilon(at) * sizes.slope,
+        noise=epsilon(at) * sizes.gradient,
     )
-    return problem.without_shift(at, minimise_quadratic(model, jnp.array(True)).reshape(at.shape))
+    return minimise_quadratic(model, jnp.array(True)).reshape(at.shape)
 
 
 def _separation(problem: LinearProblem, x: Array, escape: Array) -> tuple[Array, Array, Array]:
     if not can_separate(problem):
         return jnp.array(True), jnp.array(False), jnp.array(False)
     return ~separates(problem, x), *margin_moves(problem, escape)
-
-
-def _lasso(model: Linear, problem: LinearProblem) -> LassoProblem:
-    """With a penalty of zero if the model has none."""
-    return (model.replace(l1=0.0) if model.l1 is None else model).lasso(problem)
 
 
 class Reference(NamedTuple):

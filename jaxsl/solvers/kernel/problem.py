@@ -1,7 +1,7 @@
 """A loss on the scores `gram @ a + b`, plus the penalty `l2 / 2 * a @ gram @ a`.
 
 By the representer theorem (Kimeldorf and Wahba, 1971) that is the whole problem in the kernel's
-space. At its minimum `l2 * a + weights * slopes = 0`, and with an intercept `sum(a) = 0`.
+space. At its minimum `l2 * a + weights * gradients = 0`, and with an intercept `sum(a) = 0`.
 """
 
 from __future__ import annotations
@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import Pytree
 from jaxsl.runtime.precision import epsilon, inner
-from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.piecewise.pieces import Pieces
 
 if TYPE_CHECKING:
     from jaxtyping import Float
@@ -63,12 +65,30 @@ class KernelProblem(Pytree):
     def penalty(self, x: Array, scores: Array) -> Array:
         return self.l2 * inner(x[1:], scores - x[:1]) / 2
 
-    def residual(self, x: Array, slopes: Array) -> Array:
-        """What x lacks of the conditions for a minimum, given the rows' weighted `slopes`."""
+    def residual(self, x: Array, gradients: Array) -> Array:
+        """What x lacks of the conditions for a minimum, given the rows' weighted `gradients`."""
         balance = x[1:].sum(axis=0) if self.has_intercept else x[0]
-        return jnp.vstack([balance, self.l2 * x[1:] + slopes])
+        return jnp.vstack([balance, self.l2 * x[1:] + gradients])
 
     def rounding(self, x: Array) -> Array:
         """About how far a score is out, since it sums large terms of both signs."""
         terms = jnp.sqrt(self.diagonal.max() * jnp.sum(self.diagonal * x[1:] ** 2, axis=0))
         return epsilon(x) * (terms + jnp.abs(x[0])).max()
+
+    def duality_gap(
+        self,
+        program: Pieces,
+        x: Array,
+        scores: Array,
+        duals: Array,
+        typical: Array,
+        unsolved: ArrayLike,
+    ) -> tuple[Array, Array]:
+        """The objective, and how far it can be above its minimum, as a fraction of itself.
+
+        `unsolved` is what the Lagrangian could still gain at these dual variables.
+        """
+        pieces = program.pieces(scores)
+        rounding = 4 * (self.rounding(x) + epsilon(x) * jnp.abs(scores).max(axis=1))
+        gap = program.slack(pieces, duals, rounding) + unsolved
+        return program.value_and_gap(gap, scores, pieces, self.penalty(x, scores), typical)

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.base import Run
-from jaxsl.solvers.glm.piecewise import Pieces
-from jaxsl.solvers.kernel.duality import PATIENCE, Round, close_gap, duality_gap
 from jaxsl.solvers.kernel.problem import KernelProblem
+from jaxsl.solvers.piecewise.duality import Goal, Round, close_gap
+from jaxsl.solvers.piecewise.pieces import Pieces
 
 # A working set holds a quarter of the rows, and at least this many. One that cannot hold all the
 # rows on their kinks zigzags: on MNIST, 512 took 20 times as many rounds.
@@ -59,7 +58,7 @@ class _Sweep(NamedTuple):
     n_steps: Array
 
 
-def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_iter: int) -> Run:
+def smo(problem: KernelProblem, goal: Goal) -> Run:
     program = Pieces.of_problem(problem.constant)
     typical = program.typical_spread()
     zero = jnp.zeros(problem.shape, problem.gram.dtype)
@@ -69,7 +68,7 @@ def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_ite
     # Where one piece has all of a row's multiplier.
     ends = -slopes * (problem.constant.weights / problem.l2)[None]
     # The gap need not halve before every row has been visited twice.
-    patience = PATIENCE + 2 * ((len(kinks) - 1) // _working_rows(kinks))
+    patience = 3 + 2 * ((len(kinks) - 1) // _working_rows(kinks))
 
     def advance(last: _Box, active: Array) -> Round:
         a = _improved(problem, last, active)
@@ -77,13 +76,14 @@ def smo(problem: KernelProblem, tolerances: tuple[ArrayLike, ArrayLike], max_ite
         x = jnp.append(_intercept(problem, box), a)[:, None]
         scores = jnp.where(problem.live, (kinks - box.errors)[:, None] + x[:1], 0)
         second = safe_divide(a - ends[0], ends[1] - ends[0])[None]
-        mixture = jnp.stack([1 - second, second])
-        value, gap = duality_gap(problem, program, x, scores, mixture, typical, 0)
-        return Round(box, x, mixture, value, gap)
+        duals = jnp.stack([1 - second, second])
+        value, gap = problem.duality_gap(program, x, scores, duals, typical, 0)
+        return Round(box, x, duals, value, gap)
 
     box = _Box(ends.min(axis=0), ends.max(axis=0), zero[:, 0], kinks)
-    start = box, problem.start(), program.resting(zero)
-    return close_gap(advance, start, tolerances, max_iter, patience)
+    x = problem.start()
+    run = Run.start(x, x[0, 0], 0, keep_history=False).replace(state=(box, program.resting(zero)))
+    return close_gap(advance, run, goal, (3, patience))
 
 
 def _working_rows(a: Array) -> int:
@@ -131,10 +131,10 @@ def _swept(problem: KernelProblem, box: _Box, rows: Array | slice, active: Array
         i = _argmax(box.rising)
         gaps = (box.errors[i] - box.falling).clip(0)
         first = gram(i)
-        bends = jnp.maximum(diagonal[i] + diagonal - 2 * first, epsilon(first) * diagonal[i])
-        j = _argmax(jnp.where(gaps > 0, gaps**2 / bends, 0))
+        curvatures = jnp.maximum(diagonal[i] + diagonal - 2 * first, epsilon(first) * diagonal[i])
+        j = _argmax(jnp.where(gaps > 0, gaps**2 / curvatures, 0))
         room = jnp.minimum(box.high[i] - box.a[i], box.a[j] - box.low[j])
-        change = jnp.fmin(gaps[j] / bends[j], room)
+        change = jnp.fmin(gaps[j] / curvatures[j], room)
         a = box.a.at[i].set(box.moved(i, change)).at[j].set(box.moved(j, -change))
         return box._replace(a=a, errors=box.errors - change * (first - gram(j)))
 

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxsl.linalg.conjugate import conjugate_gradients
+from jaxsl.linalg.conjugate import conjugate_gradients, solve_roughly
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.kernel.problem import KernelProblem
 
@@ -32,7 +32,6 @@ Solve = Callable[[Array], Array]
 MAX_FACTORISED = 2048
 # The kernel matrix, the matrix that is factorised, and its factor.
 MATRICES_HELD = 3
-_MAX_PRODUCTS = 1000
 
 
 class Curvature(NamedTuple):
@@ -40,7 +39,7 @@ class Curvature(NamedTuple):
 
     values: Float[Array, "rows K"]
     axes: Float[Array, "rows K K"] | None
-    ridge: Array
+    l2: Array
 
     @classmethod
     def of(cls, matrices: Float[Array, "rows K K"], l2: Array) -> Curvature:
@@ -96,15 +95,14 @@ Reduced = Callable[[Array, Array], tuple[Array, Array]]
 def _substituted(problem: KernelProblem, curvature: Curvature, reduced: Reduced) -> Solve:
     # A stiff row leaves its part of g to u. Dividing that by the ridge instead would lose digits.
     size = problem.diagonal.sum()
-    stiffness = curvature.ridge + size * curvature.values
+    stiffness = curvature.l2 + size * curvature.values
 
     def solve(residual: Array) -> Array:
         d = curvature.from_axes(curvature.to_axes(residual[1:]) / stiffness)
-        pull = jnp.where(problem.live, size * d - problem.times(d), 0)
-        u, db = reduced(curvature.root_transposed_times(pull), residual[0] - d.sum(axis=0))
-        return jnp.vstack(
-            [db if problem.has_intercept else residual[0], d + curvature.root_times(u)]
-        )
+        rest = jnp.where(problem.live, size * d - problem.times(d), 0)
+        u, db = reduced(curvature.root_transposed_times(rest), residual[0] - d.sum(axis=0))
+        db = db if problem.has_intercept else residual[0]
+        return jnp.vstack([db, d + curvature.root_times(u)])
 
     return solve
 
@@ -112,7 +110,7 @@ def _substituted(problem: KernelProblem, curvature: Curvature, reduced: Reduced)
 def _shifted_ridge(problem: KernelProblem, curvature: Curvature) -> Array:
     """Definite even where the ridge is zero, or is lost in the rounding of the kernel matrix."""
     least = gram_error(problem) * problem.diagonal * curvature.values
-    return jnp.maximum(curvature.ridge, least + epsilon(least) * least.max())
+    return jnp.maximum(curvature.l2, least + epsilon(least) * least.max())
 
 
 def _by_cholesky(problem: KernelProblem, curvature: Curvature) -> Reduced:
@@ -176,12 +174,7 @@ def _by_products(problem: KernelProblem, curvature: Curvature, forcing: Array | 
         if forcing is None:
             u += conjugate_gradients(product, rest, jnp.ones_like(rest))
         else:
-            size = jnp.abs(rest).max()  # Or its squares could vanish.
-            unit = safe_divide(rest, size)
-            u += (
-                size
-                * jax.scipy.sparse.linalg.cg(product, unit, tol=forcing, maxiter=_MAX_PRODUCTS)[0]
-            )
+            u += solve_roughly(product, rest, forcing, max_steps=1000)
         return u, inverse @ curvature.root_times(rhs - matrix_times(u)).sum(axis=0)
 
     return reduced

@@ -10,13 +10,14 @@ from jax.scipy.linalg import cho_solve
 
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.refinement import Refined, refine
 from jaxsl.runtime.precision import epsilon, inner, safe_divide
-from jaxsl.solvers.base import Run, Solver, iterate
-from jaxsl.solvers.glm.problem import LinearProblem
+from jaxsl.solvers.base import Solver
+from jaxsl.solvers.linear.least_squares import MAX_REFINEMENTS
+from jaxsl.solvers.linear.problem import LinearProblem
 
 # With fewer features than this, `LeastSquares` takes no time either.
 LEAST_FEATURES = 512
-_MAX_REFINEMENTS = 30
 # The square matrices that a fit holds beside its features, with one for all its smaller arrays.
 SQUARES_HELD = 6
 _BLOCK_ROWS = 1024
@@ -33,21 +34,19 @@ class RefinedCholesky(Solver):
         )
         diagonal = jnp.diagonal(gram)
         # A landmark that is not in use has a column of zeros.
-        ridge = problem.ridge + jnp.where(diagonal > 0, 16 * epsilon(gram) * diagonal, 1)
+        ridge = problem.penalty.quadratic() + jnp.where(
+            diagonal > 0, 16 * epsilon(gram) * diagonal, 1
+        )
         lower = lax.linalg.cholesky(gram + jnp.diag(ridge), symmetrize_input=False)
 
-        def refine(run: Run, active: Array) -> Run:
-            point, sizes, _, _ = problem.evaluate(run.x)
+        def corrected(x: Array) -> Refined:
+            point, sizes, _, _ = problem.evaluate(x)
             step = -cho_solve((lower, True), point.gradient)
             decrement = jnp.abs(inner(point.gradient, step))
             change = safe_divide(jnp.sqrt(decrement), sizes.score_unit)
-            status = first_status(
-                (change <= epsilon(step) ** 0.5, Status.CONVERGED),
-                (~(change < run.optimality), Status.STALLED),
-            )
-            value = point.value - decrement / 2
-            return run.replace(x=run.x + step, value=value, optimality=change, status=status)
+            return Refined(x + step, point.value - decrement / 2, change)
 
-        x = problem.informed_start(None)
-        run = iterate(refine, Run.start(x, x[0, 0], 0, keep_history=False), _MAX_REFINEMENTS)
-        return run.x, run.report()
+        tol = epsilon(gram) ** 0.5
+        end, n_steps = refine(corrected, problem.informed_start(None), MAX_REFINEMENTS, tol)
+        status = first_status((end.change <= tol, Status.CONVERGED), otherwise=Status.STALLED)
+        return end.x, Info(status, n_steps, end.value, end.change)

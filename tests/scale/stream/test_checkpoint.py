@@ -46,6 +46,7 @@ def assert_identical(result, other):
     jax.tree.map(np.testing.assert_array_equal, result, other)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("n_passes", "n_batches"), [(0, 4), (1, 0), (1, 6), (2, 3)])
 def test_an_interrupted_run_resumes_to_the_same_bits(rng, path, n_passes, n_batches):
     X, y = logistic_rows(rng)
@@ -71,6 +72,7 @@ def test_a_run_resumes_once_its_bad_batch_is_mended(rng, path, model):
     assert_identical(fit_stream(model, source, checkpoint=path), whole)
 
 
+@pytest.mark.slow
 def test_a_killed_process_leaves_a_checkpoint_that_another_resumes(rng, path):
     X, y = logistic_rows(rng)
     X, y, rows = X.reshape(5, -1, 3), y.reshape(5, -1), path.with_name("rows.npz")
@@ -139,6 +141,7 @@ def repeating_batches(labels):
         yield X, np.array(labels)[(X[:, 0] - X[:, 1] + row % 4 > 2).astype(int)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", VERSION_1)
 def test_a_checkpoint_of_the_first_release_resumes(path, name):
     model, labels, _ = VERSION_1[name]

@@ -14,6 +14,7 @@ from tests.support import assert_close, coefficients, count_compilations
 LOGISTIC = sl.LogisticRegression()
 
 
+@pytest.mark.slow
 def test_logistic_sorted_by_text_labels_with_an_off_centre_column(dtype, rng):
     X, y = logistic_rows(rng)
     shift = np.array([1.7e9, 0, 0])
@@ -31,6 +32,7 @@ def test_logistic_sorted_by_text_labels_with_an_off_centre_column(dtype, rng):
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.shape == b.shape, result, in_memory)))
 
 
+@pytest.mark.slow
 def test_other_batches_and_other_rows_compile_nothing_more(rng):
     X, y = logistic_rows(rng)
     first = fit_stream(LOGISTIC, Source(X, y))
@@ -48,6 +50,7 @@ def test_far_rows_on_their_own_side_leave_the_fit_of_the_others(dtype, rng):
     assert_close(coefficients(fit_stream(LOGISTIC, Source(X, y))), peer.params, 1e-5, 1e-9)
 
 
+@pytest.mark.slow
 def test_separation_is_judged_on_all_the_rows(dtype, rng):
     X, y = logistic_rows(rng)
     with pytest.warns(sl.SeparationWarning):
@@ -65,6 +68,7 @@ def test_separation_is_judged_on_all_the_rows(dtype, rng):
     assert_close(coefficients(result), peer.params, 1e-4, 1e-8)
 
 
+@pytest.mark.slow
 def test_dependent_columns_share_their_coefficient_unless_a_few_rows_tell_them_apart(dtype, rng):
     X, y = logistic_rows(rng)
     X[:, 2] = X[:, 1]
@@ -95,6 +99,7 @@ def test_poisson_with_weights_and_an_offset(rng):
     assert_close(coefficients(result), peer.params, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_plain_function_with_no_intercept_is_stationary(rng):
     X, _ = logistic_rows(rng)
     y = X @ [1, 2, 3] + rng.standard_cauchy(len(X))
@@ -104,6 +109,7 @@ def test_a_plain_function_with_no_intercept_is_stationary(rng):
     assert_close(X.T @ (residual / np.hypot(1, residual)) / len(X), -0.01 * coef, 1e-6)
 
 
+@pytest.mark.slow
 def test_softmax_with_l1_meets_its_optimality_conditions(rng):
     X, _ = logistic_rows(rng)
     y = np.argmax(X[:, :2] @ [[1, 0, -1], [0, 2, 0]] + rng.gumbel(size=(len(X), 3)), axis=1)
@@ -130,6 +136,7 @@ def test_a_few_rows_get_the_ordinary_fit():
     assert_close(sl.predict_proba(result, [[0], [1]])[:, 1], [0.25, 0.75])
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(rng):
     X, y = logistic_rows(rng)
 

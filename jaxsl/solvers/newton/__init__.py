@@ -1,0 +1,1 @@
+"""Newton's method: one driver, and the ways of finding its step."""

@@ -1,0 +1,1 @@
+"""The methods for losses that are made of straight pieces."""
