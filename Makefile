@@ -38,4 +38,4 @@ $(BIN)/python:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[$*]'
-	touch $@
+	touch $@ $(if $(filter dev,$*),$(VENV)/.has-docs $(VENV)/.has-test)
