@@ -98,6 +98,7 @@ class Preconditioner(NamedTuple):
         unit: a change in score that matters.
         reach: for each parameter, the size of its column on the rows that inform it, relative to
             `unit`.
+        spread: likewise, its root mean square.
         n_informing: how many rows, in effect, inform the parameter that has the fewest.
     """
 
@@ -107,6 +108,7 @@ class Preconditioner(NamedTuple):
     factors: InverseRoot | None
     unit: Array
     reach: Array
+    spread: Array
     n_informing: Array
 
     @property
@@ -168,7 +170,7 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
 
     def method(run: Run, active: Array) -> tuple[Array, Criteria, _State]:
         last: _State = run.state
-        point, sizes, _, _ = problem.evaluate(last.search.x)
+        point = problem.evaluate(last.search.x).point
         is_accepted = last.search.accepts(point)
         is_first = last.search.decrement == 0
         old = last.estimate
@@ -189,8 +191,7 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
         # A high-leverage row moves further than the rest, and converges at its own pace.
         reach, unit = largest[:, None], preconditioner.unit
         by_term = relative_change(reach * direction, reach * point.x, unit)
-        spread = jnp.sqrt(preconditioner.diagonal * x.shape[1] / sizes.curvature)
-        is_usual = reach < _USUAL_TAIL * spread
+        is_usual = reach < _USUAL_TAIL * preconditioner.spread
         by_term = jnp.where(is_usual, by_term / _USUAL_TAIL, by_term * _SHORTFALL / 2)
         size = jnp.maximum(preconditioner.size_of(direction), by_term.max())
         size = jnp.maximum(size, preconditioner.size_of(preconditioner.solve(point.gradient)))
@@ -364,6 +365,7 @@ def _estimate_hessian(
         factors=_factors(problem, x, weight, second_moment, ridge),
         unit=_unit(sizes),
         reach=safe_divide(size, _unit(sizes)),
+        spread=jnp.sqrt((second_moment + ridge) * x.shape[1] / sizes.curvature),
         n_informing=safe_divide(first_moment, size * typical_weight[None]).min(),
     )
 
