@@ -1,25 +1,24 @@
 """Timing, memory and the table that compares them."""
 
 import gc
+import os
+import tempfile
 import threading
 import time
 import warnings
 from dataclasses import dataclass
+from unittest import mock
 
 import jax
 import numpy as np
 import psutil
 
-from jaxsl.runtime.compiling import CALLS_UNTIL_OPTIMISED, forget_programs
-
-_REPEATS = 25
-_SECONDS_FOR_REPEATS = 3
-_SECONDS_FOR_WARMING = 10
+from jaxsl.runtime.compiling import forget_programs
 
 
 @dataclass
 class Timing:
-    """`seconds` is the best repeat; `first` is the first call, which compiles."""
+    """`first` is the first call, with an empty cache, and `seconds` is the second."""
 
     name: str
     is_ours: bool
@@ -29,16 +28,13 @@ class Timing:
     error: float
     accurate: bool
 
-    @property
-    def compiling(self):
-        return max(0, self.first - self.seconds)
-
 
 def ours(name, run, error, tolerance):
     """Time `run()`. `error(answer)` must be at most `tolerance` for the time to count."""
     forget_programs()
     jax.clear_caches()
-    return _measure(name, True, run, error, tolerance)
+    with tempfile.TemporaryDirectory() as empty, mock.patch.dict(os.environ, JAXSL_CACHE=empty):
+        return _measure(name, True, run, error, tolerance)
 
 
 def peer(name, run, error, tolerance, settings=(None,), scale=1):
@@ -52,6 +48,7 @@ def peer(name, run, error, tolerance, settings=(None,), scale=1):
             timing = _measure(label, False, lambda s=setting: run(s), error, tolerance)
             if timing.accurate:
                 break
+    timing.first *= scale
     timing.seconds *= scale
     return timing
 
@@ -77,15 +74,14 @@ def report(rows):
     timings = [row for row in rows if isinstance(row, Timing)]
     best = fastest_peer(rows)
     if timings:
-        print(f"  {'':44}{'seconds':>9}{'compile':>9}{'peak MB':>9}{'error':>9}")
+        print(f"  {'':44}{'first':>9}{'second':>9}{'peak MB':>9}{'error':>9}")
     for timing in timings:
-        compiling = f"{timing.compiling:.1f}" if timing.is_ours else ""
         verdict = "" if timing.accurate else "not accurate enough"
         if timing.is_ours and timing.accurate and best:
             ratio = best.seconds / timing.seconds
             verdict = f"{ratio:.2f}x the best peer" + (", a LOSS" if ratio < 1 else "")
         print(
-            f"  {timing.name:44}{timing.seconds:9.4f}{compiling:>9}"
+            f"  {timing.name:44}{timing.first:9.2f}{timing.seconds:9.4f}"
             f"{timing.peak_bytes / 1e6:9.0f}{timing.error:9.1e}  {verdict}"
         )
     if table := [row for row in rows if isinstance(row, dict)]:
@@ -98,26 +94,15 @@ def report(rows):
 
 
 def _measure(name, is_ours, run, error, tolerance):
-    # Ours compiles in its first call, which would count toward its memory.
-    warming = _warm(run) if is_ours else []
-    peak, (watched, answer) = peak_memory(lambda: timed(run))
+    first, answer = timed(run)
     missed = error(answer)
-    times = [watched]
-    while missed <= tolerance and len(times) < _REPEATS:
-        # By the quickest call, so that one which compiles again does not use up the repeats.
-        if len(times) * min(warming + times) >= _SECONDS_FOR_REPEATS:
-            break
-        times.append(timed(run)[0])
-    first = (warming + times)[0]
-    return Timing(name, is_ours, min(times), first, peak, missed, missed <= tolerance)
-
-
-def _warm(run):
-    """Call `run` until its shapes have their own optimised programs. Give each call's time."""
-    times = [timed(run)[0], timed(run)[0]]
-    while len(times) <= CALLS_UNTIL_OPTIMISED and len(times) * min(times) < _SECONDS_FOR_WARMING:
-        times.append(timed(run)[0])
-    return times
+    del answer
+    if missed > tolerance and not is_ours:
+        return Timing(name, is_ours, first, first, 0, missed, False)
+    peak, (second, _) = peak_memory(lambda: timed(run))
+    # A peer has nothing to compile, so it gets the better of its two calls.
+    seconds = second if is_ours else min(first, second)
+    return Timing(name, is_ours, seconds, first, peak, missed, missed <= tolerance)
 
 
 def timed(run):

@@ -48,8 +48,8 @@ def _table_rows(case, rows):
         yield {
             "Case": f"`{case.__name__}`" if is_first else "",
             "Work": (about + (variant and f" ({variant})")) if is_first else variant,
-            "Seconds": _figure(timing.seconds),
-            "Compile": f"{timing.compiling:.1f}",
+            "First call": _figure(timing.first),
+            "Second call": _figure(timing.seconds),
             "MB": f"{timing.peak_bytes / 1e6:.0f}",
             "Fastest peer": best.name if best else "",
             "Its seconds": _figure(best.seconds) if best else "",
@@ -74,7 +74,7 @@ def draw():
     """Chart each case's first ratio on the page."""
     import matplotlib.pyplot as plt
 
-    panels = {"A whole process, to the first answer": {}, "Once compiled": {}}
+    panels = {"A whole process, on its second run": {}, "The second call": {}}
     for suite, text in sections().items():
         is_whole = suite == "first_answer"
         if not is_whole and "Fastest peer" not in text:

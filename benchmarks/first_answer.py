@@ -106,27 +106,26 @@ JOBS = {
 }
 
 
-def _seconds(*pieces):
+def _seconds(*pieces, cache="off"):
     command = [sys.executable, "-c", "\n".join([_PRELUDE, *pieces])]
     # Without bytecode on disk, both sides would be timed on compiling Python.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "JAXSL_CACHE": cache}
+    options = {"env": environment, "check": True, "stdout": subprocess.DEVNULL}
+    return timed(lambda: subprocess.run(command, **options))[0]
 
-    def run():
-        subprocess.run(command, env=environment, check=True, stdout=subprocess.DEVNULL)
 
-    return min(timed(run)[0] for _ in range(_REPEATS))
+def _in_turn(job):
+    with tempfile.TemporaryDirectory() as cache:
+        first, second = (_seconds(job.data, _OURS, job.ours, cache=cache) for _ in range(2))
+    return _seconds(job.data, job.peer), second, first
 
 
 def jobs():
-    """Seconds for the peer, for jaxsl, and for jaxsl with a cache that an earlier run filled."""
+    """Seconds for the peer, for jaxsl's second run, and for its first, with an empty cache."""
     ratios = []
     for name, job in JOBS.items():
-        peer = _seconds(job.data, job.peer)
-        with tempfile.TemporaryDirectory() as folder:
-            times = [
-                _seconds(job.data, _OURS, setting, job.ours)
-                for setting in ("", f"sl.enable_cache({folder!r})")
-            ]
+        rounds = [_in_turn(job) for _ in range(_REPEATS)]
+        peer, *times = map(statistics.median, zip(*rounds, strict=True))
         ratios.append([peer / seconds for seconds in times])
         yield _row(name, f"{peer:.2f}", [f"{seconds:.2f}" for seconds in times], ratios[-1])
     means = map(statistics.geometric_mean, zip(*ratios, strict=True))
@@ -137,17 +136,18 @@ def _row(job, peer, times, ratios):
     return {
         "Job": job,
         "Peer, seconds": peer,
-        "jaxsl": times[0],
+        "Second run": times[0],
         "Ratio": f"{ratios[0]:.2f}x",
-        "With a filled cache": times[1],
+        "Empty cache": times[1],
         "Its ratio": f"{ratios[1]:.2f}x",
     }
 
 
 def importing():
     """What any job pays before its first call, with NumPy and pandas loaded."""
-    for statement in ("pass", "import jax", "import jaxsl", "import jaxsl; jaxsl.fit"):
-        yield f"a process that only runs `{statement}` takes {_seconds(statement):.2f} s"
+    for statement in ("pass", "import jax", "import jaxsl; jaxsl.fit"):
+        seconds = statistics.median(_seconds(statement) for _ in range(_REPEATS))
+        yield f"a process that only runs `{statement}` takes {seconds:.2f} s"
 
 
 CASES = [jobs, importing]

@@ -45,6 +45,19 @@ def dtype(request):
         yield request.param
 
 
+@pytest.fixture(autouse=True)
+def _patched_code_is_never_kept(request):
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("JAXSL_CACHE", "off")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _own_cache(tmp_path_factory, worker_id):
+    """A new folder for each run, which its workers share."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["JAXSL_CACHE"] = str((base if worker_id == "master" else base.parent) / "programs")
+
+
 @pytest.fixture
 def float64():
     with jax.enable_x64(True):

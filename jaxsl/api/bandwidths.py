@@ -8,12 +8,12 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model
-from jaxsl.core.padding import padded_size
 from jaxsl.features.kernels import RBF, Nystroem, RandomFourier
 from jaxsl.inputs.arrays import is_sharded
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.reduction import Reduction
 from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.sizes import padded_size
 from jaxsl.runtime.warning import warn_caller
 
 # So many rows are compared with so many others.

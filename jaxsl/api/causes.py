@@ -10,7 +10,6 @@ from jaxsl.api.outcome import warn_of_divergence, warn_unless_converged
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
-from jaxsl.core.padding import MAX_HOST_NUMBERS
 from jaxsl.core.schema import Schema, feature_names
 from jaxsl.core.status import Status, is_usable
 from jaxsl.inputs.arrays import is_sharded
@@ -19,7 +18,6 @@ from jaxsl.linalg.coded import CodedColumns
 from jaxsl.linalg.leverage import FAR
 from jaxsl.losses.families import Binomial
 from jaxsl.runtime.compiling import compiled
-from jaxsl.runtime.tracing import is_traced
 from jaxsl.solvers.first_order import FirstOrder
 
 # Enough rows for a column's median and usual spread.
@@ -30,9 +28,6 @@ def warn_of_trouble(result: Fit, data: Dataset, init: Any, key: Any) -> None:
     """Warn unless all is well."""
     info = result.info
     model = result.model
-    if is_traced((info, data)):
-        warn_unless_converged(info, model)
-        return
     if hasattr(model, "transforms") or hasattr(model, "bases"):
         # A first fit of another model should not wait for the features to be imported.
         from jaxsl.api.bandwidths import warn_of_bandwidths
@@ -140,7 +135,7 @@ def _live_values(data: Dataset) -> np.ndarray | None:
     X = data.X
     if type(X) is not Columns or len(X.shape) != 2 or is_sharded(X.values):
         return None
-    if X.values.size > 8 * MAX_HOST_NUMBERS:
+    if X.values.size > 2**27:
         return None
     values = np.asarray(X.values)
     return values if data.weight is None else values[_is_live(data)]

@@ -8,12 +8,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxsl.api.padding import query_padding, training_padding, without_rows
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
 from jaxsl.core.modules import unwrapped, wrapped
-from jaxsl.core.padding import Padding, can_pad
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW
 from jaxsl.core.schema import Schema
 from jaxsl.inputs.arrays import arranged, rounded, working_dtype
 from jaxsl.inputs.columns import as_columns
@@ -22,7 +22,7 @@ from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import prepare_inputs, read_offset
 from jaxsl.inputs.vectors import require_aligned
-from jaxsl.runtime.compiling import Padded, compiled, compiled_with
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import nan_unless
 
 
@@ -154,26 +154,13 @@ def _init_params(model: Model, data: Dataset, key: Array | None) -> Any:
     return model.for_y(data.y).init_params(data, key)
 
 
-def _pad_apply(model: Model, params: Any, X: Columns, offset: Array | None) -> Padded | None:
-    n_rows = X.shape[0]
-    if not (n_rows and model.pads_queries and can_pad(X)):
-        return None
-    padding = query_padding(params, X)
-    return Padded(
-        (model, params, padding.of_matrix(X), padding.of_rows(offset)), without_rows(padding)
-    )
-
-
-@compiled_with(pad=_pad_apply)
+@padded(queries=("X", "offset"), gives=BY_ROW)
+@compiled
 def _apply(model: Model, params: Any, X: Columns, offset: Array | None) -> Array:
     return add_offset(model.apply(params, X), offset)
 
 
-def _pad_objective(model: Model, params: Any, data: Dataset) -> Padded | None:
-    padding = training_padding(model, data)
-    return padding and Padded((model, params, Padding(padding.rows).of_dataset(data)))
-
-
-@compiled_with(pad=_pad_objective)
+@padded()
+@compiled
 def _objective(model: Model, params: Any, data: Dataset) -> Array:
     return nan_unless(data.valid, model.for_y(data.y).objective(params, data))

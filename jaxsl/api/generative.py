@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.pytree import require_count
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW, require_count
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.gaussian import GaussianDiscriminant
-from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.tracing import is_traced
 
 
@@ -80,7 +80,8 @@ def sample(result: Fit, n: int, *, key: Array) -> tuple[Array, Array | np.ndarra
     return X, labels.values[np.asarray(y)]
 
 
-@compiled_with(pad=pad_queries)
+@padded(columns=True, queries=("X", "offset"), gives=BY_ROW)
+@compiled
 def _log_densities(result: Fit, X: Columns, offset: None) -> Array:
     def read(one: Any) -> Array:
         return one.model.log_densities(one.params, one._state, X)

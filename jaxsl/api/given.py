@@ -9,13 +9,13 @@ from jaxsl.core.fit import UNSEEN, Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.modules import trained, wrapped
-from jaxsl.core.padding import on_device
 from jaxsl.core.status import Info, Status
 from jaxsl.inputs.arrays import as_numbers, working_dtype
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import given_classes
 from jaxsl.inputs.parameters import read_params
 from jaxsl.models.linear import Linear, require_params
+from jaxsl.runtime.placement import on_device
 
 
 def from_params(model: Model, params: Any, *, classes: Any = None) -> Fit:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.pytree import require_count
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW, require_count
 from jaxsl.inputs.queries import for_scoring, prepare_queries, require_fit
-from jaxsl.models.memory import count_kept_rows
 from jaxsl.models.neighbours import KNN
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled_with
 from jaxsl.search.nearest import Neighbors
 
 
@@ -45,13 +44,11 @@ def neighbors(result: Fit, X: Any = None, *, k: int | None = None) -> Neighbors:
     return _neighbors(*prepare_queries(result, X, None), k)
 
 
-def _pad_neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Padded | None:
-    # Padding rows would hide that there are too few real ones.
-    if X is None or k >= count_kept_rows(result.params):
-        return None
-    return pad_queries(result, X, offset, k)
+def _lacks_rows(result: Fit, X: Columns | None, offset: None, k: int) -> bool:
+    return k >= result._n_kept  # Padding rows would hide that there are too few real ones.
 
 
-@compiled_with("k", pad=_pad_neighbors)
+@padded(queries=("X", "offset"), gives=BY_ROW, unless=_lacks_rows)
+@compiled_with("k")
 def _neighbors(result: Fit, X: Columns | None, offset: None, k: int) -> Neighbors:
     return result.map(lambda one: one.model.neighbors(one.params, X, k)).replace(_at_zero=None)  # type: ignore[attr-defined]

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW
 from jaxsl.inputs.arrays import is_sharded
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.inputs.sharded import on_host
@@ -182,7 +183,8 @@ def predict_log_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
     return _read(*prepare_queries(result, X, offset), _log_probabilities)
 
 
-@compiled_with("reading", pad=pad_queries)
+@padded(columns=True, queries=("X", "offset"), gives=BY_ROW)
+@compiled_with("reading")
 def _read(result: Fit, X: Columns, offset: Array | None, reading: Reading) -> Any:
     def read_one(result: Fit) -> Any:
         scores = result._scores(X, offset)

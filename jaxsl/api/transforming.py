@@ -4,12 +4,13 @@ from typing import Any
 
 from jax import Array
 
-from jaxsl.api.padding import pad_queries
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW
 from jaxsl.inputs.queries import prepare_queries
 from jaxsl.models.pipeline import Pipeline
-from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.compiling import compiled
 
 
 def transform(result: Fit, X: Any) -> Array:
@@ -37,6 +38,7 @@ def transform(result: Fit, X: Any) -> Array:
     return _transform(result, columns, None)
 
 
-@compiled_with(pad=pad_queries)
+@padded(columns=True, queries=("X", "offset"), gives=BY_ROW)
+@compiled
 def _transform(result: Fit, X: Columns, offset: None) -> Array:
     return result.map(lambda entry: entry.model.transform(entry.params.transforms, X).dense())  # type: ignore[attr-defined]

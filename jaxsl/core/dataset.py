@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.pytree import Axis, Pytree, along, static
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
 
@@ -14,8 +14,8 @@ from jaxsl.runtime.shards import row_at
 class Columns(Pytree):
     """The matrix `values + origin`, kept apart so that float32 holds off-centre columns."""
 
-    values: Array
-    origin: Array
+    values: Array = along(Axis.ROWS, Axis.COLUMNS)
+    origin: Array = along(Axis.COLUMNS)
 
     pads_rows: ClassVar[bool] = True
     pads_columns: ClassVar[bool] = True
@@ -66,11 +66,11 @@ class Dataset(Pytree):
         n_classes: None for a regression.
     """
 
-    X: Columns
-    y: Array
-    y_remainder: Array | None
-    weight: Array | None
-    offset: Array | None
+    X: Columns = along()
+    y: Array = along(Axis.ROWS)
+    y_remainder: Array | None = along(Axis.ROWS)
+    weight: Array | None = along(Axis.ROWS, fill=0)
+    offset: Array | None = along(Axis.ROWS)
     valid: Array
     n_classes: int | None = static(default=None)
 

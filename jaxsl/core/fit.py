@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -12,13 +12,13 @@ from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.modules import trained, unwrapped, wrapped
-from jaxsl.core.padding import can_copy, on_device
 from jaxsl.core.pickling import keeping_width
-from jaxsl.core.pytree import static
+from jaxsl.core.pytree import Axis, along, static
 from jaxsl.core.schema import Schema, Source, feature_names
 from jaxsl.core.status import Info
 from jaxsl.core.tabular import Printable, Tabular
 from jaxsl.runtime.batching import over_batch
+from jaxsl.runtime.placement import can_copy, on_device
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 # The shape of the origin of a fit that has seen no X, and so cannot check its width.
@@ -29,9 +29,7 @@ class _AsGiven:
     """A field that is stored in a form that can cross `jit`, and read as the user gave it."""
 
     def __get__(self, result: "Fit | None", owner: type) -> Any:
-        if result is None:
-            raise AttributeError  # Which tells the dataclass that it has no default.
-        return unwrapped(result._wrapped_params)
+        return self if result is None else unwrapped(result._wrapped_params)
 
     def __set__(self, result: "Fit", params: Any) -> None:
         vars(result)["params"] = params
@@ -63,21 +61,18 @@ class Fit(Tabular):
         l2 2.0, slope 0.5
     """
 
-    model: Model
-    params: Any
-    info: Info
+    model: Model = along()
+    params: Any = along()
+    info: Info = along()
     _schema: Schema | None = static()
     _labels: Labels | None
-    _state: Any
-    _origin: Array
+    _state: Any = along()
+    _origin: Array = along(Axis.COLUMNS)
     _used_weights: bool = static()
     _used_offset: bool = static(
         advice="the flags are for sample_weight and offset: pass each to both fits, if only as "
         "ones and zeros, or carry result.params alone"
     )
-
-    if not TYPE_CHECKING:
-        params = _AsGiven()
 
     # Its solver's loop is over, and adds nothing to the work of a verb that takes it.
     relative_work: ClassVar[int] = 1
@@ -85,6 +80,16 @@ class Fit(Tabular):
     @property
     def _wrapped_params(self) -> Any:
         return vars(self)["params"]
+
+    @property
+    def _batch_ndim(self) -> int:
+        return self.info.status.ndim
+
+    @property
+    def _n_kept(self) -> int:
+        """How many training rows the parameters hold."""
+        nodes = jax.tree.leaves(self.params, is_leaf=lambda node: hasattr(type(node), "_n_kept"))
+        return next((node._n_kept for node in nodes if hasattr(type(node), "_n_kept")), 0)
 
     @property
     def _has_seen_X(self) -> bool:
@@ -210,3 +215,6 @@ class Fit(Tabular):
         if not self.info.status.shape:
             raise TypeError("This Fit is a single fit, not a batch: it has no entries to select.")
         return self.info.status.shape
+
+
+Fit.params = _AsGiven()

@@ -26,6 +26,10 @@ class Labels(Pytree):
                     return cls(jax.device_put(held))
         return cls(None, tuple(classes.tolist()), classes.dtype.str)
 
+    def anonymous(self) -> "Labels":
+        """With positions in place of any labels that are structure."""
+        return self if self.numbers is not None else Labels(None, (*range(self.count),), "int32")
+
     @property
     def values(self) -> Array | np.ndarray:
         return np.array(self.others, self.others_dtype) if self.numbers is None else self.numbers

@@ -8,7 +8,6 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import FINITE, Domain, Pytree, require_instance
 from jaxsl.core.status import Info, Status
 
@@ -97,25 +96,20 @@ class Model(Pytree):
         """What `status` means for this model, where the solvers' account would mislead."""
         return None
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
-        """A shape that training data can be padded to without changing the fit, if there is one.
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        """How many rows training data can be padded to without changing the fit, if any.
 
         `cost` is how many times each number of X is worked on: for each score, or each fit.
         """
+        return None
+
+    def padded_columns(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         return None
 
     @property
     def pads_queries(self) -> bool:
         """Whether each row is scored alone and cheaply, so that spare ones do no harm."""
         return True
-
-    def padded(self, padding: Padding) -> Self:
-        """The model for padded columns, which gives them no weight."""
-        return self
-
-    def padded_solution(self, params: Any, state: Any, padding: Padding) -> tuple[Any, Any]:
-        """On the host: what `fit` would have learned from data with this much more padding."""
-        return params, state
 
     def init_params(self, data: Dataset, key: Array | None) -> Any:
         raise NotImplementedError

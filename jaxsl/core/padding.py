@@ -1,134 +1,195 @@
-"""Padding arrays to a few sizes, so that one compiled program serves many.
+"""Padding a verb's arguments to a few sizes, so that one compiled program serves many.
 
-A padding row is a copy of the last one, with a weight of zero. A padding column is zero. All of it
-is done in NumPy, because an eager `jnp.pad` or slice would compile for each shape.
+Each field declares its axes, and each model says how far its data can be padded. A padding row is a
+copy of the last one, with a weight of zero. A padding column is zero. All of it is done in NumPy,
+because an eager `jnp.pad` or slice would compile for each shape.
 """
 
-from typing import Any, NamedTuple, TypeVar
+import functools
+import inspect
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.status import Info
+from jaxsl.core.fit import Fit
+from jaxsl.core.model import Model, Task
+from jaxsl.core.pytree import BY_ROW, Along, Axis, Pytree, fields_of
+from jaxsl.runtime.buffers import lengthened
+from jaxsl.runtime.limits import TooLargeError
+from jaxsl.runtime.placement import can_copy, on_device
+from jaxsl.runtime.sizes import padded_size
+from jaxsl.runtime.tracing import is_eager
 
-T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+# The length of each axis that is padded, before and after.
+Lengths = dict[Axis | None, tuple[int, int] | None]
 
-# The most numbers that are copied to be padded: of a NumPy array, and of one that JAX holds.
-MAX_HOST_NUMBERS = 2**24
-_MAX_DEVICE_NUMBERS = 2**21
-
-# A pass over this many numbers takes about a millisecond unoptimised, so waste below it is free.
-_NEGLIGIBLE = 2**18
-_CHEAP = 2**21
-_LEAST_ROWS = 1024
-# With an intercept, a power of two.
-_COLUMNS = (15, 31, 63, 127)
-
-
-def padded_size(count: int, cost: int, least: int = _LEAST_ROWS) -> int:
-    """A shared size for `count` items of `cost` numbers each. The cheaper, the fewer the sizes."""
-    digits = (count - 1).bit_length()
-    power_of_four = 1 << (digits + digits % 2)
-    size = max(least, power_of_four)
-    while size > power_of_four and size * cost > _NEGLIGIBLE:
-        size //= 4
-    if size * cost <= _NEGLIGIBLE:
-        return max(size, count)
-    step = 1 << (digits if count * cost <= _CHEAP else max(0, digits - 3))
-    return -(-count // step) * step
+# Parameters are copied on every call to be padded, so only small ones are.
+_MAX_PADDED_PARAMETERS = 2**18
 
 
-def padded_width(n_columns: int, cost: int) -> int:
-    """A shared number of columns of `cost` numbers each, if that is cheap."""
-    width = next((width for width in _COLUMNS if width >= n_columns), n_columns)
-    return width if width * cost <= _CHEAP else n_columns
+class _MismatchError(Exception):
+    """An array of the user's is not as long as the axis that it is declared along."""
 
 
-def can_pad(X: Columns) -> bool:
-    return X.pads_rows and can_copy(X.values)
+def padded(
+    *,
+    columns: bool = False,
+    queries: tuple[str, ...] = (),
+    gives: Any = None,
+    unless: Callable[..., Any] = lambda *_: False,
+    cost: Callable[..., int] = lambda *_: 1,
+) -> Callable[[F], F]:
+    """Outside any transform, call a function on padded arguments, and trim its result.
 
-
-def can_copy(tree: Any) -> bool:
-    """Whether every array is small enough, and was not put on a device of the user's choosing."""
-
-    def is_copyable(leaf: Any) -> bool:
-        if isinstance(leaf, Array):
-            return leaf.size <= _MAX_DEVICE_NUMBERS and not leaf.committed
-        return np.size(leaf) <= MAX_HOST_NUMBERS
-
-    return all(map(is_copyable, jax.tree.leaves(tree)))
-
-
-class Padding(NamedTuple):
-    """How many rows and columns to add, or if negative to remove, after any batch axes.
-
-    `n_columns` is how many there are before any are added, where the model lets them be padded.
+    Args:
+        columns: whether they may be padded too.
+        queries: the arguments whose rows are to be scored, and are not the training rows.
+        gives: an `Along` for plain arrays in the result, in tuples and dicts as they are. With
+            `queries`, its rows are theirs, and it begins after the axes of a batch of fits.
+        unless: a function of the arguments that forbids padding.
+        cost: a function of the arguments that gives the number of fits.
     """
 
-    rows: int = 0
-    columns: int = 0
-    n_columns: int | None = None
-    batch_ndim: int = 0
+    def decorate(function: Any) -> Any:
+        is_query = [name in queries for name in inspect.signature(function).parameters]
 
-    def __neg__(self) -> "Padding":
-        return self._replace(rows=-self.rows, columns=-self.columns)
+        @functools.wraps(function)
+        def call(*args: Any) -> Any:
+            if not is_eager() or unless(*args):
+                return function(*args)
+            given = list(zip(args, is_query, strict=True))
+            others, rows = ([arg for arg, flag in given if flag == kind] for kind in (False, True))
+            training, scored = _lengths(others, rows, columns, cost(*args))
 
-    def batched(self, ndim: int = 1) -> "Padding":
-        return self._replace(batch_ndim=self.batch_ndim + ndim)
+            def resized(arg: Any, is_query: bool) -> Any:
+                plain = BY_ROW if is_query and not isinstance(arg, Pytree) else None
+                return _resized(arg, scored if is_query else training, plain)
 
-    def of_rows(self, tree: T) -> T:
-        return jax.tree.map(lambda array: _resized(array, self.batch_ndim, self.rows), tree)
+            try:
+                result = function(*(resized(*pair) for pair in given))
+            except (_MismatchError, TooLargeError):
+                return function(*args)
+            except (TypeError, ValueError):
+                jax.eval_shape(lambda: function(*args))  # To raise it with the user's own shapes.
+                raise
+            back = {
+                axis: pair and pair[::-1] for axis, pair in (scored if rows else training).items()
+            }
+            batch = getattr(args[0], "_batch_ndim", 0)
+            return on_device(_resized(result, back, gives, batch))
 
-    def of_weights(self, tree: T) -> T:
-        return jax.tree.map(lambda array: _resized(array, self.batch_ndim, self.rows, 0), tree)
+        return call
 
-    def of_columns(self, tree: T, fill: float = 0, axis: int = 0) -> T:
-        axis += self.batch_ndim
-        return jax.tree.map(lambda array: _resized(array, axis, self.columns, fill), tree)
-
-    def of_matrix(self, X: Columns) -> Columns:
-        values = self.of_rows(self.of_columns(X.values, axis=1))
-        return X.replace(values=values, origin=self.of_columns(X.origin))
-
-    def of_dataset(self, data: Dataset) -> Dataset:
-        """It always has weights, so that weighted and unweighted rows share a program."""
-        weight = np.ones(len(data.y), data.X.dtype) if data.weight is None else data.weight
-        return data.replace(
-            X=self.of_matrix(data.X),
-            y=self.of_rows(data.y),
-            y_remainder=self.of_rows(data.y_remainder),
-            weight=self.of_weights(weight),
-            offset=self.of_rows(data.offset),
-        )
-
-    def of_rank(self, rank: Any) -> Any:
-        """A padding column has a ridge, and so counts in the rank."""
-        if rank is None or not self.columns:
-            return rank
-        return np.asarray(rank) + np.int32(self.columns)
-
-    def of_info(self, info: Info) -> Info:
-        members = info.members and self.of_info(info.members)
-        return info.replace(rank=self.of_rank(info.rank), members=members)
+    return decorate
 
 
-def on_device(tree: T) -> T:
-    """With a JAX array for each leaf that padding left in NumPy."""
-    return jax.tree.map(
-        lambda leaf: leaf if isinstance(leaf, Array) else jax.device_put(leaf), tree
-    )
+def _lengths(others: Any, rows: Any, columns: bool, cost: int) -> tuple[Lengths, Lengths]:
+    """For the training rows, which a `Dataset` or else a fit holds, and for the queries."""
+    nodes = jax.tree.leaves(others, lambda node: isinstance(node, Fit | Model | Dataset))
+    fit = next((node for node in nodes if isinstance(node, Fit)), None)
+    data = next((node for node in reversed(nodes) if isinstance(node, Dataset)), None)
+    models = [n.model if isinstance(n, Fit) else n for n in nodes if isinstance(n, Fit | Model)]
+    first = jax.tree.leaves(rows, lambda node: isinstance(node, Columns))[:1]
+    X: Any = first[0] if first else None
+    if rows and not (X is not None and _can_pad(X) and all(m.pads_queries for m in models)):
+        return {}, {}
+    size = _count([n.params if isinstance(n, Fit) else n for n in nodes if n is not data])
+
+    training: Lengths = {}
+    if data is not None and _can_pad(data.X):
+        is_multiclass = models[0].task is Task.MULTICLASS
+        n_scores = (data.n_classes or 1) if is_multiclass else math.prod(data.y.shape[1:])
+        columns &= X is None or X.pads_columns
+        training = _for_models(models, data.X, data.X.shape[0], cost * n_scores**2, columns)
+    elif data is None and fit and size <= _MAX_PADDED_PARAMETERS and can_copy(fit):
+        width = max(1, _width(X))
+        n_rows = fit._n_kept or max(X.shape[0], width)
+        cost = X.shape[0] if fit._n_kept else max(1, size // width)
+        training = _for_models(models, X, n_rows, cost, columns)
+        if not fit._n_kept:
+            training.pop(Axis.ROWS, None)
+    if X is None:
+        return training, {}
+    cost = max(_width(X), size if getattr(X, "pads_columns", False) else 0)
+    return training, training | {Axis.ROWS: (X.shape[0], padded_size(X.shape[0], cost))}
 
 
-def _resized(array: Any, axis: int, change: int, fill: float | None = None) -> Any:
-    """Longer or shorter along `axis`. Without a `fill`, the last entry is repeated."""
-    if not change:
-        return array
-    array = np.asarray(array)
-    before = (slice(None),) * axis
-    if change < 0:
-        return array[(*before, slice(change))]
-    shape = (*array.shape[:axis], change, *array.shape[axis + 1 :])
-    extra = array[(*before, slice(-1, None))] if fill is None else array.dtype.type(fill)
-    return np.concatenate([array, np.broadcast_to(extra, shape)], axis)
+def _for_models(models: list[Model], X: Any, n_rows: int, cost: int, columns: bool) -> Lengths:
+    width = _width(X)
+    wider = models[0].padded_columns(n_rows, width, cost) if columns and X.pads_columns else None
+    counts = [model.padded_rows(n_rows, wider or width, cost) for model in models]
+    if None in counts:
+        return {}
+    lengths: Lengths = {Axis.ROWS: (n_rows, max(filter(None, counts)))}
+    return lengths | {Axis.COLUMNS: (width, wider) if wider else None}
+
+
+def _can_pad(X: Any) -> bool:
+    return X.shape[0] and getattr(X, "pads_rows", True) and can_copy(X)
+
+
+def _width(X: Any) -> int:
+    """The numbers that are held for each row."""
+    return _count(getattr(X, "values", X)) // X.shape[0]
+
+
+def _count(tree: Any) -> int:
+    return sum(getattr(leaf, "size", 1) for leaf in jax.tree.leaves(tree))
+
+
+def _resized(node: Any, lengths: Lengths, along: Any = None, batch_ndim: int = 0) -> Any:
+    if node is None or not lengths:
+        return node
+    if isinstance(along, Along) and (along.axes or along.counts):
+        return jax.tree.map(lambda leaf: _array_resized(leaf, lengths, along, batch_ndim), node)
+    if isinstance(node, Pytree):
+        return _fields_resized(node, lengths, getattr(node, "_batch_ndim", batch_ndim))
+    if type(node) is dict and isinstance(along, dict):
+        return {k: _resized(v, lengths, along.get(k), batch_ndim) for k, v in node.items()}
+    if isinstance(node, tuple):
+        each = itertools.chain(along if type(along) is tuple else (), itertools.repeat(None))
+        parts = (_resized(v, lengths, own, batch_ndim) for v, own in zip(node, each, strict=False))
+        return getattr(node, "_make", tuple)(parts)
+    return node
+
+
+def _fields_resized(node: Pytree, lengths: Lengths, batch_ndim: int) -> Pytree:
+    twin = object.__new__(type(node))
+    fields = vars(twin)
+    fields.update(vars(node))
+    if isinstance(node, Dataset) and node.weight is None:
+        # So that weighted and unweighted rows share a program.
+        fields["weight"] = np.ones(len(node.y), node.X.dtype)
+    for field in fields_of(node):
+        if (along := field.metadata.get("along")) and field.name in fields:
+            inner = lengths
+            if along.columns_are_rows:
+                inner = {Axis.COLUMNS: lengths.get(Axis.ROWS)}
+            depth = batch_ndim + along.is_stack
+            fields[field.name] = _resized(fields[field.name], inner, along, depth)
+    return twin
+
+
+def _array_resized(array: Any, lengths: Lengths, along: Along, batch_ndim: int) -> Any:
+    if pair := lengths.get(along.counts):
+        return np.asarray(array) + np.int32(pair[1] - pair[0])
+    for place, axis in enumerate(along.axes, batch_ndim):
+        if not (pair := lengths.get(axis)):
+            continue
+        old, new = pair
+        if along.is_spread and np.ndim(array) == place:
+            array = np.repeat(np.asarray(array)[..., None], old, -1)
+        if new > old:
+            if np.shape(array)[place : place + 1] != (old,):
+                raise _MismatchError
+            fill = along.fill if axis is Axis.ROWS else along.fill or 0
+            array = lengthened(np.asarray(array), place, new, fill)
+        elif new < old <= array.shape[place]:  # Landmarks are fewer than the rows, and stay.
+            array = np.asarray(array)[(*(slice(None),) * place, slice(new - old))]
+    return array

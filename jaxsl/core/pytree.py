@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import enum
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, dataclass_transform
 
@@ -29,6 +30,41 @@ PROBABILITIES = Domain(
 INDICATORS = Domain("0 or 1", lambda value: (value == 0) | (value == 1))
 
 
+class Axis(enum.Enum):
+    ROWS = enum.auto()
+    COLUMNS = enum.auto()
+
+
+class Along(NamedTuple):
+    """What an array's first axes are, which is all that padding needs to know of it.
+
+    With no `axes`, it marks a container whose own fields say more.
+
+    Attributes:
+        fill: what is added. By default it is a copy of the last row, or a column of zeros.
+        is_spread: whether one number may stand for all the columns.
+        counts: the axis whose length is a part of this number.
+        is_stack: whether the container has one more leading axis than its own fields say.
+        columns_are_rows: whether the container has a column for each training row.
+    """
+
+    axes: tuple[Axis | None, ...] = ()
+    fill: float | None = None
+    is_spread: bool = False
+    counts: Axis | None = None
+    is_stack: bool = False
+    columns_are_rows: bool = False
+
+
+BY_ROW = Along((Axis.ROWS,))
+BY_COLUMN = Along((Axis.COLUMNS,))
+
+
+def along(*axes: Axis | None, default: Any = dataclasses.MISSING, **options: Any) -> Any:
+    """Declare a field that is padded, by the attributes of `Along`."""
+    return dataclasses.field(default=default, metadata={"along": Along(axes, **options)})
+
+
 def static(*, default: Any = dataclasses.MISSING, advice: str = "") -> Any:
     """Declare a field that is structure: hashable, and a new value compiles anew.
 
@@ -44,6 +80,7 @@ def number(
     max_ndim: int = 0,
     to_fit: Domain | None = None,
     or_function: bool = False,
+    along: Along | None = None,
 ) -> Any:
     """Declare a traceable hyperparameter, held to `domain` by every verb and `to_fit` by `fit`."""
     metadata = {
@@ -51,11 +88,12 @@ def number(
         "max_ndim": max_ndim,
         "to_fit": to_fit,
         "or_function": or_function,
+        "along": along,
     }
     return dataclasses.field(default=default, metadata=metadata)
 
 
-@dataclass_transform(frozen_default=True, field_specifiers=(static, number))
+@dataclass_transform(frozen_default=True, field_specifiers=(along, static, number))
 class Pytree:
     """Subclasses are frozen dataclasses whose fields are leaves unless declared `static`."""
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.pytree import Pytree
+from jaxsl.core.pytree import Axis, Pytree, along
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.precision import where
 from jaxsl.runtime.tracing import is_traced
@@ -110,8 +110,8 @@ class Info(Pytree):
     objective: Array
     optimality: Array
     history: History | None = None
-    rank: Array | None = None
-    members: "Info | None" = None
+    rank: Array | None = along(counts=Axis.COLUMNS, default=None)  # A ridge holds padding ones.
+    members: "Info | None" = along(default=None)
 
     @property
     def converged(self) -> Array:

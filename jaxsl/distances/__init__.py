@@ -1,6 +1,5 @@
 """Distances between two rows. A plain function `f(a, b)` works wherever one of these does."""
 
-from jaxsl.distances.shape_context import ShapeContext
-from jaxsl.distances.vector import Cosine, Euclidean, Mahalanobis, Minkowski
+import lazy_loader as _lazy
 
-__all__ = ["Cosine", "Euclidean", "Mahalanobis", "Minkowski", "ShapeContext"]
+__getattr__, __dir__, __all__ = _lazy.attach_stub(__name__, __file__)

@@ -1,21 +1,5 @@
 """Transforms of X, for `Pipeline`. Each learns from the weighted training rows alone."""
 
-from jaxsl.features.formula import Formula
-from jaxsl.features.function import Function
-from jaxsl.features.gram import PolynomialKernel
-from jaxsl.features.kernels import RBF, Nystroem, RandomFourier
-from jaxsl.features.polynomial import Polynomial
-from jaxsl.features.spline import Spline
-from jaxsl.features.standardize import Standardize
+import lazy_loader as _lazy
 
-__all__ = [
-    "RBF",
-    "Formula",
-    "Function",
-    "Nystroem",
-    "Polynomial",
-    "PolynomialKernel",
-    "RandomFourier",
-    "Spline",
-    "Standardize",
-]
+__getattr__, __dir__, __all__ = _lazy.attach_stub(__name__, __file__)

@@ -1,28 +1,5 @@
 """Standard errors, tests, effects, diagnostics and posteriors. Each takes a Fit and its rows."""
 
-from jaxsl.inference.delta_method import delta
-from jaxsl.inference.hypotheses import anova, test
-from jaxsl.inference.influence import diagnostics
-from jaxsl.inference.intervals import Interval, confidence_interval, prediction_interval
-from jaxsl.inference.marginal_effects import effects
-from jaxsl.inference.nested import compare
-from jaxsl.inference.posterior import Posterior, laplace
-from jaxsl.inference.summary import covariance, summary
-from jaxsl.inference.table import Summary
+import lazy_loader as _lazy
 
-__all__ = [
-    "Interval",
-    "Posterior",
-    "Summary",
-    "anova",
-    "compare",
-    "confidence_interval",
-    "covariance",
-    "delta",
-    "diagnostics",
-    "effects",
-    "laplace",
-    "prediction_interval",
-    "summary",
-    "test",
-]
+__getattr__, __dir__, __all__ = _lazy.attach_stub(__name__, __file__)

@@ -13,15 +13,14 @@ from jax import Array
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
-from jaxsl.core.padding import Padding, on_device
-from jaxsl.core.pytree import static
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW, static
 from jaxsl.core.status import Status
 from jaxsl.core.tabular import Tabular
 from jaxsl.inference.distribution import Distribution
 from jaxsl.inference.inputs import (
     Method,
     needs_fallback,
-    pad_rows,
     prepare_training_rows,
     require_one_response,
     require_own_rows,
@@ -35,7 +34,7 @@ from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.models.view import View
 from jaxsl.reports.table import Table, crossed, positions
 from jaxsl.reports.text import counted
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.fallback import fallback, fallbacks_on_demand
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import inner, nan_unless, safe_divide
@@ -180,20 +179,8 @@ def diagnostics(result: Fit, X: Any, y: Any, **options: Any) -> Diagnostics:
     return result.map(for_one)
 
 
-def _pad(result: Fit, data: Dataset, method: Method) -> Padded | None:
-    padded = pad_rows(result, data, method)
-    if padded is None:
-        return None
-    removal = Padding(len(data.y) - len(padded.args[1].y))
-
-    def unpad(outcome: Any) -> Any:
-        (by_row, *others), is_wanted = outcome
-        return (on_device(removal.of_rows(by_row)), *others), is_wanted
-
-    return Padded(padded.args, unpad)
-
-
-@compiled_with(pad=_pad)
+@padded(gives=((BY_ROW,),))
+@compiled
 def _diagnose(result: Fit, data: Dataset, method: Method) -> tuple[Any, Array]:
     view = view_of(result, data).with_one_score("Diagnostics")
     if not view.loss.smooth:

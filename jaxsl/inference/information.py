@@ -15,10 +15,9 @@ from jaxsl.linalg.basis import Basis, find_basis
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.segments import segment_totals
 from jaxsl.linalg.sparse_design import curvature_gram
-from jaxsl.losses.unknowns import filled, values_at
+from jaxsl.losses.unknowns import Likelihood, filled, values_at
 from jaxsl.models.view import View
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
-from jaxsl.solvers.newton.profile import Likelihood
 
 
 class Information(Pytree):

@@ -8,12 +8,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.api.padding import padded_fit, training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.padding import Padding
-from jaxsl.core.pytree import FRACTION, POSITIVE, Pytree, number, static
+from jaxsl.core.pytree import (
+    FRACTION,
+    POSITIVE,
+    Axis,
+    Pytree,
+    along,
+    number,
+    static,
+)
 from jaxsl.core.status import Status, any_wants_fallback
 from jaxsl.inference.view import served_model
 from jaxsl.inputs.arrays import arranged, require_dense
@@ -34,10 +40,9 @@ from jaxsl.losses.classification import Softmax
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.local import LocalRegression
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import innermost
 from jaxsl.models.view import View
 from jaxsl.reports.fits import class_names
-from jaxsl.runtime.compiling import Padded
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.runtime.warning import warn_caller
@@ -66,7 +71,7 @@ class Method(Pytree):
     pearson: bool = static(default=False)
     dispersion: ArrayLike | None = number(POSITIVE, default=None)
     level: ArrayLike = number(FRACTION, default=0.95)
-    groups: Array | None = None
+    groups: Array | None = along(Axis.ROWS, default=None)
     contrast: Array | None = None
     most_groups: int | None = static(default=None)
 
@@ -134,24 +139,6 @@ def prepare_training_rows(
         choices["most_groups"] = 1 << int(groups.max()).bit_length()
     method = checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
     return for_scoring(result), data, method
-
-
-def padded_arguments(
-    result: Fit, data: Dataset, method: Method, padding: Padding
-) -> tuple[Fit, Dataset, Method]:
-    result = padded_fit(result, padding).replace(model=result.model.padded(padding))
-    return result, padding.of_dataset(data), method.replace(groups=padding.of_rows(method.groups))
-
-
-def pad_rows(
-    result: Fit, data: Dataset, method: Method, *others: Any, n_rows: int | None = None
-) -> Padded | None:
-    """To `n_rows`, or a shared size, for a program whose results hold no rows."""
-    padding = training_padding(result.model, data)
-    if padding is None:
-        return None
-    extra = padding.rows if n_rows is None else n_rows - len(data.y)
-    return Padded((*padded_arguments(result, data, method, Padding(extra)), *others))
 
 
 def describe_method(result: Fit, data: Dataset, method: Method) -> str:

@@ -5,16 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.api.padding import query_padding, training_padding, without_rows
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
-from jaxsl.core.padding import can_pad
-from jaxsl.core.pytree import Pytree
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW, Pytree
 from jaxsl.inference.inputs import (
     Method,
     needs_fallback,
-    padded_arguments,
     prepare_training_rows,
     require_own_rows,
 )
@@ -24,9 +22,9 @@ from jaxsl.inference.student import critical_value
 from jaxsl.inference.view import query_rows, view_of
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.local import LocalRegression
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import innermost
 from jaxsl.models.view import View
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 
 
@@ -145,23 +143,8 @@ def _for_each_fit(
     return result.map(for_one)
 
 
-def _pad_interval(
-    result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
-) -> Padded | None:
-    padding = training_padding(result.model, data)
-    if padding is None or not (X.shape[0] and can_pad(X)):
-        return None
-    arguments = padded_arguments(result, data, method, padding)
-    queries = query_padding(arguments[0].params, X)._replace(columns=padding.columns)
-
-    def unpad(outcome: Any) -> Any:
-        (interval, status), is_wanted = outcome
-        return (without_rows(queries)(interval), status), is_wanted
-
-    return Padded((*arguments, queries.of_matrix(X), queries.of_rows(offset), with_noise), unpad)
-
-
-@compiled_with("with_noise", pad=_pad_interval)
+@padded(columns=True, queries=("X", "offset"), gives=((BY_ROW,),))
+@compiled_with("with_noise")
 def _interval(
     result: Fit, data: Dataset, method: Method, X: Columns, offset: Array | None, with_noise: bool
 ) -> tuple[tuple[Interval, Array], Array]:

@@ -11,15 +11,16 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
+from jaxsl.core.padding import padded
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import Distribution
-from jaxsl.inference.inputs import Method, needs_fallback, pad_rows
+from jaxsl.inference.inputs import Method, needs_fallback
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.view import view_of
 from jaxsl.losses.cumulative import Cumulative
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.view import Change, Own, View
-from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import nan_unless
 
 
@@ -92,7 +93,8 @@ def reported(view: View, distribution: Distribution, contrast: Array | None = No
     return Reported(coef, loadings, distribution)
 
 
-@compiled_with(pad=pad_rows)
+@padded()
+@compiled
 def linearised(
     result: Fit, data: Dataset, method: Method
 ) -> tuple[tuple[Reported, Chart, Array], Array]:

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxsl.core.dataset import Columns, Dataset, replace_rows
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
+from jaxsl.core.padding import padded
 from jaxsl.core.schema import Schema, Source, first_features
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.estimates import Estimates
@@ -18,7 +19,6 @@ from jaxsl.inference.inputs import (
     Method,
     describe_method,
     needs_fallback,
-    pad_rows,
     prepare_training_rows,
     require_one_response,
     require_own_rows,
@@ -31,7 +31,7 @@ from jaxsl.linalg.coded import CodedColumns
 from jaxsl.models.linear import Linear
 from jaxsl.models.view import View
 from jaxsl.reports.fits import class_names
-from jaxsl.runtime.compiling import compiled_with
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import inner
@@ -190,7 +190,8 @@ def _indicators(data: Dataset) -> np.ndarray:
     return flags
 
 
-@compiled_with(pad=pad_rows)
+@padded()
+@compiled
 def _effects(result: Fit, data: Dataset, method: Method, plan: _Plan) -> tuple[Any, Array]:
     whole = view_of(result, data)
     view = without_factors(whole, method)

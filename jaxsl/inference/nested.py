@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
+from jaxsl.core.padding import padded
 from jaxsl.core.status import Status, first_status
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import wald
@@ -17,7 +18,6 @@ from jaxsl.inference.inputs import (
     Method,
     describe_method,
     needs_fallback,
-    pad_rows,
     prepare_training_rows,
     require_one_response,
     require_own_rows,
@@ -31,17 +31,16 @@ from jaxsl.losses.base import Loss
 from jaxsl.losses.families import NegativeBinomial, Poisson
 from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.regression import Squared
-from jaxsl.losses.unknowns import unknowns
+from jaxsl.losses.unknowns import Likelihood, unknowns
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.view import View
 from jaxsl.reports.text import describe
 from jaxsl.runtime.batching import over_batch
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import epsilon, inner, nan_unless
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.solvers.linear.rows import weighted
-from jaxsl.solvers.newton.profile import Likelihood
 
 Training = tuple[Fit, Dataset, Method]
 
@@ -162,15 +161,8 @@ def _has_likelihood_ratio(result: Fit, method: Method) -> bool:
     return method.cov == "classical" and is_likelihood and not is_firth
 
 
-def _pad(small: Training, large: Training, by_ratio: bool) -> Padded | None:
-    padded = pad_rows(*large)
-    if padded is None:
-        return None
-    fewer = pad_rows(*small, n_rows=len(padded.args[1].y))
-    return fewer and Padded((fewer.args, padded.args, by_ratio))
-
-
-@compiled_with("by_ratio", pad=_pad)
+@padded()
+@compiled_with("by_ratio")
 def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Array]:
     method = large[2]
     wholes = [view_of(fit, data) for fit, data, _ in (small, large)]

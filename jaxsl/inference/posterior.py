@@ -8,19 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsl.api.padding import query_padding, training_padding, without_rows
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
-from jaxsl.core.padding import Padding, can_pad
-from jaxsl.core.pytree import Pytree, require_count, static
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_ROW, Pytree, require_count, static
 from jaxsl.core.status import Status
 from jaxsl.inference.goodness import log_likelihood
 from jaxsl.inference.information import information_of
 from jaxsl.inference.inputs import (
     Method,
     needs_fallback,
-    padded_arguments,
     prepare_training_rows,
     require_own_rows,
 )
@@ -29,7 +27,7 @@ from jaxsl.inference.view import query_rows, view_of
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.linear import LinearParams
 from jaxsl.runtime.batching import over_batch
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import nan_unless
@@ -114,9 +112,13 @@ class Posterior(Pytree):
         result, columns, offset = prepare_queries(self._fit, X, offset)
         return _predict_proba(self.replace(_fit=result), columns, offset, key, n_draws)
 
+    @property
+    def _batch_ndim(self) -> int:
+        return self.log_evidence.ndim
+
     def _map(self, function: Any) -> Any:
         self._fit._require_precision()
-        return over_batch(function, self.log_evidence.ndim)(self)
+        return over_batch(function, self._batch_ndim)(self)
 
 
 def laplace(
@@ -185,13 +187,8 @@ def laplace(
     return result.map(for_one)
 
 
-def _pad_laplace(result: Fit, data: Dataset, method: Method) -> Padded | None:
-    """Rows alone, since more columns would change the evidence and the draws."""
-    padding = training_padding(result.model, data)
-    return padding and Padded(padded_arguments(result, data, method, Padding(padding.rows)))
-
-
-@compiled_with(pad=_pad_laplace)
+@padded()  # Rows alone, since more columns would change the evidence and the draws.
+@compiled
 def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterior, Array], Array]:
     view = view_of(result, data)
     problem = view.problem
@@ -246,17 +243,8 @@ def _sample(posterior: Posterior, key: Array, n_draws: int) -> LinearParams:
     return posterior._map(for_one)
 
 
-def _pad_queries(
-    posterior: Posterior, X: Columns, offset: Array | None, *others: Any
-) -> Padded | None:
-    if not (X.shape[0] and can_pad(X)):
-        return None
-    padding = query_padding((posterior._root, _NODES), X)
-    arguments = posterior, padding.of_matrix(X), padding.of_rows(offset), *others
-    return Padded(arguments, without_rows(padding.batched(posterior.log_evidence.ndim)))
-
-
-@compiled_with("n_draws", pad=_pad_queries)
+@padded(queries=("X", "offset"), gives=BY_ROW)
+@compiled_with("n_draws")
 def _predict_proba(
     posterior: Posterior, X: Columns, offset: Array | None, key: Array, n_draws: int
 ) -> Array:

@@ -14,7 +14,7 @@ from jaxsl.core.tabular import Tabular
 from jaxsl.inference.estimates import Estimates
 from jaxsl.inference.figures import derived, t_cells, t_headings, t_interval, t_p_value, t_statistic
 from jaxsl.inference.student import upper_tail, upper_tail_on_host
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import innermost
 from jaxsl.reports.fits import class_names, common_model, notes_on
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import scores_of

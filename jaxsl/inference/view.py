@@ -12,7 +12,8 @@ from jaxsl.core.model import Model
 from jaxsl.core.status import Status, first_status
 from jaxsl.linalg.coded import Factor
 from jaxsl.losses.regression import Squared
-from jaxsl.models.pipeline import Pipeline, innermost
+from jaxsl.models.on_features import innermost
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.view import View, Viewable
 from jaxsl.runtime.precision import epsilon
 

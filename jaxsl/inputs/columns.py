@@ -8,14 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.padding import MAX_HOST_NUMBERS
 from jaxsl.core.schema import first_features
 from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import describe, is_sparse, working_dtype
-from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.inputs.sharded import on_host
 from jaxsl.linalg.coded import CodedColumns, CodedMatrix, Factor
 from jaxsl.linalg.sparse import PartlyFilled, SparseColumns, SparseMatrix
+from jaxsl.runtime.buffers import aligned_empty
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
 
@@ -47,7 +46,7 @@ def as_columns(
         else:
             origin = zero
             values[...] = X
-    if values.size <= MAX_HOST_NUMBERS and is_eager():
+    if is_eager():
         # It may yet be padded, and a compiled call moves it in less time than device_put takes.
         return Columns(values, origin)  # type: ignore[arg-type]
     with jax.ensure_compile_time_eval():

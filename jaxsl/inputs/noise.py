@@ -3,7 +3,6 @@
 Scaled up, the rounding would pass for a feature, with a coefficient as large as it is small.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import AnyArray, is_sharded
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import where
-from jaxsl.runtime.tracing import enclosing_transforms, is_traced
+from jaxsl.runtime.tracing import is_traced
 
 # A sum of a few dozen terms stays within this many roundings of its true value.
 _ROUNDINGS = 16
@@ -33,8 +32,7 @@ def without_noise(X: Any, live: np.ndarray | None) -> Any:
     if not is_matrix or X.dtype.itemsize < 4 or is_sharded(X):
         return X
     if is_traced(X) or (isinstance(X, Array) and any(d.platform != "cpu" for d in X.devices())):
-        size = X.size * math.prod(enclosing_transforms().batch_shape)
-        return _levelled(X) if size <= _MAX_TRACED_NUMBERS else X
+        return _levelled(X) if X.size <= _MAX_TRACED_NUMBERS else X
     values = np.asarray(X)
     rows = np.arange(len(X)) if live is None else np.flatnonzero(live)
     sample = values[rows[:: 1 + len(rows) // _SAMPLE_ROWS]]

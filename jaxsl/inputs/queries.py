@@ -6,7 +6,6 @@ import numpy as np
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
-from jaxsl.core.labels import Labels
 from jaxsl.core.status import Info
 from jaxsl.inputs.arrays import AnyArray, arranged, rounded
 from jaxsl.inputs.columns import as_columns
@@ -62,9 +61,7 @@ def require_fitted_offset(result: Fit, offset: Any) -> None:
 
 def for_scoring(result: Fit) -> Fit:
     info = Info(result.info.status, None, result.info.objective, None)  # type: ignore[arg-type]
-    labels = result._labels
-    if labels is not None and labels.numbers is None:
-        labels = Labels(None, tuple(range(labels.count)), "int32")
+    labels = result._labels and result._labels.anonymous()
     state = result._state
     origin = result._origin
     return Fit(

@@ -9,7 +9,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.model import Task
-from jaxsl.core.pytree import FINITE, INDICATORS, PROBABILITIES, UNIT_INTERVAL, Pytree, static
+from jaxsl.core.pytree import (
+    FINITE,
+    INDICATORS,
+    PROBABILITIES,
+    UNIT_INTERVAL,
+    Axis,
+    Pytree,
+    along,
+    static,
+)
 from jaxsl.inputs.arrays import AnyArray, as_numbers, remainder, rounded, working_dtype
 from jaxsl.inputs.label_tables import is_label_table, read_label_table
 from jaxsl.inputs.labels import encode_labels, plain_labels
@@ -29,13 +38,13 @@ class Scored(Pytree):
             probabilities, or a regression's scores on the scale of its link.
     """
 
-    y: Array
-    prediction: Array
-    weight: Array
+    y: Array = along(Axis.ROWS)
+    prediction: Array = along(Axis.ROWS)
+    weight: Array = along(Axis.ROWS, fill=0)
     n_classes: int = static(default=0)
-    y_remainder: Array | None = None
-    remainder: Array | None = None
-    linked: Array | None = None
+    y_remainder: Array | None = along(Axis.ROWS, default=None)
+    remainder: Array | None = along(Axis.ROWS, default=None)
+    linked: Array | None = along(Axis.ROWS, default=None)
     has_many_labels: bool = static(default=False)
 
     def by_class(self, labels: Array) -> Array:

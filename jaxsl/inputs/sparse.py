@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxsl.inputs.buffers import aligned_empty
 from jaxsl.linalg.padded_rows import RUN, PaddedRows
+from jaxsl.runtime.buffers import aligned_empty
 
 _MAX_SIDE = 2**31 - 2**24
 _WIDTHS = (2, 4, 8)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns, overflow_limit, replace_rows, zero_unless_finite
-from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.pytree import Axis, Pytree, along, static
 from jaxsl.linalg.padded_rows import Entrywise
 from jaxsl.linalg.segments import level_totals
 from jaxsl.linalg.sparse import PartlyFilled, SparseColumns
@@ -160,7 +160,7 @@ class CodedMatrix(PartlyFilled):
 class CodedColumns(SparseColumns):
     """`sources` names a frame's columns for a formula, each with its count of levels or None."""
 
-    values: CodedMatrix  # type: ignore[assignment]
+    values: CodedMatrix = along(Axis.ROWS)  # type: ignore[assignment]
     sources: tuple[tuple[str, int | None], ...] = static(default=())
 
     pads_rows: ClassVar[bool] = True

@@ -37,6 +37,8 @@ class Loss(Pytree):
     depends_on_residual: ClassVar[bool] = False
     # Whether curvature describes the loss near a minimum, as it does not at a kink.
     smooth: ClassVar[bool] = True
+    # What separation means, where the usual account would mislead.
+    separation: ClassVar[str | None] = None
     # Whether it is a negative log-likelihood, less its least value and times any dispersion.
     is_likelihood: ClassVar[bool] = False
     has_dispersion: ClassVar[bool] = False

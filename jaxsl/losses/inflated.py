@@ -53,6 +53,12 @@ class ZeroInflated(Loss):
     is_likelihood: ClassVar[bool] = True
     score_names: ClassVar[tuple[str, ...]] = ("count", "zero")
 
+    separation: ClassVar[str | None] = (
+        "the chance of an extra zero, or the count's mean, runs off to its limit for some or all "
+        "rows, so there is no finite estimate. If there are no extra zeros, fit the count alone. "
+        "Otherwise use fewer columns, or a penalty such as l2=1e-3."
+    )
+
     def __post_init__(self) -> None:
         if not isinstance(self.count, Poisson | NegativeBinomial):
             raise TypeError(f"count must be Poisson() or NegativeBinomial(), not {self.count!r}.")

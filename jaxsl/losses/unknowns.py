@@ -142,3 +142,12 @@ def require_known(loss: Loss, verb: str) -> None:
 
 def _size(unknown: Unknown) -> int:
     return int(np.prod(unknown.shape))
+
+
+class Likelihood(Loss):
+    """A loss with the terms that depend on its own parameters alone."""
+
+    loss: Loss
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        return self.loss.negative_log_likelihood(score, y)

@@ -7,15 +7,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.padding import Padding, can_copy, padded_size
+from jaxsl.core.padding import padded
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
 from jaxsl.inputs.scoring import Scored, prepare_scored
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import nan_unless
 
 _NEEDS = ("labels", "probabilities", "scores", "mean")
-# A metric is one pass, so more sizes than a fit's can share a program.
-_LEAST_ROWS = 4096
 
 
 class Metric(Pytree):
@@ -140,16 +138,8 @@ def built_in(
     return wrap
 
 
-def _pad_scored(metric: Metric, scored: Scored) -> Padded | None:
-    if not can_copy(scored):
-        return None
-    n_rows = len(scored.y)
-    padding = Padding(padded_size(n_rows, scored.prediction.size // n_rows, _LEAST_ROWS) - n_rows)
-    padded = scored.map_rows(padding.of_rows).replace(weight=padding.of_weights(scored.weight))
-    return Padded((metric, padded))
-
-
-@compiled_with(pad=_pad_scored)
+@padded(queries=("scored",))
+@compiled
 def _evaluate(metric: Metric, scored: Scored) -> Array:
     return metric.evaluate(scored)
 

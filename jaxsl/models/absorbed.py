@@ -21,6 +21,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.within import within
 from jaxsl.losses.unknowns import require_known
 from jaxsl.models.linear import Linear
+from jaxsl.models.linear_fitting import solve
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import inner
 from jaxsl.solvers.auto import Auto
@@ -148,12 +149,12 @@ def _solve(model: Linear, joint: LinearProblem, _: None) -> tuple[Array, Info]:
             offset=None,
             penalty=joint.penalty.map(lambda part: part[: 1 + n_slopes]),
         )
-        x, info = model.solve(reduced, None)
+        x, info = solve(model, reduced, None)
         explained = jnp.vstack(parts.effects)
         x = jnp.vstack([x, explained[:, -1:]])
     else:
         parts = within(matrix.filled, joint.weights, matrix.factors)
-        x, info = model.solve(joint.replace(design=_beside(parts.residuals, matrix.factors)), None)
+        x, info = solve(model, joint.replace(design=_beside(parts.residuals, matrix.factors)), None)
         explained = jnp.vstack(parts.effects)
     x = x.at[1 + n_slopes :].add(-explained[:, :n_slopes] @ x[1 : 1 + n_slopes])
     return x, stalled_if(~parts.has_converged, info)

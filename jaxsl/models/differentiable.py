@@ -29,7 +29,6 @@ from jaxsl.solvers.base import Solver
 from jaxsl.solvers.dispatch import guard_kinks, minimize_tree, require_served
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
-from jaxsl.solvers.optax import runs_epochs
 
 
 class Differentiable(LossBased, Viewable):
@@ -145,7 +144,7 @@ class Differentiable(LossBased, Viewable):
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         start = self.init_params(data, key) if init is None else _cast(init, data.X.dtype)
         require_served(self.loss, self.solver or Auto(), is_linear=False)
-        if runs_epochs(self.solver):
+        if self.solver and self.solver.runs_epochs:
             self._scores(start, data.X, data)  # For its message about shapes.
             return fit_in_epochs(self, start, data, key)
 

@@ -7,9 +7,9 @@ from jax import Array
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model, Solution
-from jaxsl.core.padding import padded_size
 from jaxsl.core.status import Info, Status
 from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.sizes import padded_size
 
 
 class Direct(Model):
@@ -18,8 +18,8 @@ class Direct(Model):
     def learn(self, data: Dataset) -> Solution:
         raise NotImplementedError
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
-        return padded_size(n_rows, n_columns * cost), n_columns
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        return padded_size(n_rows, n_columns * cost)
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         if data.offset is not None:

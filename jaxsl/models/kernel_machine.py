@@ -14,8 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, zero_unless_finite
 from jaxsl.core.model import Model, Solution, require_model
-from jaxsl.core.padding import Padding, padded_size
-from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
+from jaxsl.core.pytree import POSITIVE, Pytree, along, number, require_count, static
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.features.base import plain
 from jaxsl.features.gram import Kernel, kernel_matrix, median_distance
@@ -32,6 +31,7 @@ from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.shards import map_shards
+from jaxsl.runtime.sizes import padded_size
 from jaxsl.solvers.kernel.system import MATRICES_HELD
 from jaxsl.solvers.kernel.whitened import LEAST_FEATURES, SQUARES_HELD
 
@@ -52,9 +52,9 @@ class KernelParams(OuterParams):
         whitener: for a model that has no dual form, what `k(X, rows)` is first multiplied by.
     """
 
-    rows: Columns
+    rows: Columns = along()
     bandwidth: Array
-    model: Any
+    model: Any = along(columns_are_rows=True)
     whitener: Array | None = None
 
     @property
@@ -137,27 +137,16 @@ class KernelMachine(OnFeatures):
         if not isinstance(self.kernel, Pytree | Partial):
             vars(self)["kernel"] = Partial(self.kernel)
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.n_components is not None:
             if self.n_components >= n_rows:
                 return None
-            shape = self.model.padded_shape(n_rows, self.n_components, cost)
-            return shape and (shape[0], n_columns)
+            return self.model.padded_rows(n_rows, self.n_components, cost)
         # Padding is paid for in every entry of the matrix, so it goes no further than a power of 2.
         size = padded_size(n_rows, n_rows * cost, _LEAST_PADDED_ROWS)
         size = min(size, max(_LEAST_PADDED_ROWS, 1 << (n_rows - 1).bit_length()))
         stays_exact = _matrix_fits(size, np.dtype(np.float64))
-        return (size, n_columns) if stays_exact and dual.has_dual(self.model) else None
-
-    def padded_solution(
-        self, params: KernelParams, state: Any, padding: Padding
-    ) -> tuple[KernelParams, Any]:
-        if self.n_components is not None or not padding.rows:
-            return params, state
-        as_columns = Padding(columns=padding.rows, batch_ndim=padding.batch_ndim)
-        inner = self.model.padded_solution(params.model, None, as_columns)[0]
-        rows = params.rows.replace(values=padding.of_rows(params.rows.values))
-        return params.replace(rows=rows, model=inner), state
+        return size if stays_exact and dual.has_dual(self.model) else None
 
     def init_params(self, data: Dataset, key: Array | None) -> KernelParams:
         params, features, key = self._basis(data, key)

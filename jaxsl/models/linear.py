@@ -1,68 +1,35 @@
 """Any loss on a linear score."""
 
-import functools
+import importlib
 from dataclasses import KW_ONLY, field
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Solution
-from jaxsl.core.modules import Fixed, unwrapped, with_trained
-from jaxsl.core.padding import Padding, padded_size, padded_width
-from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
-from jaxsl.core.status import Info, Status, first_status, translated
+from jaxsl.core.pytree import NON_NEGATIVE, Along, Axis, Pytree, along, number, static
+from jaxsl.core.status import Info, Status, translated
 from jaxsl.linalg.affine import Tiled, scores_from
-from jaxsl.linalg.coded import CodedColumns
-from jaxsl.linalg.coded_design import CodedDesign
-from jaxsl.linalg.design import Design
-from jaxsl.linalg.sampling import typical_row
-from jaxsl.linalg.sparse import SparseColumns
-from jaxsl.linalg.sparse_design import SparseDesign
-from jaxsl.losses.base import FunctionLoss, Loss, mean_loss
+from jaxsl.losses.base import Loss, mean_loss
 from jaxsl.losses.classification import Logistic, Probit, Softmax
-from jaxsl.losses.inflated import ZeroInflated
-from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.losses.regression import Squared
-from jaxsl.losses.unknowns import coordinates_of, fitted_loss, require_known, unknowns, values_at
-from jaxsl.models.epochs import fit_in_epochs
+from jaxsl.losses.unknowns import Likelihood, coordinates_of, fitted_loss, unknowns, values_at
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.models.view import Change, Own, View, Viewable
 from jaxsl.penalties import ElasticNet, Lasso, Penalty, Ridge
-from jaxsl.runtime.batching import only_if, pooled, select
-from jaxsl.runtime.chunks import in_chunks
-from jaxsl.runtime.closures import hoisted_for_float64_too
+from jaxsl.runtime.batching import only_if, select
 from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.precision import epsilon
-from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.base import Iterative, Layout, Report, Solver
-from jaxsl.solvers.dispatch import (
-    guard_kinks,
-    require_served,
-    solve_linear,
-)
-from jaxsl.solvers.gradient_descent import GradientDescent
-from jaxsl.solvers.implicit import solve_differentiably
-from jaxsl.solvers.linear.least_squares import WIDE_COLUMNS
-from jaxsl.solvers.linear.problem import Centring, LinearProblem
-from jaxsl.solvers.linear.rows import RowLoss
-from jaxsl.solvers.newton.checks import saturates
-from jaxsl.solvers.newton.path import along_paths
-from jaxsl.solvers.newton.profile import JointProblem, Likelihood, profile_newton
-from jaxsl.solvers.newton.proximal import with_centred_scores
-from jaxsl.solvers.optax import Optax, runs_epochs
-from jaxsl.solvers.piecewise.derivative import solve_through_kinks
-from jaxsl.solvers.piecewise.interior_point import InteriorPoint
+from jaxsl.runtime.sizes import padded_size, padded_width
+from jaxsl.solvers.base import WIDE_COLUMNS, Iterative, Report, Solver
 
-_DESIGNS: dict[type, Any] = {
-    Columns: Design,
-    SparseColumns: SparseDesign,
-    CodedColumns: CodedDesign,
-}
+if TYPE_CHECKING:
+    from jaxsl.solvers.linear.problem import LinearProblem
+
+_PENALTY = Along((Axis.COLUMNS,), is_spread=True)
 
 
 class LinearParams(Pytree):
@@ -83,7 +50,7 @@ class LinearParams(Pytree):
         [1.0, 3.0, 5.0]
     """
 
-    coef: Array
+    coef: Array = along(Axis.COLUMNS)
     intercept: Array
 
 
@@ -125,10 +92,14 @@ class Anchor(Pytree):
             too, as they are differences of large terms.
     """
 
-    row: Columns
+    row: Columns = along(Axis.COLUMNS)
     level: Array
     above_level: Array
-    remainder: Array | None = None
+    remainder: Array | None = along(Axis.COLUMNS, default=None)
+
+    @property
+    def _batch_ndim(self) -> int:
+        return self.row.values.ndim - 1
 
 
 class Linear(LossBased, Viewable):
@@ -180,8 +151,9 @@ class Linear(LossBased, Viewable):
 
     loss: Loss
     _: KW_ONLY
-    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=1)
-    l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1)
+    # A ridge on each padding column keeps the Hessian definite.
+    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=1, along=_PENALTY._replace(fill=1))
+    l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1, along=_PENALTY)
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
 
@@ -193,42 +165,23 @@ class Linear(LossBased, Viewable):
     def shifts_with_y(self) -> bool:
         # A history, or steps in the user's coordinates, would show where the intercept began.
         shows_steps = isinstance(self.solver, Iterative) and (
-            self.solver.history or isinstance(self.solver, GradientDescent | Optax)
+            self.solver.history or self.solver.steps_as_given
         )
         return self.fit_intercept and self.loss.depends_on_residual and not shows_steps
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
-        if runs_epochs(self.solver):
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        if self.solver and self.solver.runs_epochs:
             return None  # Spare rows would change the minibatches.
         if n_columns > WIDE_COLUMNS and n_columns > n_rows:
             return None  # Wide data is solved in the space of its rows, which would grow.
-        # Other solvers are asked for by their steps, which optax may draw at random.
-        seeks_minimum = self.solver is None or (
-            isinstance(self.solver, Auto) and not self.solver.history
+        return padded_size(
+            n_rows, (n_columns + 1) * cost * getattr(self.solver, "relative_work", 1)
         )
-        if seeks_minimum and n_columns:
-            n_columns = padded_width(n_columns, n_rows * cost)
-        cost *= getattr(self.solver, "relative_work", 1)
-        return padded_size(n_rows, (n_columns + 1) * cost), n_columns
 
-    def padded(self, padding: Padding) -> Self:
-        """A ridge on each padding column keeps the Hessian definite."""
-        if padding.n_columns is None:
-            return self
-
-        def for_each_feature(penalty: Any) -> Any:
-            return penalty if np.ndim(penalty) else np.full(padding.n_columns, penalty)
-
-        l2, l1 = jax.tree.map(for_each_feature, (self.l2, self.l1))
-        return self.replace(l2=padding.of_columns(l2, fill=1), l1=padding.of_columns(l1))
-
-    def padded_solution(
-        self, params: LinearParams, state: Anchor | None, padding: Padding
-    ) -> tuple[LinearParams, Anchor | None]:
-        if state is not None:
-            row, remainder = padding.of_columns((state.row, state.remainder))
-            state = state.replace(row=row, remainder=remainder)
-        return params.replace(coef=padding.of_columns(params.coef)), state
+    def padded_columns(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        # Other solvers are asked for by their steps, which optax may draw at random.
+        is_auto = not self.solver or (self.solver.is_automatic and not self.solver.history)  # type: ignore[attr-defined]
+        return padded_width(n_columns, n_rows * cost) if is_auto and n_columns else None
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         shape = self.score_shape(data)
@@ -239,35 +192,17 @@ class Linear(LossBased, Viewable):
         return JointParams(*zeros, values_at(self.loss, self._first_guess(data)))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
-        if runs_epochs(self.solver):
-            return self._in_epochs(data, init, key)
-        problem = self.problem(data)
-        start = self.start(problem, data, init)
-        if not unknowns(self.loss):
-            x, info = self.solve(problem, start)
-            return self.solution(problem, data, x, self._with_inflation_checked(problem, x, info))
-        x, u, info = self._solve_jointly(problem, start, self._first_guess(data, init))
-        info = self._with_inflation_checked(problem, x, info)
-        params, info, anchor = self.solution(problem, data, x, info)
-        return Solution(
-            JointParams(params.coef, params.intercept, values_at(self.loss, u)), info, anchor
-        )
+        return _fitting().fit(self, data, init, key)
 
-    def _in_epochs(self, data: Dataset, init: Any, key: Array | None) -> Solution:
-        require_known(self.loss, "A fit by epochs")
-        require_served(self.loss, self.solver or Auto(), has_l1=self.l1 is not None)
-        start = self.init_params(data, key) if init is None else self.checked(init, data)
-        if not self.fit_intercept:
-            start = start.replace(intercept=Fixed(jnp.zeros_like(start.intercept)))
-        params, info, _ = fit_in_epochs(self, start, data, key)
-        history = translated(info.history, lambda own: unwrapped(with_trained(start, own)))
-        return Solution(unwrapped(params), info.replace(history=history))
+    def problem(self, data: Dataset) -> "LinearProblem":
+        """The objective on centred columns, for solvers and inference."""
+        return _fitting().problem_of(self, data)
 
-    def start(self, problem: LinearProblem, data: Dataset, init: Any) -> Array | None:
+    def start(self, problem: "LinearProblem", data: Dataset, init: Any) -> Array | None:
         """The user's parameters in the problem's coordinates."""
         return None if init is None else problem.from_user(self.stack(self.checked(init, data)))
 
-    def solution(self, problem: LinearProblem, data: Dataset, x: Array, info: Info) -> Solution:
+    def solution(self, problem: "LinearProblem", data: Dataset, x: Array, info: Info) -> Solution:
         """A solver's answer in the user's coordinates."""
 
         def as_params(x: Array) -> LinearParams:
@@ -284,38 +219,6 @@ class Linear(LossBased, Viewable):
         row = Columns(problem.design.centre, data.X.origin)  # type: ignore[arg-type]
         return Solution(params, info, Anchor(row, levels[0], levels[1], remainder))
 
-    def solve(self, problem: LinearProblem, start: Array | None) -> tuple[Array, Info]:
-        """Minimise `problem` by this model's solver, differentiably."""
-        solver = self._solver_for(problem)
-        most = problem.chunk_size
-        if isinstance(self.loss, PiecewiseLinear) and isinstance(solver, Auto | InteriorPoint):
-            return solve_through_kinks(solve_linear, most, solver, problem, start)
-        in_batches = in_chunks if problem.penalty.nonsmooth is None else along_paths
-        guarded = guard_kinks(self.loss, problem)
-        x, info = solve_differentiably(in_batches(solve_linear, most), solver, guarded, start)
-        return with_centred_scores(problem, x), info
-
-    def _solver_for(self, problem: LinearProblem) -> Solver:
-        solver = self.solver or Auto()
-        require_served(self.loss, solver, has_l1=self.l1 is not None)
-        shape = problem.rows.score_shape
-        return solver.seeing(Layout(lambda x: self.unstack(x, shape), self.stack))
-
-    def _solve_jointly(
-        self, problem: LinearProblem, start: Array | None, guess: Array
-    ) -> tuple[Array, Array, Info]:
-        """The coefficients, and the coordinates of the loss's own parameters."""
-        if not self.loss.smooth or getattr(self.solver, "history", False):
-            raise TypeError(
-                "A loss with parameters to estimate must be smooth, and has no history."
-            )
-        joint = JointProblem(problem)
-        x = lax.stop_gradient(problem.replace(rows=joint.rows_at(guess))).informed_start(start)
-        solve = functools.partial(profile_newton, solve_linear)
-        solver = self._solver_for(problem)
-        vector, info = solve_differentiably(solve, solver, joint, joint.joined(x, guess))
-        return *joint.parts(vector), info
-
     def _first_guess(self, data: Dataset, init: Any = None) -> Array:
         y, weights, given = lax.stop_gradient((self.target(data), data.normalised_weights, init))
         cold = coordinates_of(self.loss, self.loss.first_guess(y, weights), weights.dtype)
@@ -325,24 +228,8 @@ class Linear(LossBased, Viewable):
         warm = coordinates_of(self.loss, given.own, weights.dtype)
         return jnp.where(jnp.isfinite(warm) & (warm != 0), warm, cold)
 
-    def _with_inflation_checked(self, problem: LinearProblem, x: Array, info: Info) -> Info:
-        if not isinstance(self.loss, ZeroInflated):
-            return info
-        problem, x = lax.stop_gradient((problem, x))
-        is_saturated = saturates(problem, self.loss.doubt(problem.scores(x)))
-        status = first_status((is_saturated, Status.SEPARATED), otherwise=info.status)
-        return info.replace(status=status)
-
     def explain_stop(self, status: Status) -> str | None:
-        if status != Status.SEPARATED:
-            return None
-        if isinstance(self.loss, ZeroInflated):
-            return (
-                "the chance of an extra zero, or the count's mean, runs off to its limit for some "
-                "or all rows, so there is no finite estimate. If there are no extra zeros, fit "
-                "the count alone. Otherwise use fewer columns, or a penalty such as l2=1e-3."
-            )
-        return None
+        return self.loss.separation if status == Status.SEPARATED else None
 
     def apply(self, params: LinearParams, X: Columns) -> Array:
         require_params(params, X.shape[1])
@@ -374,42 +261,6 @@ class Linear(LossBased, Viewable):
 
     def penalty(self, params: LinearParams, data: Dataset) -> Array:
         return self._penalty(data).value(params.coef)
-
-    def problem(self, data: Dataset) -> LinearProblem:
-        """The objective on centred columns, for solvers and inference."""
-        X = data.X
-        shape = self.score_shape(data)
-        if not X.shape[1] + self.fit_intercept:
-            raise ValueError(
-                "X has no columns and fit_intercept is False: there is nothing to fit."
-            )
-        loss = self.loss
-        y = self.target(data)
-        weights = data.normalised_weights
-        if isinstance(loss, FunctionLoss):
-            loss = FunctionLoss(hoisted_for_float64_too(loss.function, y[0], y[0]))
-        kind = _DESIGNS[type(X)]
-        design = kind(X.values, -X.origin)
-        centring = None
-        if self.fit_intercept:
-            # One centre for a whole batch of weights, so that the design stays shared.
-            common = None if data.weight is None else pooled(weights, unless_batched=X.values)
-            centre = _centre(X, common)
-            design = kind(X.values, centre, intercept=True)
-            level = jnp.zeros(shape, X.dtype)
-            if loss.depends_on_residual:
-                level = typical_row(y.reshape(len(y), -1), common).reshape(shape)
-                y = lax.optimization_barrier(y - level[None])
-                y = y if data.y_remainder is None else y + data.y_remainder
-            centring = Centring(X.origin + centre, level.ravel())
-        offset = data.offset
-        if offset is not None:
-            offset = add_offset(jnp.zeros((len(y), *shape), X.dtype), offset).reshape(len(y), -1)
-        spare = [(int(self.fit_intercept), 0, 0)]
-        penalty = self._penalty(data).map(lambda part: lax.pad(part, X.dtype.type(0), spare))
-        rows = RowLoss(loss, shape)
-        problem = LinearProblem(design, rows, y, weights, offset, penalty, centring, data.valid)
-        return problem.with_block_size()
 
     def view(self, params: Any, state: Anchor | None, data: Dataset) -> View:
         own = None
@@ -622,6 +473,11 @@ class SoftmaxRegression(Linear):
     loss: Loss = field(default=Softmax(), init=False, repr=False)
 
 
+def _fitting() -> Any:
+    """A program that is kept on disk is not traced, so it need not wait for the solvers."""
+    return importlib.import_module("jaxsl.models.linear_fitting")
+
+
 def _exact_scores(is_shift_invariant: bool, X: Tiled, anchor: Anchor, coef: Array) -> Array:
     largest = epsilon(coef) ** -0.5
 
@@ -635,12 +491,6 @@ def _exact_scores(is_shift_invariant: bool, X: Tiled, anchor: Anchor, coef: Arra
         return scores - jnp.where(top > largest, top, 0)
 
     return in_float64(scores_of, X, anchor, coef, dtype=coef.dtype)
-
-
-def _centre(X: Columns, weights: Array | None) -> Array:
-    if isinstance(X, SparseColumns):
-        return X.values.spread(typical_row(X.values.filled, weights))
-    return typical_row(X.values, weights)
 
 
 def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp.dtype) -> Array:

@@ -11,8 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.padding import Padding
-from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
+from jaxsl.core.pytree import POSITIVE, Axis, Pytree, along, number, require_count, static
 from jaxsl.core.status import Info
 from jaxsl.distances.base import safe_sqrt
 from jaxsl.linalg.local_polynomial import count_terms, polynomial_at
@@ -34,9 +33,9 @@ _MOST_SLACK = 0.01
 class LocalParams(Pytree):
     """The rows, (d,) units of distance, and (n,) weights that robust iterations gave the rows."""
 
-    rows: Memory
+    rows: Memory = along()
     scale: Array
-    robustness: Array | None
+    robustness: Array | None = along(Axis.ROWS)
 
 
 class _Table(Pytree):
@@ -116,16 +115,10 @@ class LocalRegression(Direct):
     def shifts_with_y(self) -> bool:
         return True
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         # Robust iterations compare every row with every other.
         cost *= max(1, self.robust_iterations * n_rows)
-        return super().padded_shape(n_rows, n_columns, cost)
-
-    def padded_solution(
-        self, params: LocalParams, state: Any, padding: Padding
-    ) -> tuple[LocalParams, Any]:
-        robustness = padding.of_rows(params.robustness)
-        return params.replace(rows=params.rows.padded(padding), robustness=robustness), state
+        return super().padded_rows(n_rows, n_columns, cost)
 
     def learn(self, data: Dataset) -> Solution:
         rows = Memory.of(data)

@@ -1,23 +1,21 @@
 """The training rows, as the models that predict from them keep them."""
 
-from typing import Any, Self
+from typing import Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.padding import Padding
-from jaxsl.core.pytree import Pytree
+from jaxsl.core.pytree import Axis, Pytree, along
 from jaxsl.runtime.tracing import is_open
 
 
 class Memory(Pytree):
     """Rows, their responses or positions in the classes, and their weights. All are finite."""
 
-    X: Columns
-    y: Array
-    weight: Array
+    X: Columns = along()
+    y: Array = along(Axis.ROWS)
+    weight: Array = along(Axis.ROWS, fill=0)
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
@@ -27,10 +25,6 @@ class Memory(Pytree):
     @property
     def _n_kept(self) -> int:
         return self.weight.shape[-1]
-
-    def padded(self, padding: Padding) -> Self:
-        X = self.X.replace(values=padding.of_rows(self.X.values))
-        return self.replace(X=X, y=padding.of_rows(self.y), weight=padding.of_weights(self.weight))
 
     def relative(self, queries: Columns) -> Array:
         """Queries measured from the same origin as `X.values`."""
@@ -48,9 +42,3 @@ def require_fixed_rows(X: Columns) -> None:
             "A search of the training rows is cut into tiles of queries, so it needs to know their "
             "number. Export it for a fixed number of rows."
         )
-
-
-def count_kept_rows(params: Any) -> int:
-    """How many training rows any model's parameters hold."""
-    nodes = jax.tree.leaves(params, is_leaf=lambda node: hasattr(type(node), "_n_kept"))
-    return next((node._n_kept for node in nodes if hasattr(type(node), "_n_kept")), 0)

@@ -12,8 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Solution, Task
-from jaxsl.core.padding import Padding
-from jaxsl.core.pytree import POSITIVE, Pytree, number, require_count, static
+from jaxsl.core.pytree import POSITIVE, Axis, Pytree, along, number, require_count, static
 from jaxsl.core.status import Info
 from jaxsl.distances.base import Distance, as_distance
 from jaxsl.distances.vector import Euclidean
@@ -28,9 +27,9 @@ _WEIGHTS = ("uniform", "distance", "similarity", "kernel")
 class KNNParams(Pytree):
     """The rows, the distance with whatever it learned from them, and any sketches of them."""
 
-    rows: Memory
+    rows: Memory = along()
     distance: Distance
-    sketches: Array | None
+    sketches: Array | None = along(Axis.ROWS)
     n_classes: int | None = static()
 
 
@@ -68,20 +67,14 @@ class KNN(Direct):
         if (bad := required & ~measurable).any():
             self.distance.refuse(f"Row {bad.argmax()} of X")
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.k >= n_rows or self.distance.is_costly:
             return None
-        return super().padded_shape(n_rows, n_columns, cost)
+        return super().padded_rows(n_rows, n_columns, cost)
 
     @property
     def pads_queries(self) -> bool:
         return not self.distance.is_costly
-
-    def padded_solution(
-        self, params: KNNParams, state: Any, padding: Padding
-    ) -> tuple[KNNParams, Any]:
-        sketches = padding.of_rows(params.sketches)
-        return params.replace(rows=params.rows.padded(padding), sketches=sketches), state
 
     def learn(self, data: Dataset) -> Solution:
         self._require_rows(self.k, len(data.y))

@@ -1,6 +1,6 @@
 """What the models that fit another model to features of X have in common."""
 
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from jax import Array
 
@@ -36,6 +36,8 @@ class OuterParams(Pytree):
 
 class OnFeatures(Model):
     """The inner `model` says what y is and what a score means."""
+
+    is_pipeline: ClassVar[bool] = False
 
     if TYPE_CHECKING:
 
@@ -95,3 +97,8 @@ class OnFeatures(Model):
 def behind_features(model: Model) -> Model:
     """The model that gives the scores, inside any pipelines and kernel machines."""
     return behind_features(model.model) if isinstance(model, OnFeatures) else model
+
+
+def innermost(model: Model) -> Model:
+    """The model inside any pipelines."""
+    return innermost(model.model) if isinstance(model, OnFeatures) and model.is_pipeline else model

@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import KW_ONLY
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task
-from jaxsl.core.padding import Padding
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Status, first_status
 from jaxsl.losses.cumulative import LINKS, Cumulative, class_shares, log_probabilities
@@ -123,16 +122,8 @@ class OrdinalRegression(Model, Viewable):
         cutpoints = jnp.pad(jnp.cumsum(gaps), (1, 0)) - params.intercept
         return OrdinalParams(params.coef, cutpoints), anchor and OrdinalState(anchor, gaps)
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
-        return self.linear(3).padded_shape(n_rows, n_columns, cost)
-
-    def padded(self, padding: Padding) -> Self:
-        linear = self.linear(3).padded(padding)
-        return self.replace(l2=linear.l2, l1=linear.l1)
-
-    def padded_solution(self, params: Any, state: Any, padding: Padding) -> tuple[Any, Any]:
-        params, anchor = self.linear(3).padded_solution(params, state and state.anchor, padding)
-        return params, state and state.replace(anchor=anchor)
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        return self.linear(3).padded_rows(n_rows, n_columns, cost)
 
     def init_params(self, data: Dataset, key: Array | None) -> OrdinalParams:
         count = data.n_classes or 0

@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, Task
-from jaxsl.core.padding import padded_size
 from jaxsl.core.pytree import NON_NEGATIVE, POSITIVE, number, require_count, static
 from jaxsl.core.status import Status, first_status, translated
 from jaxsl.linalg.design import Design
@@ -19,6 +18,7 @@ from jaxsl.models.linear import Linear, LinearParams
 from jaxsl.models.perceptron_rule import Rows, Tally, batch_pass, row_pass, tally
 from jaxsl.runtime.batching import select
 from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.sizes import padded_size
 from jaxsl.solvers.base import Run, iterate
 from jaxsl.solvers.implicit import without_derivatives
 
@@ -86,10 +86,10 @@ class Perceptron(Model):
     def task(self) -> Task:
         return Task.MULTICLASS
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.rule == "row":
             return None  # More rows would be shuffled into another order.
-        return padded_size(n_rows, n_columns * cost * self.relative_work), n_columns
+        return padded_size(n_rows, n_columns * cost * self.relative_work)
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         return self._linear(data.n_classes).init_params(data, key)

@@ -1,7 +1,7 @@
 """Transforms, and then any model."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +10,11 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, require_model
-from jaxsl.core.padding import Padding
+from jaxsl.core.pytree import along
 from jaxsl.core.status import Status, first_status
 from jaxsl.features.base import Transform
 from jaxsl.features.formula import Formula
 from jaxsl.linalg.coded import CodedColumns, Factor, is_worth_coding
-from jaxsl.models.absorbed import fit_absorbed, require_absorbing
 from jaxsl.models.on_features import OnFeatures, OuterParams
 from jaxsl.runtime.precision import nan_unless
 
@@ -43,7 +42,7 @@ class PipelineParams(OuterParams):
     """
 
     transforms: tuple[Any, ...]
-    model: Any
+    model: Any = along()
     effects: dict[str, Array] | None = None
     n_set_aside: Array | None = None
 
@@ -90,12 +89,16 @@ class Pipeline(OnFeatures):
         if self.model.formula or any(isinstance(step, Formula) for step in transforms[1:]):
             raise TypeError("A Formula reads the data frame itself, so it must be the first step.")
         if self.absorbs:
+            from jaxsl.models.absorbed import require_absorbing  # It imports the solvers.
+
             require_absorbing(self.model)
         elif self.formula and not self.formula.has_intercept:
             if not hasattr(self.model, "fit_intercept"):
                 name = type(self.model).__name__
                 raise TypeError(f"{name} has no intercept for the formula to remove.")
             vars(self)["model"] = self.model.replace(fit_intercept=False)
+
+    is_pipeline: ClassVar[bool] = True
 
     @property
     def formula(self) -> Formula | None:
@@ -109,22 +112,15 @@ class Pipeline(OnFeatures):
         if self.formula:
             self.formula.check_rows(X, required)
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         width: int | None = n_columns
         for step in self.transforms:
             width = width and step.padded_width(n_rows, width)
-        shape = self.model.padded_shape(n_rows, width, cost) if width else None
-        return shape and (shape[0], n_columns)
+        return self.model.padded_rows(n_rows, width, cost) if width else None
 
     @property
     def pads_queries(self) -> bool:
         return self.model.pads_queries and all(step.pads_queries for step in self.transforms)
-
-    def padded_solution(
-        self, params: PipelineParams, state: Any, padding: Padding
-    ) -> tuple[PipelineParams, Any]:
-        inner, state = self.model.padded_solution(params.model, state, padding)
-        return params.replace(model=inner), state
 
     def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
         learned, key = self.learn(data, key)
@@ -140,6 +136,8 @@ class Pipeline(OnFeatures):
         features = self.features(learned, data)
         absorption: Any = ()
         if factors := self.absorbed(data.X):
+            from jaxsl.models.absorbed import fit_absorbed
+
             solution, effects, n_set_aside = fit_absorbed(self.model, features, [*factors.values()])  # type: ignore[arg-type]
             absorption = dict(zip(factors, effects, strict=True)), n_set_aside
         else:
@@ -220,7 +218,3 @@ class Pipeline(OnFeatures):
         can_stay = len(self.transforms) == 1 and self.model.takes_sparse and not self.absorbs
         n_indicators = X.shape[1] - X.values.filled.shape[1]
         return X if can_stay and is_worth_coding(X.shape[0], n_indicators) else X.written_out()
-
-
-def innermost(model: Model) -> Model:
-    return innermost(model.model) if isinstance(model, Pipeline) else model

@@ -8,7 +8,6 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Model, Solution, Task
-from jaxsl.core.padding import padded_size
 from jaxsl.core.pytree import Pytree, require_count, static
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.linalg.basis import find_basis
@@ -24,6 +23,7 @@ from jaxsl.penalties import Ridge
 from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import safe_divide
 from jaxsl.runtime.shards import row_at
+from jaxsl.runtime.sizes import padded_size
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
 
@@ -88,10 +88,10 @@ class PolynomialRegression(Model, Viewable):
     def shifts_with_y(self) -> bool:
         return True
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.degree >= n_rows:
             return None
-        return padded_size(n_rows, (self.degree + 1) * cost), n_columns
+        return padded_size(n_rows, (self.degree + 1) * cost)
 
     def init_params(self, data: Dataset, key: Array | None) -> LinearParams:
         zeros = jnp.zeros((self.degree + 1, *data.y.shape[1:]), data.X.dtype)

@@ -1,6 +1,6 @@
 """What the wrappers share: K classes reduced to two-class members by a code matrix."""
 
-from typing import Any, Self
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,7 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, Solution, Task, require_model
-from jaxsl.core.padding import Padding
-from jaxsl.core.pytree import FINITE, Pytree, static
+from jaxsl.core.pytree import FINITE, Pytree, along, static
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.models import codes
 from jaxsl.models.members import Bases, as_scores, map_members, member_of, stacked
@@ -43,7 +42,7 @@ class ReductionParams(Pytree):
         (3, 1)
     """
 
-    members: Any
+    members: Any = along(is_stack=True)
     present: Array
     _code: codes.Code = static()
 
@@ -65,7 +64,7 @@ class Reduction(Model):
     say.
     """
 
-    base: Bases
+    base: Bases = along()
 
     def __post_init__(self) -> None:
         require_model(self.base, "base")
@@ -130,28 +129,16 @@ class Reduction(Model):
         reasons = {base.explain_stop(status) for base in self.bases}
         return reasons.pop() if len(reasons) == 1 else None
 
-    def padded_shape(self, n_rows: int, n_columns: int, cost: int) -> tuple[int, int] | None:
-        shapes = {base.padded_shape(n_rows, n_columns, cost) for base in self.bases}
-        return shapes.pop() if len(shapes) == 1 else None
+    def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        is_stacked = not isinstance(self.base, tuple)
+        return self.bases[0].padded_rows(n_rows, n_columns, cost) if is_stacked else None
+
+    def padded_columns(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        return self.bases[0].padded_columns(n_rows, n_columns, cost)
 
     @property
     def pads_queries(self) -> bool:
         return all(base.pads_queries for base in self.bases)
-
-    def padded(self, padding: Padding) -> Self:
-        if isinstance(self.base, tuple):
-            return self.replace(base=tuple(base.padded(padding) for base in self.base))
-        return self.replace(base=self.base.padded(padding))
-
-    def padded_solution(
-        self, params: ReductionParams, state: Any, padding: Padding
-    ) -> tuple[ReductionParams, Any]:
-        if not isinstance(self.base, tuple):
-            members, state = self.base.padded_solution(params.members, state, padding.batched())
-            return params.replace(members=members), state
-        each = zip(self.base, params.members, state or [None] * len(self.base), strict=True)
-        members, states = zip(*(b.padded_solution(p, s, padding) for b, p, s in each), strict=True)
-        return params.replace(members=members), state and states
 
     def init_params(self, data: Dataset, key: Array | None) -> ReductionParams:
         members = self._map(lambda base, rows, _, key: base.init_params(rows, key), data, None, key)

@@ -1,7 +1,7 @@
 """A fit as inference sees it: the minimiser of a loss on some well-scaled columns."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,9 @@ from jaxsl.linalg.coded import CodedColumns, Factor
 from jaxsl.linalg.design import Design
 from jaxsl.losses.base import Loss
 from jaxsl.losses.unknowns import can_be_zero, values_at
-from jaxsl.solvers.linear.problem import LinearProblem
+
+if TYPE_CHECKING:
+    from jaxsl.solvers.linear.problem import LinearProblem
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ class View(Pytree):
         has_same_objective: whether `problem` gives the objective that the fit reports.
     """
 
-    problem: LinearProblem
+    problem: "LinearProblem"
     x: Array
     coef: Array
     to_user: Array

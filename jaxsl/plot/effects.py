@@ -10,13 +10,14 @@ from jaxsl.api.transforming import transform
 from jaxsl.core.fit import Fit
 from jaxsl.core.schema import Source, Term, first_features
 from jaxsl.core.table import Table
+from jaxsl.inference.coefficients import covariance, summary
 from jaxsl.inference.student import critical_value_on_host
-from jaxsl.inference.summary import covariance, summary
 from jaxsl.inputs.frames import as_table
 from jaxsl.inputs.levels import listed
 from jaxsl.inputs.training import read_weight
 from jaxsl.models.linear import Linear
-from jaxsl.models.pipeline import Pipeline, innermost
+from jaxsl.models.on_features import innermost
+from jaxsl.models.pipeline import Pipeline
 from jaxsl.plot.canvas import GUIDE, broken, literal, panels_for, with_legend
 from jaxsl.plot.inputs import require_one
 from jaxsl.reports.terms import column_terms

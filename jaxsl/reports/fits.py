@@ -13,7 +13,7 @@ from jaxsl.core.status import Info, Status
 from jaxsl.features.standardize import Standardize
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import innermost
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.reports.table import GAP, Table, crossed, positions, sampled
 from jaxsl.reports.terms import Layout, Names, Terms, path_name, terms_of

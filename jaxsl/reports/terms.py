@@ -15,9 +15,10 @@ from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.local import LocalRegression
 from jaxsl.models.neighbours import KNN
+from jaxsl.models.on_features import innermost
 from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.perceptron import Perceptron
-from jaxsl.models.pipeline import Pipeline, PipelineParams, innermost
+from jaxsl.models.pipeline import Pipeline, PipelineParams
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.qda import QDA, QDAParams
 from jaxsl.models.reduction import Reduction, ReductionParams

@@ -1,5 +1,6 @@
 """Turning what a function closes over into leaves."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr
 from jax.tree_util import Partial
 
 
@@ -19,17 +19,16 @@ def hoisted(function: Callable[..., Any], *example: Any) -> Partial:
     """
     traced = jax.make_jaxpr(lambda *args: function(*args))(*example)
     # While its float32 view of a NumPy array lives, JAX gives it out again even with x64 on. So the
-    # constants are copied, and the program is made anew without them.
-    held = traced.jaxpr
-    parts = held.constvars, held.invars, held.outvars, held.eqns, held.effects, held.debug_info
-    program = Jaxpr(*parts)
+    # constants are copied, and the program is traced anew with them as arguments.
     leaves = [leaf if isinstance(leaf, Array) else np.array(leaf) for leaf in traced.consts]
+    evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    program = jax.make_jaxpr(evaluate)(leaves, *example).jaxpr
     dtypes = [jax.typeof(leaf).dtype for leaf in leaves]
 
     def call(leaves: list[Any], *args: Any) -> Any:
         # On their way here, leaves may have been widened or rounded with the rest of a problem.
         constants = [jnp.asarray(leaf, dtype) for leaf, dtype in zip(leaves, dtypes, strict=True)]
-        return jax.core.eval_jaxpr(program, constants, *args)[0]
+        return jax.core.eval_jaxpr(program, (), *constants, *jax.tree.leaves(args))[0]
 
     return Partial(call, leaves)
 

@@ -1,18 +1,46 @@
-"""Whether a program is worth optimising, judged from its jaxpr and so the same in every run."""
+"""How hard XLA works on a program, judged from its jaxpr and so the same in every run."""
 
+import os
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from jaxsl.runtime.placement import on_cpu
+
+# Code is generated in this many parts at once, and each part has its own memory maps.
+_PARTS = {
+    "xla_backend_optimization_level": 1,
+    "xla_cpu_parallel_codegen_split_count": min(8, os.cpu_count() or 1),
+}
+# XLA's older CPU code generator, which later releases lack, takes half the time. Its code is as
+# fast, except for the gathers of a sparse product and the powers in an optimiser's update.
+_GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ <= (0, 10, 2) else {}
+_UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 # On a CPU, XLA takes as long to optimise one equation as optimising saves on this many numbers.
 _NUMBERS_PER_EQUATION = 300_000
-# Work that takes longer unoptimised than one more small program takes to compile.
-_HEAVY_NUMBERS = 2**24
 # Newton's method takes about seven steps, and a line search one or two.
 TYPICAL_ITERATIONS = 4
 # These make no new numbers, or only a few, whatever the size of their result.
 _VIEWS = ("reshape", "squeeze", "stop_gradient", "optimization_barrier", "dynamic_update_slice")
+
+
+def compiler_options(jaxpr: Jaxpr, structure: Any) -> dict[str, Any]:
+    if not on_cpu():
+        return {}
+    if os.environ.get("XOPT"):
+        return eval(os.environ["XOPT"]) | _GENERATOR
+    if share_of_optimising(jaxpr, structure) * 16 < 1:
+        return _UNOPTIMISED | _GENERATOR
+    return _PARTS | ({} if _needs_newer_generator(structure) else _GENERATOR)
+
+
+def _needs_newer_generator(structure: Any) -> bool:
+    """Whether some argument's class says so."""
+    node = structure.node_data()
+    inner = map(_needs_newer_generator, structure.children())
+    return bool(node) and (getattr(node[0], "needs_newer_generator", False) or any(inner))
 
 
 class _Size(NamedTuple):
@@ -32,10 +60,6 @@ def share_of_optimising(jaxpr: Jaxpr, structure: Any = None) -> float:
     size = _measure(jaxpr)
     work = size.numbers * _relative_work(structure)
     return work / (_NUMBERS_PER_EQUATION * max(1, size.equations))
-
-
-def is_heavy(equation: JaxprEqn) -> bool:
-    return _measure_equation(equation).numbers >= _HEAVY_NUMBERS
 
 
 def _measure(jaxpr: Jaxpr) -> _Size:

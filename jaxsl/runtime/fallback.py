@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.chunks import where_needed
+from jaxsl.runtime.concrete import is_staged
 from jaxsl.runtime.contexts import fallbacks_left_out
 from jaxsl.runtime.precision import nan_unless
-from jaxsl.runtime.tracing import enclosing_transforms
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ def fallback_for_entries(
 
 def can_try_without_fallbacks() -> bool:
     # With jax_debug_nans, the NaN that asks for a fallback would raise.
-    return not enclosing_transforms().is_staged and not jax.debug_nans.value
+    return not is_staged() and not jax.debug_nans.value
 
 
 def fallbacks_on_demand(program: Callable[..., tuple[T, Array]], *args: Any) -> T:

@@ -2,12 +2,16 @@
 
 import contextlib
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from jaxsl.runtime.contexts import data_device
 from jaxsl.runtime.tracing import is_traced
+
+T = TypeVar("T")
+
+_MAX_COPIED_NUMBERS = 2**21
 
 
 def where_data_lies(tree: Any) -> AbstractContextManager[Any]:
@@ -36,3 +40,14 @@ def accelerator_budget() -> float:
     device = data_device.value or jax.default_device.value
     device = device if isinstance(device, jax.Device) else jax.local_devices()[0]
     return (device.memory_stats() or {}).get("bytes_limit", 0) / 4
+
+
+def can_copy(tree: Any) -> bool:
+    """Whether each array that JAX holds is small, and not on a device of the user's choosing."""
+    held = (leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array))
+    return all(leaf.size <= _MAX_COPIED_NUMBERS and not leaf.committed for leaf in held)
+
+
+def on_device(tree: T) -> T:
+    """With a JAX array for each leaf that was left in NumPy."""
+    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)

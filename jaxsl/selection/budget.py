@@ -13,12 +13,12 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
-from jaxsl.core.padding import on_device
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.chunks import map_chunks
+from jaxsl.runtime.compiling import kept_count
 from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
 from jaxsl.runtime.limits import TooLargeError, check_batch_memory, current_limit, total_bytes
-from jaxsl.runtime.placement import accelerator_budget, where_data_lies
+from jaxsl.runtime.placement import accelerator_budget, on_device, where_data_lies
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 T = TypeVar("T")
@@ -44,24 +44,30 @@ def require_memory(memory: float) -> None:
         raise ValueError(f"memory must be a positive number of bytes, not {memory!r}.")
 
 
-def map_fits(memory: float, mapped: Callable[..., tuple[T, Array]], shared: Any, batch: Any) -> T:
-    """`map_within`, for a function that also tells of each entry whether it wants a fallback."""
+def map_fits(
+    memory: float, mapped: Callable[..., tuple[T, Array]], shared: Any, batch: Any, work: Any = None
+) -> T:
+    """`map_within`, for a function that also tells of each entry whether it wants a fallback.
+
+    `mapped` is from `compiled_for_each`, or else is a closure over the arrays in `work`.
+    """
+    within = functools.partial(map_within, memory, mapped, work=work)
     if not (is_eager() and can_try_without_fallbacks()):
 
         def run() -> tuple[T, Array]:
-            results, is_wanted = map_within(memory, mapped, shared, batch)
+            results, is_wanted = within(shared, batch)
             return results, any_entry(is_wanted.any())
 
         return fallbacks_on_demand(run)
     shared = on_device(shared)  # Once, and not again for every chunk.
     with without_fallbacks():
-        results, is_wanted = map_within(memory, mapped, shared, batch)
+        results, is_wanted = within(shared, batch)
     failed = np.flatnonzero(is_wanted)
     if not len(failed):
         return results
     # Repeating some of them keeps the sizes few.
     failed = np.resize(failed, min(len(is_wanted), 1 << (len(failed) - 1).bit_length()))
-    again = map_within(memory, mapped, shared, _take(batch, failed))[0]
+    again = within(shared, _take(batch, failed))[0]
 
     def merged(first: Array, second: Array) -> np.ndarray:
         whole = np.array(first)
@@ -71,14 +77,18 @@ def map_fits(memory: float, mapped: Callable[..., tuple[T, Array]], shared: Any,
     return on_device(jax.tree.map(merged, results, again))
 
 
-def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any) -> T:
+def map_within(
+    memory: float, mapped: Callable[..., T], shared: Any, batch: Any, work: Any = None
+) -> T:
     """`mapped(shared, batch)`, some entries at a time, with about `memory` bytes of scratch."""
     require_memory(memory)
     total = len(jax.tree.leaves(batch)[0])
     with where_data_lies((shared, batch)):
         if memory is DEFAULT_MEMORY:
             memory = max(memory, accelerator_budget())
-        most = _chunk_size(min(memory, current_limit()), mapped, shared, batch)
+        memory = float(min(memory, current_limit()))
+        find = functools.partial(_chunk_size, memory, mapped, shared, batch)
+        most = kept_count(find, (work or getattr(mapped, "args", mapped), memory, shared, batch))
     if total <= most:
         return mapped(shared, batch)
     if is_traced((shared, batch)):
@@ -91,14 +101,13 @@ def map_within(memory: float, mapped: Callable[..., T], shared: Any, batch: Any)
     chunks = (
         np.arange(n_chunks * math.ceil(total / n_chunks)).clip(max=total - 1).reshape(n_chunks, -1)
     )
-    outline = jax.eval_shape(lambda chunk: mapped(shared, chunk), _take(batch, chunks[0]))
-    check_batch_memory(total, total_bytes(outline) // chunks.shape[1])
     from tqdm import tqdm  # Slow to import.
 
     results = []
     with tqdm(total=total, unit="fit", delay=_SECONDS_BEFORE_PROGRESS, leave=False) as progress:
         for rows in chunks:
             results.append(jax.block_until_ready(mapped(shared, _take(batch, rows))))
+            check_batch_memory(total, total_bytes(results[0]) // len(rows))
             progress.update(len(set(rows)))
     if not is_eager():
         return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:total], *results)

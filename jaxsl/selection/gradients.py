@@ -17,7 +17,7 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info, is_usable
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.losses.base import mean_loss
-from jaxsl.losses.unknowns import fitted_loss, unknowns
+from jaxsl.losses.unknowns import Likelihood, fitted_loss, unknowns
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.probabilities import average_precision, roc_auc
 from jaxsl.models.loss_based import LossBased
@@ -32,7 +32,6 @@ from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
 from jaxsl.solvers.lbfgs import LBFGS
-from jaxsl.solvers.newton.profile import Likelihood
 
 # A penalty that is best at zero or infinity stops within e^12 of its start, where fits still work.
 _LOG_RANGE = 12

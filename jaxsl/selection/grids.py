@@ -7,19 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.api.padding import training_padding
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, require_model
-from jaxsl.core.padding import Padding
+from jaxsl.core.padding import padded
 from jaxsl.core.pytree import require_count
 from jaxsl.core.status import Status, any_wants_fallback
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.training import prepare_inputs
 from jaxsl.losses.unknowns import fitted_loss, require_known
 from jaxsl.models.linear import Linear
+from jaxsl.models.on_features import innermost
 from jaxsl.models.ordinal import OrdinalRegression
-from jaxsl.models.pipeline import Pipeline, innermost
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.models.pipeline import Pipeline
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.runtime.tracing import is_traced
@@ -103,12 +103,8 @@ def penalties(
     return jax.device_put((float(largest) * least ** np.linspace(0, 1, n)).astype(largest.dtype))
 
 
-def _pad(model: Model, data: Dataset, key: Array | None) -> Padded | None:
-    padding = training_padding(model, data)
-    return padding and Padded((model, Padding(padding.rows).of_dataset(data), key))
-
-
-@compiled_with(pad=_pad)
+@padded()
+@compiled
 def _largest(model: Any, data: Dataset, key: Array | None) -> tuple[tuple[Array, Array], Array]:
     while isinstance(model, Pipeline):
         learned, key = model.learn(data, key)

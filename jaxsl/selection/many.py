@@ -12,6 +12,7 @@ from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.modules import wrapped
+from jaxsl.core.padding import padded
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels, own_order
@@ -109,7 +110,10 @@ def fit_many(
 
     traced = [leaf for leaf in jax.tree.leaves(arguments) if is_traced(leaf)]
     entries = np.arange(sizes.pop()), batch
-    results = map_fits(memory, jax.vmap(fit_one, (None, 0)), traced, entries)
+    # Shapes alone do not tell how many classes there are.
+    is_outlined = stack.first.task is not Task.MULTICLASS or classes is not None
+    whole = (arguments | batch | {"model": stack}, classes) if is_outlined else None
+    results = map_fits(memory, jax.vmap(fit_one, (None, 0)), traced, entries, work=whole)
     warn_of_failures(results.info)
     return results
 
@@ -163,7 +167,10 @@ def path(
     _, shared = SharedData.prepare(models[0], X, y, sample_weight, offset, classes, key)
     stack = Stack.of(checked(models, shared.data.X.dtype))
     program = _at_once if is_l1_path(stack) else _follow
-    results = fallbacks_on_demand(program, shared, stack, np.arange(len(models)))
+    results = fallbacks_on_demand(program, shared.anonymous(), stack, np.arange(len(models)))
+    results = results.replace(_schema=shared.schema)
+    if shared.labels and shared.labels.numbers is None:
+        results = results.replace(_labels=shared.labels)
     warn_of_failures(results.info)
     return results
 
@@ -175,6 +182,7 @@ def _stack_models(model: Any, axis: int) -> Stack:
     return Stack(model, {i: jnp.moveaxis(leaf, axis, 0) for i, leaf in leaves if np.ndim(leaf)})
 
 
+@padded(cost=lambda shared, models, steps: len(steps))
 @compiled
 def _at_once(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Array]:
     """The solver orders a batch of L1 penalties itself, and shares their work."""
@@ -182,6 +190,7 @@ def _at_once(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Arra
     return results, any_entry(jax.vmap(needs_fallback)(results).any())
 
 
+@padded(cost=lambda shared, models, steps: len(steps))
 @compiled
 def _follow(shared: SharedData, models: Stack, steps: Array) -> tuple[Fit, Array]:
     def step(start: Any, index: Array) -> tuple[Any, tuple[Fit, Array]]:

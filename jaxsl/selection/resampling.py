@@ -19,7 +19,7 @@ from jaxsl.inputs.labels import group_numbers
 from jaxsl.inputs.training import one_for_each_row
 from jaxsl.inputs.vectors import require_aligned
 from jaxsl.models.differentiable import Differentiable
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import innermost
 from jaxsl.reports.fits import class_names
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import (

@@ -11,7 +11,7 @@ import numpy as np
 from jaxsl.core.pytree import Pytree, fields_of, structure_of
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.linear import Linear
-from jaxsl.models.pipeline import innermost
+from jaxsl.models.on_features import innermost
 from jaxsl.runtime.tracing import is_traced
 
 T = TypeVar("T")

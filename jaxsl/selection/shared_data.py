@@ -15,7 +15,7 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
-from jaxsl.core.pytree import Pytree, static
+from jaxsl.core.pytree import Pytree, along, static
 from jaxsl.core.schema import Schema
 from jaxsl.core.status import (
     ConvergenceWarning,
@@ -41,7 +41,7 @@ from jaxsl.runtime.tracing import is_eager, is_traced
 class SharedData(Pytree):
     """`level` is what has been taken off y, if anything has."""
 
-    data: Dataset
+    data: Dataset = along()
     labels: Labels | None
     key: Array | None
     schema: Schema | None = static()
@@ -53,6 +53,10 @@ class SharedData(Pytree):
     ) -> tuple[Model, Self]:
         model, data, labels, schema = prepare_inputs(model, X, y, sample_weight, offset, classes)
         return model, cls(data, labels, key, schema)
+
+    def anonymous(self) -> Self:
+        """With no names, so that other tables share a program."""
+        return self.replace(labels=self.labels and self.labels.anonymous(), schema=None)
 
     def centred_for(self, *models: Model) -> Self:
         """With y measured from a typical value, so that scores and residuals keep their digits.

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxsl.core.padding import on_device
-from jaxsl.core.pytree import Pytree, require_count
+from jaxsl.core.pytree import Axis, Pytree, along, require_count
 from jaxsl.inputs.arrays import as_numbers, rounded
 from jaxsl.inputs.labels import group_numbers
 from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.placement import on_device
 from jaxsl.runtime.tracing import is_traced
 
 
@@ -35,8 +35,8 @@ class Splits(Pytree):
         1
     """
 
-    train: Array
-    test: Array
+    train: Array = along(None, Axis.ROWS, fill=0)
+    test: Array = along(None, Axis.ROWS, fill=0)
 
     def __len__(self) -> int:
         return len(self.train)

@@ -7,29 +7,26 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxsl.api.padding import pad_queries
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
-from jaxsl.core.padding import Padding, can_pad, on_device
+from jaxsl.core.padding import padded
 from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import Info
 from jaxsl.inputs.queries import for_scoring
 from jaxsl.losses.regression import Squared
 from jaxsl.metrics.base import Metric
-from jaxsl.models.pipeline import innermost
-from jaxsl.runtime.compiling import Padded, compiled_for_each, compiled_with
-from jaxsl.runtime.fallback import without_fallbacks
+from jaxsl.models.on_features import innermost
+from jaxsl.runtime.compiling import compiled, compiled_for_each
+from jaxsl.runtime.placement import can_copy, on_device
 from jaxsl.runtime.tracing import is_eager
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
 from jaxsl.selection.settings import Stack, is_l1_path
 from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric, warn_of_failures
 from jaxsl.selection.splits import Splits, read_splits
 
-# One fit at a time loses this share of the time that compiling a batch takes: for the call, and for
-# each number in X. However little that is, a batch is compiled after this many calls.
-_LOSS_PER_FIT = 2**-10
-_LOSS_PER_NUMBER = 2**-28
-_CALLS_UNTIL_BATCHED = 32
+# Up to this many fits, and this many numbers in them all, a batch would not repay its compiling.
+_MOST_FITS_IN_TURN = 32
+_MOST_NUMBERS_IN_TURN = 2**25
 # This many models fill a matrix product on their own, so each split is then a batch.
 _LEAST_MODELS_BY_SPLIT = 16
 
@@ -120,20 +117,31 @@ def _validate(
     shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
 ) -> CrossValidation:
     require_memory(memory)
-    candidates, folds = np.indices((len(models), len(splits)), np.int32).reshape(2, -1)
+    shared = shared.anonymous()
+    X = shared.data.X
+    n_fits = len(models) * len(splits)
+    is_few = is_eager() and n_fits <= _MOST_FITS_IN_TURN and X.pads_rows and can_copy(X)
+    if is_few and n_fits * X.values.size <= _MOST_NUMBERS_IN_TURN:
+        return _validate_in_turn(shared, splits, metric, models)
     stack = Stack.of(models) if len(models) > 1 else Stack(models[0], {})
-    common = shared, splits, metric, stack
-    pairs = candidates if len(models) > 1 else None, folds
-    if is_eager() and can_pad(shared.data.X):
-        loss = len(folds) * (_LOSS_PER_FIT + _LOSS_PER_NUMBER * shared.data.X.values.size)
-        with without_fallbacks():
-            can_wait = _validate_pair.can_wait(max(loss, 1 / _CALLS_UNTIL_BATCHED), common, pairs)
-        if can_wait:
-            return _validate_in_turn(shared, splits, metric, models)
-    is_squared = isinstance(getattr(innermost(models[0]), "loss", None), Squared)
-    shares_work = is_squared and len(models) >= _LEAST_MODELS_BY_SPLIT
+    return _validate_at_once(shared, splits, metric, stack, len(models), memory)
+
+
+def _counts_rows(_: Any, __: Any, metric: Metric, *others: Any) -> bool:
+    return metric.is_own  # The user's own metric is promised every row, and no others.
+
+
+@padded(unless=_counts_rows, cost=lambda _, splits, *rest: len(splits) * rest[2])
+def _validate_at_once(
+    shared: SharedData, splits: Splits, metric: Metric, stack: Stack, n_models: int, memory: float
+) -> CrossValidation:
+    is_squared = isinstance(getattr(innermost(stack.first), "loss", None), Squared)
+    shares_work = is_squared and n_models >= _LEAST_MODELS_BY_SPLIT
     if is_eager() and (shares_work or is_l1_path(stack)):
-        return _validate_by_split(shared, splits, metric, stack, len(models), memory)
+        return _validate_by_split(shared, splits, metric, stack, n_models, memory)
+    candidates, folds = np.indices((n_models, len(splits)), np.int32).reshape(2, -1)
+    pairs = candidates if n_models > 1 else None, folds
+    common = shared, splits, metric, stack
     return CrossValidation(*map_fits(memory, _validate_pair, common, pairs))
 
 
@@ -183,7 +191,7 @@ def _validate_in_turn(
     shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model]
 ) -> CrossValidation:
     """A few small fits run one after another, in the program that `fit` itself uses."""
-    shared = shared.replace(data=jax.device_get(shared.data), schema=None)
+    shared = shared.replace(data=jax.device_get(shared.data))
     splits = jax.device_get(splits)
     outcomes = []
     for model in models:
@@ -197,16 +205,7 @@ def _validate_in_turn(
     return jax.tree.map(lambda *parts: np.stack(parts), *outcomes)
 
 
-def _pad_held_out(result: Fit, held_out: SharedData, metric: Metric) -> Padded | None:
-    # The user's own metric is promised every row, and no others.
-    queries = None if metric.is_own else pad_queries(result, held_out.data.X, None)
-    if queries is None:
-        return None
-    result, X, _ = queries.args
-    data = Padding(X.shape[0] - held_out.n_rows).of_dataset(held_out.data).replace(X=X)
-    return Padded((result, held_out.replace(data=data), metric))
-
-
-@compiled_with(pad=_pad_held_out)
+@padded(columns=True, queries=("held_out",), unless=_counts_rows)
+@compiled
 def _score(result: Fit, held_out: SharedData, metric: Metric) -> Array:
     return held_out.measure(metric, result.model, held_out.scores(result))

@@ -1,24 +1,5 @@
 """Solvers and their line searches."""
 
-from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.backtracking import Backtracking
-from jaxsl.solvers.exact_line_search import Exact, Wolfe
-from jaxsl.solvers.gradient_descent import GradientDescent
-from jaxsl.solvers.lbfgs import LBFGS
-from jaxsl.solvers.linear.least_squares import LeastSquares
-from jaxsl.solvers.newton.solver import Newton
-from jaxsl.solvers.optax import Optax
-from jaxsl.solvers.piecewise.interior_point import InteriorPoint
+import lazy_loader as _lazy
 
-__all__ = [
-    "LBFGS",
-    "Auto",
-    "Backtracking",
-    "Exact",
-    "GradientDescent",
-    "InteriorPoint",
-    "LeastSquares",
-    "Newton",
-    "Optax",
-    "Wolfe",
-]
+__getattr__, __dir__, __all__ = _lazy.attach_stub(__name__, __file__)

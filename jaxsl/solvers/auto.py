@@ -5,7 +5,7 @@ takes the answer of the method that failed. A method with a fallback converges o
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -137,6 +137,8 @@ class Auto(Iterative):
         >>> round(float(x), 3), bool(info.converged)
         (3.0, True)
     """
+
+    is_automatic: ClassVar[bool] = True
 
     def solve(self, problem: FunctionProblem, start: Array) -> tuple[Array, Info]:
         method = Newton if start.size <= _MAX_NEWTON_PARAMETERS else LBFGS

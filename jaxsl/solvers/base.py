@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,9 @@ from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.function import FunctionProblem
+
+# Below this many columns, reducing a wide problem saves less than it costs to compile.
+WIDE_COLUMNS = 256
 
 
 class Run(Pytree):
@@ -82,6 +85,14 @@ class Layout(NamedTuple):
 
 class Solver(Pytree):
     """A way to minimise a function of a vector, or a loss on linear scores."""
+
+    # Whether it steps in the user's own coordinates, and whether it promises only the minimiser.
+    steps_as_given: ClassVar[bool] = False
+    is_automatic: ClassVar[bool] = False
+
+    @property
+    def runs_epochs(self) -> bool:
+        return False
 
     def seeing(self, layout: Layout) -> "Solver":
         """The solver for parameters of this layout, which matters to few."""

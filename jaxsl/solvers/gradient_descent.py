@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -59,6 +59,8 @@ class GradientDescent(FirstOrder):
     )
     line_search: LineSearch | None = None
     max_iter: int = static(default=50_000)
+
+    steps_as_given: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -52,6 +52,11 @@ class Optax(FirstOrder):
     epochs: int | None = static(default=None)
 
     needs_newer_generator: ClassVar[bool] = True
+    steps_as_given: ClassVar[bool] = True
+
+    @property
+    def runs_epochs(self) -> bool:
+        return self.epochs is not None
 
     def __init__(
         self,
@@ -149,10 +154,6 @@ class _OptaxOnTree(Optax):
                 value_fn=lambda params: value(to_array(params)),
             )
         return evaluate(point.x + to_array(update)), memory
-
-
-def runs_epochs(solver: Any) -> bool:
-    return isinstance(solver, Optax) and solver.epochs is not None
 
 
 def in_precision_of(x: Array) -> AbstractContextManager[Any]:

@@ -20,7 +20,6 @@ from jaxsl.losses.unknowns import require_known
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.qda import QDA
-from jaxsl.runtime.compiling import steadily
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.scale.stream.batches import Answer, Batch, BatchReader
 from jaxsl.scale.stream.checkpoint import Checkpoint, Progress
@@ -83,8 +82,7 @@ def fit_stream(
     saved = Checkpoint(checkpoint, model)
     run = _Run(model, batches, BatchReader(model, classes), saved, saved.load())
     bar = tqdm(desc="pass 1", unit=" rows", unit_scale=True, disable=not progress)
-    # A resumed run must give the same bits as one that was never stopped.
-    with bar, steadily():
+    with bar:
         result = run.as_fit(run.finish(bar))
     raise_if_invalid(result)
     warn_unless_converged(result.info, result.model)

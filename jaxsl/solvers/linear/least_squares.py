@@ -24,14 +24,12 @@ from jaxsl.runtime.fallback import fallback_for_entries
 from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import epsilon, inner, safe_divide, where
-from jaxsl.solvers.base import Report, Solver
+from jaxsl.solvers.base import WIDE_COLUMNS, Report, Solver
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import weighted
 
 # Most gain several digits.
 MAX_REFINEMENTS = 30
-# Below this many columns, reducing a wide problem saves less than it costs to compile.
-WIDE_COLUMNS = 256
 
 
 class LeastSquares(Solver):

@@ -18,7 +18,7 @@ from jaxsl.core.pytree import Pytree
 from jaxsl.core.status import RUNNING, Info, Status
 from jaxsl.linalg.indefinite import descent_solve
 from jaxsl.losses.base import Loss
-from jaxsl.losses.unknowns import can_be_zero, filled, values_at
+from jaxsl.losses.unknowns import Likelihood, can_be_zero, filled, values_at
 from jaxsl.runtime.batching import select
 from jaxsl.runtime.fallback import fallbacks_are_left_out
 from jaxsl.runtime.precision import epsilon, inner
@@ -36,15 +36,6 @@ _LONGEST = 2.0
 _SHORT = 0.01
 # After this many long steps in a row that gain nothing, the minimum is at infinity.
 _PATIENCE = 3
-
-
-class Likelihood(Loss):
-    """A loss with the terms that depend on its own parameters alone."""
-
-    loss: Loss
-
-    def __call__(self, score: Array, y: Array) -> Array:
-        return self.loss.negative_log_likelihood(score, y)
 
 
 class Profile(NamedTuple):

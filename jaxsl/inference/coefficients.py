@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxsl.api.padding import training_padding
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
-from jaxsl.core.padding import Padding, on_device
+from jaxsl.core.padding import padded
+from jaxsl.core.pytree import BY_COLUMN, Along, Axis
 from jaxsl.core.status import Status
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import Distribution
@@ -21,7 +21,6 @@ from jaxsl.inference.inputs import (
     Method,
     describe_method,
     needs_fallback,
-    padded_arguments,
     prepare_training_rows,
     require_own_rows,
     with_reference_placed,
@@ -33,9 +32,11 @@ from jaxsl.inference.table import Summary
 from jaxsl.inference.view import view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.models.view import View
-from jaxsl.runtime.compiling import Padded, compiled_with
+from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import nan_unless
+
+_RANK = Along(counts=Axis.COLUMNS)
 
 
 def summary(
@@ -166,27 +167,8 @@ def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
     return result.map(for_one)
 
 
-def _padding(result: Fit, data: Dataset) -> Padding | None:
-    padding = training_padding(result.model, data)
-    # Cutpoints are reported after the last column.
-    return padding and (Padding(padding.rows) if result.model.orders_classes else padding)
-
-
-def _pad_covariance(result: Fit, data: Dataset, method: Method) -> Padded | None:
-    padding = _padding(result, data)
-    if padding is None:
-        return None
-
-    def unpad(outcome: Any) -> Any:
-        (matrix, status), is_wanted = outcome
-        for axis in (0, 2 if matrix.ndim == 4 else 1):
-            matrix = (-padding).of_columns(matrix, axis=axis)
-        return (on_device(matrix), status), is_wanted
-
-    return Padded(padded_arguments(result, data, method, padding), unpad)
-
-
-@compiled_with(pad=_pad_covariance)
+@padded()
+@compiled
 def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array, Array], Array]:
     def for_output(view: View) -> Array:
         _, loadings, distribution = reported(
@@ -204,21 +186,8 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array
     return (matrix, view.status), needs_fallback(view, matrix)
 
 
-def _pad_summary(result: Fit, data: Dataset, method: Method) -> Padded | None:
-    padding = _padding(result, data)
-    if padding is None:
-        return None
-
-    def unpad(outcome: Any) -> Any:
-        figures, is_wanted = outcome
-        figures |= (-padding).of_columns({"coef": figures["coef"], "se": figures["se"]})
-        figures["rank"] = (-padding).of_rank(figures["rank"])
-        return on_device(figures), is_wanted
-
-    return Padded(padded_arguments(result, data, method, padding), unpad)
-
-
-@compiled_with(pad=_pad_summary)
+@padded(columns=True, gives=({"coef": BY_COLUMN, "se": BY_COLUMN, "rank": _RANK},))
+@compiled
 def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any], Array]:
     view = without_factors(view_of(result, data), method)
     figures = view.per_output(functools.partial(_figures, method=method))
