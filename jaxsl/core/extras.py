@@ -2,6 +2,16 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import lazy_loader
+
+if TYPE_CHECKING:
+    import narwhals as nw
+else:
+    nw = lazy_loader.load("narwhals")  # Arrays have no need of it.
+
+__all__ = ["nw"]
 
 
 @contextlib.contextmanager

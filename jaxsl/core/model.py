@@ -1,7 +1,7 @@
 """The protocol that the verbs and the wrappers know a model by."""
 
 import enum
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,6 +30,9 @@ class Solution(NamedTuple):
 
 class Model(Pytree):
     """Hyperparameters, and pure traceable methods on data that has been checked."""
+
+    # Whether its coefficients are those of the powers of one column.
+    takes_powers: ClassVar[bool] = False
 
     @property
     def task(self) -> Task:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import jax
 
-from jaxsl.core.extras import needing
+from jaxsl.core.extras import needing, nw
 from jaxsl.core.pytree import Pytree
 from jaxsl.runtime.tracing import is_traced
 
@@ -37,8 +37,6 @@ class Tabular(Pytree):
             raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}.")
         if is_traced(self):
             raise TypeError("to_frame runs on the host; call it outside jit and vmap.")
-        import narwhals as nw  # Slow to import.
-
         with needing(f"to_frame({backend!r})", backend, backend):
             library = importlib.import_module(backend)
         return nw.from_dict(self._columns(), backend=library).to_native()

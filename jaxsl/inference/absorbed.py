@@ -11,7 +11,6 @@ from jaxsl.inference.inputs import Method
 from jaxsl.linalg.coded import Factor
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.within import within
-from jaxsl.models.absorbed import endless_groups
 from jaxsl.models.view import Absorption, View
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.solvers.implicit import without_derivatives
@@ -29,6 +28,8 @@ def without_factors(view: View, method: Method) -> View:
     problem = view.problem
     factors = view.factors
     repeats = view.weight if method.weights == "frequency" else jnp.sign(view.weight)
+    from jaxsl.models.absorbed import endless_groups  # It imports the solvers.
+
     is_kept = _without_singletons(endless_groups(problem, factors).is_kept, repeats, factors)
     kept = jnp.where(is_kept, problem.weights, 0)
     weights = kept / kept.sum()

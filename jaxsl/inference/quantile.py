@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl import solvers
 from jaxsl.losses.piecewise import Quantile
 from jaxsl.models.view import View
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
-from jaxsl.solvers.auto import Auto
-from jaxsl.solvers.dispatch import solve_linear
 
 # The bandwidth is the best one for a 95% interval.
 _CRITICAL = 1.959963984540054
@@ -38,7 +37,7 @@ def density_at_quantile(view: View, n_obs: Array) -> Array:
     def fitted(level: Array) -> Array:
         rows = problem.rows.replace(loss=Quantile(level))
         penalty = problem.penalty.map(lambda part: part / scale)
-        x, info = solve_linear(Auto(), problem.replace(rows=rows, penalty=penalty), None)
+        x, info = solvers.Auto().solve_linear(problem.replace(rows=rows, penalty=penalty), None)
         return nan_unless(info.converged, x)
 
     lower, upper = lax.map(fitted, jnp.stack([q - h, q + h]))

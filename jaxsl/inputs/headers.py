@@ -1,12 +1,13 @@
 """A data frame's columns by name, and what their names say about how a file was read."""
 
+from __future__ import annotations
+
 import collections
 import re
 from collections.abc import Iterable
 from typing import Any
 
-import narwhals as nw
-
+from jaxsl.core.extras import nw
 from jaxsl.inputs.arrays import AnyArray
 from jaxsl.inputs.levels import listed
 from jaxsl.inputs.series import Column, brief

@@ -1,12 +1,15 @@
 """One column of a data frame, as numbers or as codes, whichever library holds it."""
 
+from __future__ import annotations
+
 import datetime
 import decimal
 import numbers
 from typing import Any, NamedTuple
 
-import narwhals as nw
 import numpy as np
+
+from jaxsl.core.extras import nw
 
 _NUMBERS = (numbers.Real, decimal.Decimal, np.bool_)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)

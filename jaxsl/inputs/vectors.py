@@ -1,10 +1,12 @@
 """What stands beside X, such as y and the weights, where a series or a data frame holds it."""
 
+from __future__ import annotations
+
 from typing import Any
 
-import narwhals as nw
 import numpy as np
 
+from jaxsl.core.extras import nw
 from jaxsl.inputs.arrays import AnyArray, as_array, as_numbers
 from jaxsl.inputs.headers import as_frame, columns_of, require_separated
 from jaxsl.inputs.levels import refuse_text, refuse_twins

@@ -1,6 +1,6 @@
 """Least squares on the powers of one input."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +87,8 @@ class PolynomialRegression(Model, Viewable):
     @property
     def shifts_with_y(self) -> bool:
         return True
+
+    takes_powers: ClassVar[bool] = True
 
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.degree >= n_rows:

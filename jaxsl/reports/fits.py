@@ -14,9 +14,8 @@ from jaxsl.features.standardize import Standardize
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.on_features import innermost
-from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.reports.table import GAP, Table, crossed, positions, sampled
-from jaxsl.reports.terms import Layout, Names, Terms, path_name, terms_of
+from jaxsl.reports.terms import Layout, Names, Terms, path_name
 from jaxsl.reports.text import counted, describe, listed
 from jaxsl.runtime.tracing import is_traced
 
@@ -46,6 +45,8 @@ class FitReport(NamedTuple):
         return self.info.status.shape
 
     def terms(self) -> Terms:
+        from jaxsl.reports.parameters import terms_of  # It imports every model.
+
         return terms_of(self.model, self.params, Layout(self.batch, self.inputs, self.classes))
 
     def varying(self) -> dict[str, np.ndarray]:
@@ -69,7 +70,7 @@ class FitReport(NamedTuple):
         above = [f"{describe(model)} on {self._data()}", self._outcome()]
         n_columns = len(terms.names) - terms.n_others
         n_columns -= not getattr(innermost(model), "fit_intercept", True)
-        is_linear = isinstance(innermost(model), Linear | PolynomialRegression)
+        is_linear = isinstance(innermost(model), Linear) or innermost(model).takes_powers
         classes = self.classes if terms.quantity == "coef" and not terms.scores else None
         notes = notes_on(model, classes, self.info.rank if is_linear else None, n_columns)
         return table._replace(above=above, below=[terms.note, *notes] if terms.note else notes)

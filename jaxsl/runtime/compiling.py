@@ -10,6 +10,7 @@ import inspect
 import os
 import pickle
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
@@ -186,15 +187,15 @@ def _compiled(signature: _Signature, in_axes: Axes, types: Any, suffix: str) -> 
 
 def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
     (code, in_tree, out_tree), outline = pickle.loads(content)
-    if b"lapack_" in code:
-        _bind_lapack()
     sharding = next((sharding for _, sharding in types if sharding), None)
     sharding = sharding or jax.device_put(0).sharding
     devices = list(sharding.mesh.devices.flat if hasattr(sharding, "mesh") else sharding.device_set)
-    executable = deserialize_and_load(
-        code, in_tree, out_tree, backend=devices[0].client, execution_devices=devices
-    )
-    return _Program(executable, *pickle.loads(store.masked(key, outline)))
+    where = {"backend": devices[0].client, "execution_devices": devices}
+    with ThreadPoolExecutor(1) as pool:  # Each takes a tenth of a second or more.
+        loading = pool.submit(deserialize_and_load, code, in_tree, out_tree, **where)
+        if b"lapack_" in code:
+            _bind_lapack()
+    return _Program(loading.result(), *pickle.loads(store.masked(key, outline)))
 
 
 @functools.cache

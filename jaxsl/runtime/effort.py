@@ -7,10 +7,12 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
+from jaxsl.runtime.contexts import is_incidental
 from jaxsl.runtime.placement import on_cpu
 
-# Code is generated in this many parts at once, and each part has its own memory maps.
-_PARTS = {
+# The first level runs as fast as the default, and compiles in a fifth less time. Code is generated
+# in several parts at once, and each part has its own memory maps.
+_OPTIMISED = {
     "xla_backend_optimization_level": 1,
     "xla_cpu_parallel_codegen_split_count": min(8, os.cpu_count() or 1),
 }
@@ -20,8 +22,10 @@ _GENERATOR = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ <= (
 _UNOPTIMISED = {"xla_backend_optimization_level": 0, "xla_cpu_parallel_codegen_split_count": 1}
 # On a CPU, XLA takes as long to optimise one equation as optimising saves on this many numbers.
 _NUMBERS_PER_EQUATION = 300_000
+# A program stays unoptimised if one run then loses less than this share of optimising's time.
+_MOST_LOST = 1 / 8
 # Newton's method takes about seven steps, and a line search one or two.
-TYPICAL_ITERATIONS = 4
+_TYPICAL_ITERATIONS = 4
 # These make no new numbers, or only a few, whatever the size of their result.
 _VIEWS = ("reshape", "squeeze", "stop_gradient", "optimization_barrier", "dynamic_update_slice")
 
@@ -29,11 +33,9 @@ _VIEWS = ("reshape", "squeeze", "stop_gradient", "optimization_barrier", "dynami
 def compiler_options(jaxpr: Jaxpr, structure: Any) -> dict[str, Any]:
     if not on_cpu():
         return {}
-    if os.environ.get("XOPT"):
-        return eval(os.environ["XOPT"]) | _GENERATOR
-    if share_of_optimising(jaxpr, structure) * 16 < 1:
+    if is_incidental.value or share_of_optimising(jaxpr, structure) < _MOST_LOST:
         return _UNOPTIMISED | _GENERATOR
-    return _PARTS | ({} if _needs_newer_generator(structure) else _GENERATOR)
+    return _OPTIMISED | ({} if _needs_newer_generator(structure) else _GENERATOR)
 
 
 def _needs_newer_generator(structure: Any) -> bool:
@@ -51,7 +53,7 @@ class _Size(NamedTuple):
 _MEASURED: WeakKeyDictionary[Jaxpr, _Size] = WeakKeyDictionary()
 
 
-def share_of_optimising(jaxpr: Jaxpr, structure: Any = None) -> float:
+def share_of_optimising(jaxpr: Jaxpr, structure: Any) -> float:
     """The time that one unoptimised run loses, as a share of the time that optimising takes.
 
     A jaxpr does not say how long its loops run. An argument whose class has `relative_work`, such
@@ -76,7 +78,7 @@ def _measure_equation(equation: JaxprEqn) -> _Size:
     if not inner:
         made = sum(getattr(result.aval, "size", 0) for result in equation.outvars)
         return _Size(1, 0 if name in _VIEWS else made)
-    repeats = TYPICAL_ITERATIONS if name == "while" else equation.params.get("length", 1)
+    repeats = _TYPICAL_ITERATIONS if name == "while" else equation.params.get("length", 1)
     equations = sum(size.equations for size in inner)
     return _Size(equations, repeats * max(size.numbers for size in inner))
 

@@ -17,7 +17,7 @@ import jaxlib.version
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from jaxsl.runtime import contexts
+from jaxsl.runtime.contexts import ALL
 from jaxsl.runtime.placement import accelerator_budget
 
 _PACKAGE = Path(__file__).parents[1]
@@ -34,10 +34,8 @@ class _ForeignError(Exception):
 
 def settings() -> tuple[Any, ...]:
     """Whatever can change a trace within one process."""
-    own = contexts.fallbacks_left_out, contexts.for_one_eager_fit, contexts.byte_limit
     values = [value for name, value in jax.config.values.items() if _matters(name)]
-    meshes = jax.sharding.get_abstract_mesh(), contexts.data_device.value
-    return *values, *(context.value for context in own), *meshes
+    return *values, *(context.value for context in ALL), jax.sharding.get_abstract_mesh()
 
 
 def key_of(work: Any) -> bytes | None:

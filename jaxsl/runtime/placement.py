@@ -50,4 +50,6 @@ def can_copy(tree: Any) -> bool:
 
 def on_device(tree: T) -> T:
     """With a JAX array for each leaf that was left in NumPy."""
-    return jax.tree.map(lambda a: a if isinstance(a, jax.Array) else jax.device_put(a), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, jax.Array)]))
+    return structure.unflatten([a if isinstance(a, jax.Array) else next(moved) for a in leaves])

@@ -15,10 +15,10 @@ from jaxsl.core.pytree import structure_of
 from jaxsl.core.status import ConvergenceWarning, FitError, Status
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
+from jaxsl.runtime.contexts import is_incidental
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
-from jaxsl.selection.neighbours import one_search_serves, validate_every_k
 from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
 from jaxsl.selection.settings import read_grid, with_settings
 from jaxsl.selection.shared_data import SharedData, require_metric, with_loss_of
@@ -27,6 +27,8 @@ from jaxsl.selection.validation import validate_models
 
 # What Python spends on a candidate's settings and its model.
 _CANDIDATE_BYTES = 2000
+# Beside this many fits, one more that takes four times as long is hardly seen.
+_MANY_FITS = 64
 # Which way each hyperparameter makes a model more flexible.
 _FLEXIBILITY = dict.fromkeys(("l1", "l2", "k", "bandwidth", "span", "shrinkage"), -1)
 _FLEXIBILITY |= dict.fromkeys(("degree", "n_components"), 1)
@@ -125,7 +127,8 @@ def grid_search(
         near = gains.mean(axis=1) >= gains[best].mean() - np.nan_to_num(standard_error(gains)[best])
         best = min(np.flatnonzero(near).tolist(), key=lambda i: (ranks[i], -gains[i].mean()))
     rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
-    result = fit(models[best], X, y, **rows) if refit else None
+    with is_incidental(scores.size >= _MANY_FITS):
+        result = fit(models[best], X, y, **rows) if refit else None
     name = getattr(metric.formula, "__name__", "score")
     return Search(candidates, scores, status, best, models[best], result, name, rule)
 
@@ -136,8 +139,11 @@ def _validate(
     models = [checked(model, shared.data.X.dtype) for model in models]
     if len({model.task is Task.REGRESSION for model in models}) > 1:
         raise ValueError("The grid mixes regressions and classifiers.")
-    if one_search_serves(shared, splits, models):
-        return validate_every_k(shared, splits, metric, models)
+    if hasattr(models[0], "k"):
+        from jaxsl.selection import neighbours  # Slow to import.
+
+        if neighbours.one_search_serves(shared, splits, models):
+            return neighbours.validate_every_k(shared, splits, metric, models)
     groups = collections.defaultdict(list)
     for index, model in enumerate(models):
         groups[structure_of(model)].append(index)
