@@ -1,4 +1,4 @@
-"""Keeping compiled programs on disk, between processes."""
+"""JAX's own cache, for the user's own programs."""
 
 import os
 from pathlib import Path
@@ -9,10 +9,11 @@ from platformdirs import user_cache_path
 
 
 def enable_cache(path: str | os.PathLike[str] | None = None) -> Path:
-    """Turn on JAX's persistent cache for every program, so that a later process need not compile.
+    """Turn on JAX's persistent cache, so that a later process need not compile your own `jit`.
 
-    It changes JAX's settings for the whole process. JAX trusts what it finds in the folder, so use
-    one that no one else can write to. The folder may be deleted at any time.
+    jaxsl keeps its own programs without this. It changes JAX's settings for the whole process. JAX
+    trusts what it finds in the folder, so use one that no one else can write to. The folder has no
+    limit of size, and may be deleted at any time.
 
     Args:
         path: the folder, which is made if need be. By default, `jaxsl` in the user's cache folder.

@@ -6,6 +6,7 @@ own. Anywhere else it is an ordinary `jit`, inside the user's program.
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import pickle
@@ -202,4 +203,8 @@ def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
 def _bind_lapack() -> None:
     """JAX looks up LAPACK's routines when it first lowers one, and a call before that crashes."""
     cholesky = jax.jit(functools.partial(jax.lax.linalg.cholesky, symmetrize_input=False))
-    cholesky.trace(jax.ShapeDtypeStruct((2, 2), "float32")).lower(lowering_platforms=("cpu",))
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():  # It imports SciPy, a third of whose time would go to collecting.
+            stack.callback(gc.enable)
+            gc.disable()
+        cholesky.trace(jax.ShapeDtypeStruct((2, 2), "float32")).lower(lowering_platforms=("cpu",))

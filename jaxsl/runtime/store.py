@@ -16,7 +16,8 @@ _OWN_FILE = re.compile(r"[0-9a-f]{64}\.program.*")
 
 def folder() -> Path | None:
     chosen = os.environ.get("JAXSL_CACHE")
-    if chosen and chosen.lower() == "off":
+    # Elsewhere a folder's mode does not tell who can write to it.
+    if os.name != "posix" or (chosen and chosen.lower() == "off"):
         return None
     return Path(os.path.expanduser(chosen)) if chosen else user_cache_path("jaxsl")
 
