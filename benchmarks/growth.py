@@ -1,7 +1,7 @@
 """Time and memory at a usual size and at ten times it, for each family of models.
 
 Each work is one compiled program on float32 JAX arrays. Its memory is what XLA reserves beyond the
-arguments, which is exact, and its time is the best of three calls.
+arguments, which is exact, and its time is that of the second call.
 """
 
 import jax
@@ -35,9 +35,7 @@ def measure(model, rows, columns=32, classes=None, batch=None, predicts=False):
 
     arguments = model, *make_data(rows, columns, classes)
     program = jax.jit(sweep if batch else work).lower(*arguments).compile()
-    seconds, (info, _) = min(
-        (timed(lambda: program(*arguments)) for _ in range(3)), key=lambda t: t[0]
-    )
+    seconds, (info, _) = [timed(lambda: program(*arguments)) for _ in range(2)][1]
     if not isinstance(model, sl.Perceptron):
         sl.check(info)
     memory = program.memory_analysis()

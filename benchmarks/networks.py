@@ -69,11 +69,10 @@ def minibatches():
         "jaxsl": lambda: sl.fit(model, X, y, key=key).params,
     }
     # In turn, since the two are close and a shared machine's speed drifts.
-    rounds = [[timed(run) for run in runs.values()] for _ in range(6)]
+    rounds = [[timed(run) for run in runs.values()] for _ in range(2)]
     for name, results in zip(runs, zip(*rounds, strict=True), strict=True):
-        first, params = results[0]
-        best = min(seconds for seconds, _ in results)
-        yield f"{name}: {best:.2f} s, {first:.1f} s at first, {error(params):.2%} wrong"
+        (first, params), (second, _) = results
+        yield f"{name}: {second:.2f} s, {first:.1f} s at first, {error(params):.2%} wrong"
 
 
 CASES = [minibatches]
