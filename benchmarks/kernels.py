@@ -45,14 +45,14 @@ def exact():
 
 
 def landmarks():
-    """all 60,000 digits, on as many landmarks as the default memory limit allows"""
+    """all 60,000 digits, on 8,844 landmarks, which fill the default memory limit"""
     if not PATH.exists():
         yield MISSING
         return
     (X, y), (queries, truth) = load_mnist(flat=True)
     ridge = sl.OneVsRest(sl.LinearRegression(l2=0.003 / len(y)))
     # Landmarks hold more of a wider kernel. This is the width that SVC takes by default.
-    model = sl.KernelMachine(ridge, bandwidth=np.sqrt(X.shape[1] * X.var() / 2))
+    model = sl.KernelMachine(ridge, bandwidth=np.sqrt(X.shape[1] * X.var() / 2), n_components=8844)
     peak, (seconds, result) = peak_memory(
         lambda: timed(lambda: sl.fit(model, X, y, key=jax.random.key(0)))
     )

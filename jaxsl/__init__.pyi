@@ -17,6 +17,7 @@ from .api.transforming import transform
 from .api.units import unstandardize
 from .core.fit import Fit
 from .core.status import ConvergenceWarning, FitError, Info, SeparationWarning, Status
+from .models.balanced import Balanced
 from .models.differentiable import Differentiable
 from .models.firth import FirthRegression
 from .models.kernel_machine import KernelMachine
@@ -48,6 +49,7 @@ __version__: str
 __all__ = [
     "LDA",
     "QDA",
+    "Balanced",
     "ConvergenceWarning",
     "Differentiable",
     "FirthRegression",

@@ -78,6 +78,7 @@ ENTRIES = {
     "lasso": Entry(lambda h: sl.LinearRegression(l1=h), "real"),
     "perceptron": Entry(lambda h: sl.Perceptron(step_size=h), "separable", quick=True),
     "one vs rest": Entry(lambda h: sl.OneVsRest(sl.Perceptron(step_size=h)), "separable"),
+    "balanced": Entry(lambda h: sl.Balanced(sl.LogisticRegression(l2=h)), "binary"),
     "one vs one": Entry(lambda h: sl.OneVsOne(sl.LinearRegression(l2=h)), "multiclass"),
     "output code": Entry(
         lambda h: sl.OutputCode(sl.Perceptron(step_size=h), decoding="loss"), "separable"

@@ -63,4 +63,6 @@ def wvs():
 
 def hitters():
     table = read_csv("hitters/hitters.csv")
-    return table.drop(columns="Salary"), table["Salary"], expected("hitters")["R"]
+    # glmnet was given R's model matrix, which leaves out each factor's first level.
+    X = pd.get_dummies(table.drop(columns="Salary"), drop_first=True, prefix_sep="", dtype=float)
+    return X, table["Salary"], expected("hitters")["R"]

@@ -11,7 +11,7 @@ from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.schema import Schema, feature_names
-from jaxsl.core.status import Status, is_usable
+from jaxsl.core.status import Status
 from jaxsl.inputs.arrays import is_sharded
 from jaxsl.inputs.levels import listed
 from jaxsl.linalg.coded import CodedColumns
@@ -25,17 +25,10 @@ _SAMPLE_ROWS = 1001
 
 
 def warn_of_trouble(result: Fit, data: Dataset, init: Any, key: Any) -> None:
-    """Warn unless all is well."""
+    """Of a fit that did not end as it was asked to."""
     info = result.info
     model = result.model
-    if hasattr(model, "transforms") or hasattr(model, "bases"):
-        # A first fit of another model should not wait for the features to be imported.
-        from jaxsl.api.bandwidths import warn_of_bandwidths
-
-        warn_of_bandwidths(model, data)
     status = Status(int(info.status))
-    if is_usable(status):
-        return
     if status == Status.SEPARATED:
         warn_unless_converged(info, model, separating_levels(model, data, result._schema))
     elif status != Status.MAX_ITER or not has_fixed_steps(_solver_of(model)):
@@ -87,6 +80,12 @@ def separating_levels(model: Model, data: Dataset, schema: Schema | None) -> str
     if values is None and not (isinstance(data.X, CodedColumns) and schema):
         return ""
     y = np.asarray(data.y)[_is_live(data)]
+    if (
+        model.task is Task.REGRESSION
+        and y.ndim > 1
+        and (silent := np.flatnonzero((y == y[:1]).all(axis=0)).tolist())
+    ):
+        return f"The outputs {listed(silent)} never vary. The others have been fitted."
     if model.task is Task.REGRESSION:
         outcomes = [y > 0, y < 1] if isinstance(getattr(model, "loss", None), Binomial) else [y > 0]
     elif y.ndim > 1:
@@ -98,6 +97,16 @@ def separating_levels(model: Model, data: Dataset, schema: Schema | None) -> str
     else:
         groups = _groups(values + np.asarray(data.X.origin), schema)
         names = [name for name, rows in groups if not all(seen[rows].any() for seen in outcomes)]
+    if not names and values is not None and model.task is Task.BINARY and not model.formula:
+        sides = [values[seen] for seen in outcomes]
+        lows, highs = (np.array([end(side, axis=0) for side in sides]) for end in (np.min, np.max))
+        parts = (lows.max(axis=0) >= highs.min(axis=0)) & (lows.min(axis=0) < highs.max(axis=0))
+        columns = [_names(schema, values.shape[1])[j] for j in np.flatnonzero(parts)]
+        return (
+            f"Each of the columns {listed(columns)} separates them alone."
+            if columns
+            else "No one column does it alone."
+        )
     fault = "have no events, or nothing else" if len(outcomes) > 1 else "have no events"
     fault = "lack some class" if model.task is Task.MULTICLASS else fault
     return f"The rows of {listed(names)} {fault}." if names else ""
@@ -107,7 +116,7 @@ def _lacking_levels(data: Dataset, schema: Schema, outcomes: list[np.ndarray]) -
     """Of a table that is held as codes, those that have rows but lack one of the `outcomes`."""
     matrix: Any = data.X.values
     sources = [source for source in schema if source.levels is not None]
-    for (name, levels), factor in zip(sources, matrix.factors, strict=True):
+    for (name, levels, *_), factor in zip(sources, matrix.factors, strict=True):
         codes = np.asarray(factor.codes)[_is_live(data)]
         lacking = [
             np.setdiff1d(codes, codes[seen.reshape(len(codes), -1).any(1)]) for seen in outcomes

@@ -11,6 +11,7 @@ from jaxsl.api.outcome import (
     warn_unless_converged,
 )
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.fingerprint import fingerprint
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.modules import wrapped
@@ -19,6 +20,8 @@ from jaxsl.core.status import Status, any_wants_fallback, is_usable
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.training import Prepared, prepare_inputs
+from jaxsl.inputs.weights import require_kind
+from jaxsl.models.on_features import innermost
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.fallback import fallbacks_on_demand
@@ -32,6 +35,7 @@ def fit(
     y: Any,
     *,
     sample_weight: Any = None,
+    weights: str | None = None,
     offset: Any = None,
     classes: Any = None,
     init: Any = None,
@@ -51,14 +55,17 @@ def fit(
         X: (n, d) numbers, as an array or a data frame, or for a linear model a SciPy sparse matrix.
             A frame's text columns become indicators. The fit has X's precision, which is float32
             unless JAX's x64 is on.
-        y: (n,) labels, or (n,) or (n, K) responses. Labels are any values that sort, and the later
-            of two is positive. For the `Softmax` loss y may be (n, K) probabilities, and for
-            `OneVsRest` (n, K) of 0 and 1, with many labels a row.
+        y: (n,) labels, or (n,) or (n, K) responses. Labels are any values that sort, and the last
+            of two classes is positive. For the `Softmax` loss y may be (n, K) probabilities, and
+            for `OneVsRest` (n, K) of 0 and 1, with many labels a row.
         sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds. In
             k-NN a positive weight multiplies the row's vote instead.
+        weights: what `sample_weight` means: `"frequency"`, `"precision"`, `"trials"` or
+            `"sampling"`. It does not change the fit, which keeps it for `inference`.
         offset: a known part of the score: a number, (n,) or (n, K). A fit that has one needs one to
             predict.
-        classes: every label, where y may lack some. A K-class model needs it if y is traced.
+        classes: every label, in order, where y may lack some. By default they have the order of
+            a categorical y, or else are sorted. A K-class model needs them if y is traced.
         init: parameters, or an earlier `Fit`, to start from.
         key: the source of any randomness in the model, from `jax.random.key`.
 
@@ -86,24 +93,36 @@ def fit(
         >>> print(np.array(path.params.coef)[:, 0].round(2))
         [2.  0.8 0.5]
     """
+    require_kind(weights)
     prepared = prepare_inputs(model, X, y, sample_weight, offset, classes)
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", wrapped(params), prepared.data.X.dtype)
-    result = fit_prepared(prepared, init, key)
+    result = fit_prepared(prepared, init, key).replace(_weights=weights)
+    if is_traced(prepared.data.weight):
+        result = _without_deleted_rows(result, prepared.data.weight)
     raise_if_invalid(result)
     status = result.info.status
     if is_traced((status, prepared.data)):
         warn_unless_converged(result.info, result.model)
-    elif (
-        not is_usable(Status(int(status)))
-        or hasattr(model, "transforms")
-        or hasattr(model, "bases")
-    ):
+    elif not is_usable(Status(int(status))):
         from jaxsl.api.causes import warn_of_trouble  # Slow to import.
 
         warn_of_trouble(result, prepared.data, init, key)
     return result
+
+
+def _without_deleted_rows(result: Fit, weight: Any) -> Fit:
+    """Fits of a batch share the rows that any of them has, until here."""
+
+    def keeps_rows(node: Any) -> bool:
+        return hasattr(type(node), "_without_deleted")
+
+    def own(node: Any) -> Any:
+        return node._without_deleted(weight) if keeps_rows(node) else node
+
+    params = jax.tree.map(own, result._wrapped_params, is_leaf=keeps_rows)
+    return result.replace(params=params, _state=result._state)
 
 
 def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
@@ -111,18 +130,22 @@ def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
     model = model.for_y(data.y)
     data = fittable(model, data)
     with for_one_eager_fit(is_eager()):
-        (params, state), info = fallbacks_on_demand(_fit, model, data, init, key)
+        (params, state), info, rows = fallbacks_on_demand(_fit, model, data, init, key)
     held, origin = on_device((model, data.X.origin))
     used_weights = data.weight is not None
     used_offset = data.offset is not None
-    return Fit(held, params, info, schema, labels, state, origin, used_weights, used_offset)
+    return Fit(
+        held, params, info, schema, labels, state, origin, used_weights, used_offset, None, rows
+    )
 
 
 @padded(columns=True)
 @compiled
 def _fit(model: Model, data: Dataset, init: Any, key: Array | None) -> tuple[Any, Array]:
     # Data that the user's own jit closes over would be constant-folded, for seconds.
-    solution = model.fit(jax.tree.map(lax.optimization_barrier, data), init, key)
+    data = jax.tree.map(lax.optimization_barrier, data)
+    solution = model.fit(data, init, key)
+    rows = fingerprint(data) if hasattr(innermost(model), "view") else None
     learned, info = mark_invalid(data.valid, (solution.params, solution.state), solution.info)
     is_wanted = any_wants_fallback(data.valid, info.status, learned)
-    return (learned, info), is_wanted
+    return (learned, info, rows), is_wanted

@@ -75,7 +75,7 @@ def _labels(model: Model, params: Any, classes: Any) -> Labels | None:
         classes = np.arange(max(2, np.size(getattr(params, "intercept", 0))))
     elif classes is None:
         raise TypeError(f"This {name} does not show how many classes there are; pass classes=.")
-    labels = given_classes(classes, ordered=True)
+    labels = given_classes(classes)
     if model.task is Task.BINARY and labels.count != 2:
         raise ValueError(f"This {name} separates two classes, but classes lists {labels.count}.")
     return labels

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -16,18 +17,16 @@ from jaxsl.core.status import (
     first_status,
     is_usable,
 )
-from jaxsl.runtime.precision import nan_unless
+from jaxsl.models.on_features import behind_features
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.runtime.warning import warn_caller
+from jaxsl.runtime.zeros import maskable_nan_unless
 
 Checked = TypeVar("Checked", Fit, Info)
 
 _MAX_LISTED = 10
 _EXPLANATIONS = {
-    Status.MAX_ITER: (
-        "the solver ran out of steps. Raise max_iter, or use the default solver. A fixed step may "
-        "also be too long to settle."
-    ),
+    Status.MAX_ITER: ("the solver ran out of steps. Raise its max_iter."),
     Status.STALLED: (
         "the solver can go no further, but it has not reached the minimum. Check that the "
         "objective is smooth, rescale the columns, or use float64."
@@ -38,13 +37,12 @@ _EXPLANATIONS = {
     ),
     Status.INVALID_INPUT: (
         "a traced argument holds NaN or inf, an unknown label, only one class, a singular class, "
-        "too few rows, or a weight or hyperparameter out of range. Fit it outside jit and vmap for "
-        "a message that says which."
+        "too few rows, a column that is constant but for rounding, or a weight or hyperparameter "
+        "out of range. Fit it outside jit and vmap, which names or mends it."
     ),
     Status.SEPARATED: (
         "the data are separated, so the objective has no minimum and some parameters grow without "
-        "limit. Add a penalty, such as l2=1e-4 (for LDA, shrinkage), or remove the columns or "
-        "classes responsible."
+        "limit."
     ),
 }
 
@@ -127,11 +125,33 @@ def warn_of_divergence() -> None:
 def mark_invalid(valid: Array, learned: Any, info: Info) -> tuple[Any, Info]:
     """Replace what was learned from invalid input with NaN, and say so in the status."""
     status = first_status((~valid, Status.INVALID_INPUT), otherwise=info.status)
-    return nan_unless(valid, (learned, info.replace(status=status)))
+    return maskable_nan_unless(valid, (learned, info.replace(status=status)))
 
 
 def _explain(status: Status, model: Model | None) -> str:
-    return f"{status.name}: {(model and model.explain_stop(status)) or _EXPLANATIONS[status]}"
+    own = model and model.explain_stop(status)
+    return f"{status.name}: {own or _EXPLANATIONS[status] + _advice(status, model)}"
+
+
+def _advice(status: Status, model: Model | None) -> str:
+    inner = model and behind_features(model)
+    solver = getattr(inner, "solver", None)
+    if status == Status.MAX_ITER and solver and not solver.is_automatic:
+        return " A fixed step may be too long to settle; or use the default solver."
+    if status != Status.SEPARATED:
+        return ""
+    penalties = jax.tree.leaves([getattr(inner, name, None) for name in ("l2", "l1")])
+    if (
+        penalties
+        and all(np.ndim(each) < 2 for each in penalties)
+        and any(np.all(np.asarray(each) > 0) for each in penalties)
+    ):
+        return " The penalty does not hold the intercept: check that each outcome occurs."
+    is_logit = type(getattr(inner, "loss", None)).__name__ in ("Logistic", "Binomial")
+    return (
+        " Add a penalty on every column, such as l2=1e-4 (for LDA, shrinkage), "
+        f"{'use FirthRegression, ' * is_logit}or remove the columns or classes responsible."
+    )
 
 
 def _list(entries: np.ndarray) -> str:

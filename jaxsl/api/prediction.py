@@ -224,7 +224,16 @@ def _index_and_label(result: Fit, scores: Array) -> tuple[Array, Array | None]:
     if classes is None or result.model.has_many_labels:
         return index, None
     label = classes[index.clip(0)]
-    return index, jnp.where(index < 0, jnp.nan, label) if classes.dtype.kind == "f" else label
+    if classes.dtype.kind == "b":
+        return index, label
+    if classes.dtype.kind == "f":
+        return index, jnp.where(index < 0, jnp.nan, label)
+    # A row with no score gets a whole number that is no class.
+    least, most = (
+        classes.dtype.type(end)
+        for end in (jnp.iinfo(classes.dtype).min, jnp.iinfo(classes.dtype).max)
+    )
+    return index, jnp.where(index < 0, jnp.where(classes.min() > least, least, most), label)
 
 
 def _refuse_undecided(index: np.ndarray) -> None:

@@ -45,6 +45,10 @@ class Columns(Pytree):
     def take(self, rows: Array) -> "Columns":
         return self.replace(values=self.values[rows])
 
+    def without_deleted_rows(self, weight: Array) -> "Columns":
+        """With a live row in place of each deleted one, for what a fit is to keep."""
+        return self.replace(values=replace_rows(weight == 0, self.values, weight))
+
     def mask_deleted_rows(self, weight: Array) -> "Columns":
         """With a live row in place of each deleted one that could put NaN in a derivative."""
         work = "This model would copy all {} of X"

@@ -73,6 +73,9 @@ class Fit(Tabular):
         advice="the flags are for sample_weight and offset: pass each to both fits, if only as "
         "ones and zeros, or carry result.params alone"
     )
+    # What the weights were said to mean, and for inference the fingerprint of the rows.
+    _weights: str | None = static(default=None)
+    _fingerprint: Array | None = None
 
     # Its solver's loop is over, and adds nothing to the work of a verb that takes it.
     relative_work: ClassVar[int] = 1
@@ -99,7 +102,7 @@ class Fit(Tabular):
     def classes(self) -> Array | np.ndarray | None:
         """The K labels, in the order of `predict_proba`'s columns; None for a regression.
 
-        They are sorted, unless `OrdinalRegression` or `from_params` was given another order.
+        They stand in the order of `classes=`, else of a categorical y, else sorted.
         """
         return None if self._labels is None else self._labels.values
 

@@ -1,6 +1,7 @@
 """The protocol that the verbs and the wrappers know a model by."""
 
 import enum
+import functools
 from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.pytree import FINITE, Domain, Pytree, require_instance
 from jaxsl.core.status import Info, Status
+from jaxsl.runtime.tracing import is_traced
 
 
 class Task(enum.Enum):
@@ -33,6 +35,21 @@ class Model(Pytree):
 
     # Whether its coefficients are those of the powers of one column.
     takes_powers: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if fit := vars(cls).get("fit"):
+
+            @functools.wraps(fit)
+            def checked(self: Model, data: Any = None, *args: Any, **options: Any) -> Solution:
+                if not isinstance(data, Dataset):
+                    raise TypeError(
+                        "A model is immutable, and is fitted by a function: write result = "
+                        "sl.fit(model, X, y). jaxsl.sklearn has estimators with a fit method."
+                    )
+                return fit(self, data, *args, **options)
+
+            cls.fit = checked  # type: ignore[method-assign, assignment]
 
     @property
     def task(self) -> Task:
@@ -73,8 +90,17 @@ class Model(Pytree):
         return False
 
     @property
+    def penalises_levels(self) -> bool:
+        """Whether a level with no column of its own would escape a penalty, or lie nearer."""
+        return False
+
+    @property
+    def lacks_intercept(self) -> bool:
+        return not getattr(self, "fit_intercept", True)
+
+    @property
     def orders_classes(self) -> bool:
-        """Whether the classes keep the order that they are given in, and are not sorted."""
+        """Whether the order of the classes is part of the model."""
         return False
 
     def arrange_offset(self, offset: Any) -> Any:
@@ -162,3 +188,9 @@ def require_model(model: object, name: str = "model") -> None:
             'one: Pipeline([features.Formula("a + b")], model).'
         )
     require_instance(name, model, Model, "a jaxsl model, such as LogisticRegression()")
+
+
+def may_be_positive(*penalties: Any) -> bool:
+    return is_traced(penalties) or any(
+        p is not None and np.any(np.asarray(p) != 0) for p in penalties
+    )

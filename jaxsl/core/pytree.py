@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Callable, Iterable
+from types import ModuleType
 from typing import Any, NamedTuple, Self, dataclass_transform
 
 import jax
@@ -80,6 +81,7 @@ def number(
     max_ndim: int = 0,
     to_fit: Domain | None = None,
     or_function: bool = False,
+    or_tree: bool = False,
     along: Along | None = None,
 ) -> Any:
     """Declare a traceable hyperparameter, held to `domain` by every verb and `to_fit` by `fit`."""
@@ -88,6 +90,7 @@ def number(
         "max_ndim": max_ndim,
         "to_fit": to_fit,
         "or_function": or_function,
+        "or_tree": or_tree,
         "along": along,
     }
     return dataclasses.field(default=default, metadata=metadata)
@@ -157,9 +160,12 @@ def _register(cls: type) -> None:
 
     advice = "".join(field.metadata.get("advice", "") for field in fields_of(cls))
     extra = (f"<{advice}>",) if advice else ()
+    is_users = not cls.__module__.startswith("jaxsl.")
+    holds_anything = structure and (is_users or not {"options", "value"}.isdisjoint(structure))
 
     def flatten(node: Any) -> tuple[list[Any], tuple[Any, ...]]:
         fixed = tuple(getattr(node, name) for name in structure)
+        fixed += (_snapshot(fixed),) if holds_anything else ()
         # As they are stored, past any descriptor. A field that is never set has its default.
         stored = vars(node)
         return [stored[n] if n in stored else getattr(cls, n) for n in children], fixed + extra
@@ -177,3 +183,20 @@ def _register(cls: type) -> None:
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+
+
+def _snapshot(value: Any, depth: int = 8) -> Any:
+    """What `==` on the value itself would miss: a change in place, and 1 against True or 1.0."""
+    parts: Any = ()
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.shape, value.tobytes()
+    if value is None or isinstance(value, int | float | str | np.generic):
+        return repr(value)
+    if isinstance(value, dict):
+        parts = value.items()
+    elif isinstance(value, tuple | list | set):
+        parts = value
+    elif dataclasses.is_dataclass(value) or not callable(value):
+        parts = {} if isinstance(value, type | ModuleType) else getattr(value, "__dict__", {})
+        parts = parts.values()
+    return tuple(_snapshot(part, depth - 1) for part in parts) if depth else ()

@@ -4,12 +4,28 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
+# A first level that no row has, so that every real one has a column.
+NO_LEVEL = ""
+
 
 class Source(NamedTuple):
-    """A frame's column: numbers, or an indicator for each of its `levels` but the first."""
+    """A frame's column: numbers, or an indicator for each of its `levels` but the first.
+
+    Attributes:
+        coding: how a formula codes it. "full_rank" is R's rule less any cell that the intercept
+            implies, which "R" keeps. "without_first" never has the first level. "cells" is no
+            column of the frame, but the combinations of the factors in `parts` that were seen.
+    """
 
     name: str
     levels: tuple[str, ...] | None = None
+    coding: str = "R"
+    parts: tuple[str, ...] = ()
+
+    @property
+    def first_code(self) -> int:
+        """The position of its first real level."""
+        return int((self.levels or ())[:1] == (NO_LEVEL,))
 
     @property
     def width(self) -> int:
@@ -23,6 +39,8 @@ class Source(NamedTuple):
 
 
 Schema = tuple[Source, ...]
+# What a program needs of each source: its name, any count of levels, and its coding.
+Outline = tuple[tuple[str, int | None, str], ...]
 
 
 class Request(NamedTuple):
@@ -47,6 +65,10 @@ class Term(NamedTuple):
 
 def feature_names(schema: Iterable[Source]) -> tuple[str, ...]:
     return tuple(feature for source in schema for feature in source.features)
+
+
+def outline(schema: Schema) -> Outline:
+    return tuple((s.name, None if s.levels is None else len(s.levels), s.coding) for s in schema)
 
 
 def count_features(schema: Schema) -> int:

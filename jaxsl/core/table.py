@@ -19,15 +19,17 @@ class Table(Pytree):
         numbers: (rows, numeric sources), with NaN for a gap.
         codes: for each factor, positions in its levels, or one past the last for a gap.
         is_named: whether a formula is to read it, and so needs the names.
+        shares: each factor's indicators, in place of its codes, if a row may mix levels.
     """
 
     numbers: Any
     codes: tuple[Any, ...]
     schema: Schema = static()
     is_named: bool = static(default=False)
+    shares: tuple[Any, ...] | None = None
 
     @classmethod
-    def of_encoded(cls, X: Any, schema: Schema) -> Self:
+    def of_encoded(cls, X: Any, schema: Schema, *, can_mix: bool = False) -> Self:
         """From the matrix that `written_out` gives, which may be traced."""
         if X.ndim != 2 or X.shape[1] != count_features(schema):
             raise ValueError(
@@ -36,21 +38,34 @@ class Table(Pytree):
             )
         numeric = []
         codes = []
+        blocks = []
+        is_mixed = is_traced(X)
         for source, start in zip(schema, first_features(schema), strict=True):
             if source.levels is None:
                 numeric.append(start)
             else:
                 positions = np.arange(1, source.width + 1, dtype=np.int32)
-                is_on = X[:, start : start + source.width] > 0.5
-                codes.append((is_on * positions[None]).sum(axis=1, dtype=np.int32))
-        return cls(X[:, np.array(numeric, int)], tuple(codes), schema, is_named=True)
+                block = X[:, start : start + source.width]
+                is_level = ((block == 0) | (block == 1)).all(axis=1) & (block.sum(axis=1) <= 1)
+                if not is_traced(X) and (bad := ~is_level & ~np.isnan(block).any(axis=1)).any():
+                    is_mixed = True
+                    if not can_mix:
+                        raise ValueError(
+                            f"This needs one level of {source.name!r} in each row, but row "
+                            f"{bad.argmax()} of X has indicators {block[bad.argmax()]}."
+                        )
+                blocks.append(block)
+                code = ((block == 1) * positions[None]).sum(axis=1, dtype=np.int32)
+                codes.append(code * is_level + np.int32(source.width + 1) * ~is_level)
+        shares = tuple(blocks) if can_mix and is_mixed and blocks else None
+        return cls(X[:, np.array(numeric, int)], tuple(codes), schema, True, shares)
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self), count_features(self.schema)
+        return self.numbers.shape[0], count_features(self.schema)
 
     @property
     def ndim(self) -> int:

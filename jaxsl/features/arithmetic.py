@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxsl.features.grammar import FUNCTIONS, Node
+from jaxsl.runtime.tracing import is_traced
+from jaxsl.runtime.zeros import keeping_zeros
 
 
 class Number(NamedTuple):
@@ -59,5 +61,10 @@ def _power(base: Number, exponent: Number, backend: Any) -> Number:
 
 
 def _mapped(function: Any, number: Number) -> Number:
-    result = function(number.whole)
+    # The root of a column at zero must not spoil the derivatives in other columns.
+    result = (
+        keeping_zeros(function, number.whole)
+        if is_traced(number.values)
+        else function(number.whole)
+    )
     return Number(None, result) if number.values is None else Number(result, 0.0)

@@ -1,6 +1,7 @@
 """The features that a formula makes of a data frame."""
 
 import difflib
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import static
-from jaxsl.core.schema import Request, Schema, Term
+from jaxsl.core.schema import Outline, Request, Schema, Term, outline
 from jaxsl.core.table import Table
 from jaxsl.features.arithmetic import Number, evaluate
 from jaxsl.features.base import Transform
@@ -74,15 +75,27 @@ class Formula(Transform):
     def absorbs(self) -> bool:
         return bool(expand(self.formula, ()).absorbed)
 
+    @property
+    def named(self) -> list[str]:
+        return named_columns(self.formula)
+
+    def crossed(self, schema: Schema) -> Iterator[tuple[tuple[str, ...], bool]]:
+        """The columns that are factors in each term, and whether the term is absorbed."""
+        coding = _Coding.of(self, schema)
+        for products, is_absorbed in (coding.terms.products, False), (coding.terms.absorbed, True):
+            for product in products:
+                factors = (v for v in product if is_absorbed or coding.n_levels(v) is not None)
+                yield tuple(variable.expression.value for variable in factors), is_absorbed
+
     def requests(self, columns: Sequence[str]) -> list[Request]:
         """What it reads of a frame that has these columns, in their order."""
-        for name in named_columns(self.formula):
+        for name in self.named:
             if name not in columns:
                 _refuse_name(name, columns)
         terms = expand(self.formula, tuple(columns))
         found = [request for v in _variables(terms.products) for request in _requests(v)]
         found += [_requests(v)[0]._replace(kind="levels") for v in _variables(terms.absorbed)]
-        if not found:
+        if not (found or terms.has_intercept):
             raise ValueError(f"The formula {self.formula!r} uses no column of X.")
         return sorted(dict.fromkeys(found), key=lambda request: columns.index(request.name))
 
@@ -148,6 +161,9 @@ class Formula(Transform):
         factors = {}
         for product in coding.terms.absorbed:
             sides = [_Side(v, coding.levels[v.expression.value], 0) for v in product]
+            cells = ":".join(variable.expression.value for variable in product)
+            if coding.codings.get(cells) == "cells":
+                sides = [_Side(Variable(cells, "C", Node("name", cells)), coding.levels[cells], 0)]
             width = math.prod(side.width for side in sides)
             work = f"{_label(product)} would have {{}} levels"
             check_memory(work, (width,), X.dtype, "absorb its sides apart", copies=_VECTORS)
@@ -170,15 +186,16 @@ class Formula(Transform):
         return tuple(
             ":".join(parts[place] for place in range(len(sides)))
             for sides in _Coding.of(self, schema).sides()
-            for parts in _combinations(sides, list(map(names, sides)))
+            for parts in [*_combinations(sides, list(map(names, sides)))][sides[0].n_aliased :]
         )
 
     def feature_terms(self, schema: Schema) -> tuple[Term, ...]:
         def term(sides: list[_Side]) -> Term:
             product = tuple(side.variable for side in sides)
             sources = dict.fromkeys(name for v in product for name in v.expression.names())
-            width = math.prod(side.width for side in sides)
-            return Term(_label(product), width, tuple(sources), tuple(v.label for v in product))
+            return Term(
+                _label(product), _width(sides), tuple(sources), tuple(v.label for v in product)
+            )
 
         return tuple(map(term, _Coding.of(self, schema).sides()))
 
@@ -194,13 +211,13 @@ class Formula(Transform):
         return _FEATURES_PER_COLUMN * n_columns
 
     def width(self, X: Any) -> int:
-        return sum(math.prod(side.width for side in sides) for sides in self._coding(X).sides())
+        return sum(map(_width, self._coding(X).sides()))
 
     def _coding(self, X: Any) -> "_Coding":
-        sources = getattr(X, "sources", ())
-        if not sources:
+        sources = getattr(X, "sources", None)
+        if sources is None:
             raise TypeError("A Formula names the columns of a data frame, and must come first.")
-        read = {name for name, _ in sources}
+        read = {name for name, *_ in sources}
         coding = _Coding.of_counts(self, sources)
         for variable in _variables(coding.terms.products + coding.terms.absorbed):
             if absent := [name for name in variable.expression.names() if name not in read]:
@@ -237,6 +254,8 @@ class _Side(NamedTuple):
     variable: Variable
     size: int
     first_level: int | None
+    # On a term's first side: 1 if the term's first cell is left out, as the intercept implies it.
+    n_aliased: int = 0
 
     @property
     def width(self) -> int:
@@ -249,17 +268,19 @@ class _Coding(NamedTuple):
     terms: Terms
     numeric: frozenset[str]
     levels: dict[str, int]
+    codings: dict[str, str]
 
     @classmethod
     def of(cls, formula: Formula, schema: Schema) -> "_Coding":
-        counts = [(name, None if levels is None else len(levels)) for name, levels in schema]
-        return cls.of_counts(formula, counts)
+        return cls.of_counts(formula, outline(schema))
 
     @classmethod
-    def of_counts(cls, formula: Formula, sources: Sequence[tuple[str, int | None]]) -> "_Coding":
-        terms = expand(formula.formula, tuple(dict(sources)))
-        numeric = frozenset(name for name, count in sources if count is None)
-        return cls(terms, numeric, {name: count for name, count in sources if count is not None})
+    def of_counts(cls, formula: Formula, sources: Outline) -> "_Coding":
+        names = dict.fromkeys(name for name, _, coding in sources if coding != "cells")
+        numeric = frozenset(name for name, count, _ in sources if count is None)
+        levels = {name: count for name, count, _ in sources if count is not None}
+        codings = {name: coding for name, count, coding in sources if count is not None}
+        return cls(expand(formula.formula, tuple(names)), numeric, levels, codings)
 
     def n_levels(self, variable: Variable) -> int | None:
         name = variable.expression.value
@@ -282,10 +303,18 @@ class _Coding(NamedTuple):
                     continue
                 rest = set(product) - {variable}
                 is_covered = any(rest <= term for term in earlier) if rest else has_constant
+                is_covered |= self.codings[variable.expression.value] == "without_first"
                 sides.append(_Side(variable, count, int(is_covered)))
-                has_constant |= not rest
+            if all(side.first_level == 0 for side in sides):
+                is_aliased = has_constant and self.codings[product[0].expression.value] != "R"
+                sides[0] = sides[0]._replace(n_aliased=int(is_aliased))
+                has_constant |= len(sides) == 1 or self.codings[product[0].expression.value] != "R"
             earlier.append(set(product))
             yield sides
+
+
+def _width(sides: list[_Side]) -> int:
+    return math.prod(side.width for side in sides) - sides[0].n_aliased
 
 
 def _combinations(sides: list[_Side], choices: list[list[Any]]) -> Iterator[dict[int, Any]]:
@@ -306,9 +335,14 @@ def _blocks(
     if not factors:
         assert numbers is not None
         return [numbers]
+    if X.shares is not None:
+        mixed = functools.reduce(_crossed, [_shares(side, X) for side in factors])
+        mixed = mixed if numbers is None else _crossed(mixed, numbers)
+        return [jax.tree.map(lambda part: part[..., sides[0].n_aliased :], mixed)]
     factor = _joined(factors, X)
     if numbers is None:
-        return [factor]
+        skipped = sides[0].n_aliased
+        return [factor.replace(codes=factor.codes - skipped, width=factor.width - skipped)]
     return [factor.replace(values=column) for column in numbers.dense().T]
 
 
@@ -323,7 +357,7 @@ def _crossed(a: Columns | None, b: Columns) -> Columns:
 
 def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
     """One factor, with a level for each combination of the sides' own."""
-    names = [name for name, count in X.sources if count is not None]
+    names = [name for name, count, _ in X.sources or () if count is not None]
     factors = dict(zip(names, X.values.factors, strict=True))
     codes = jnp.ones(X.shape[0], jnp.int32)
     is_on = jnp.array(True)
@@ -339,8 +373,16 @@ def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
     return Factor(jnp.where(is_gap, width + 1, jnp.where(is_on, codes, 0)), None, width)
 
 
+def _shares(side: _Side, X: CodedColumns) -> Columns:
+    """A factor's features, where a row may mix its levels."""
+    names = [name for name, count, _ in X.sources or () if count is not None]
+    others = dict(zip(names, X.shares or (), strict=True))[side.variable.expression.value]
+    every = jnp.hstack([1 - others.sum(axis=1, keepdims=True), others])
+    return Columns(every[:, side.size - side.width :], jnp.zeros(side.width, X.dtype))
+
+
 def _numbers(X: CodedColumns) -> dict[str, Number]:
-    names = [name for name, count in X.sources if count is None]
+    names = [name for name, count, _ in X.sources or () if count is None]
     origin = X.origin[X.values.filled_columns]
     return {name: Number(X.values.filled[:, j], origin[j]) for j, name in enumerate(names)}
 

@@ -183,6 +183,11 @@ class _Parser:
             operands.append(self._sum())
             if operands[1].value in _OPTIONS[name] and self._accept("="):
                 operands[1] = self._sum()
+            if name == "C" and operands[1].kind == "name":  # Such as True, which is no column.
+                level = operands[1].value
+                operands[1] = Node(
+                    "text", repr({"TRUE": "True", "FALSE": "False"}.get(level, level))
+                )
         return Node("call", name, tuple(operands))
 
     def _closed(self, node: Node) -> Node:
@@ -197,6 +202,11 @@ class _Parser:
 
     def _refuse(self, wanted: str) -> NoReturn:
         rest = self._text[self._position :].strip()
+        if rest[:1] in ("<", ">", "=", "!"):
+            raise ValueError(
+                f"A formula has no comparisons, and this one has {rest[:30]!r}. Make the "
+                "comparison a column of the frame."
+            )
         place = f"where it has {rest[:30]!r}" if rest else "at its end"
         raise ValueError(
             f"The formula needs {wanted} {place}. A name with spaces or signs goes in back quotes, "
@@ -229,7 +239,7 @@ class _Expansion:
         if node.kind == "^":
             base = self._side(node.operands[0])
             order = min(len(base), _whole_number(node.operands[1], f"The power in {node}"))
-            if len(base) == 1:
+            if len(base) == 1 and not _has_dot(node):
                 raise ValueError(f"{node} would be the column itself; write I({node}).")
             return functools.reduce(_crossed, [base] * max(1, order))
         if node.kind in ("/", "text"):
@@ -263,8 +273,12 @@ class _Expansion:
         return terms
 
 
+def _has_dot(node: Node) -> bool:
+    return node.kind == "." or any(map(_has_dot, node.operands))
+
+
 def _crossed(left: _Sum, right: _Sum, keeps_parts: bool = True) -> _Sum:
-    _require_few(len(left) * len(right) // 2)
+    _require_few(len(left) * len(right) // 32)  # Each term of a power comes up several times.
     products = dict.fromkeys(a | b for a in left for b in right)
     terms = left | right | products if keeps_parts else products
     _require_few(len(terms))

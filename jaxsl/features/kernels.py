@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import FINITE, POSITIVE, Pytree, number, require_count, static
 from jaxsl.features.base import Transform, mean_row, plain
-from jaxsl.features.gram import kernel_matrix, kernel_roundings, require_widths
+from jaxsl.features.gram import kernel_matrix, kernel_roundings, median_distance, require_widths
 from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.runtime.limits import check_matrix_memory, check_memory
@@ -29,7 +29,8 @@ class RBF(Transform):
     $$
 
     Args:
-        bandwidth: The kernel's width `h`, as one number or one for each column.
+        bandwidth: The kernel's width `h`, as one number or one for each column. None is the median
+            distance between the training rows.
         centers: An `(m, d)` array; an int, to draw that many training rows with the fit's `key=`;
             or None for every training row, which is the kernel model. A training row that is
             deleted, or repeats another, gives a feature of zero.
@@ -44,11 +45,11 @@ class RBF(Transform):
          [0.61 0.61]]
     """
 
-    bandwidth: ArrayLike = number(POSITIVE, max_ndim=1)
+    bandwidth: ArrayLike | None = number(POSITIVE, default=None, max_ndim=1)
     centers: ArrayLike | None = number(FINITE, default=None, max_ndim=2)
     n_centers: int | None = static(default=None)
 
-    def __init__(self, bandwidth: ArrayLike = 1.0, *, centers: Any = None) -> None:
+    def __init__(self, bandwidth: ArrayLike | None = None, *, centers: Any = None) -> None:
         vars(self).update(bandwidth=bandwidth, centers=centers, n_centers=None)
         self.__post_init__()
 
@@ -61,6 +62,9 @@ class RBF(Transform):
         return super().replace(**({"n_centers": None} if "centers" in fields else {}) | fields)
 
     def learn(self, X: Columns, weights: Array, key: Array | None) -> Landmarks:
+        return self._centers(X, weights, key).replace(bandwidth=_chosen(self.bandwidth, X, weights))
+
+    def _centers(self, X: Columns, weights: Array, key: Array | None) -> Landmarks:
         if self.n_centers is not None:
             return sampled_rows(X, weights, self.n_centers, self.require_key(key))
         if self.centers is None:
@@ -102,7 +106,8 @@ class Nystroem(Transform):
 
     Args:
         n_components: The number of landmarks, and of features. It is at most the number of rows.
-        bandwidth: The kernel's width `h`, as one number or one for each column.
+        bandwidth: The kernel's width `h`, as one number or one for each column. None is the median
+            distance between the training rows.
 
     Examples:
         With every row a landmark, the products are `exp(-distance**2 / 2)`.
@@ -121,7 +126,7 @@ class Nystroem(Transform):
 
     n_components: int = static(default=100)
     _: KW_ONLY
-    bandwidth: ArrayLike = number(POSITIVE, default=1.0, max_ndim=1)
+    bandwidth: ArrayLike | None = number(POSITIVE, default=None, max_ndim=1)
 
     def __post_init__(self) -> None:
         require_count("n_components", self.n_components, least=1)
@@ -132,6 +137,7 @@ class Nystroem(Transform):
         remedy = "use fewer components"
         check_matrix_memory(work, self.n_components, X.dtype, remedy)
         landmarks = sampled_rows(X, weights, self.n_components, self.require_key(key))
+        landmarks = landmarks.replace(bandwidth=_chosen(self.bandwidth, X, weights))
         active = landmarks.active
         gram = jnp.where(active[:, None], _kernel(landmarks.rows, landmarks, self.bandwidth), 0)
         return NystroemBasis(landmarks, whitener_of(gram, landmarks))
@@ -148,6 +154,7 @@ class Waves(Pytree):
     centre: Columns
     frequencies: Array
     phases: Array
+    bandwidth: Array | None = None
 
 
 class RandomFourier(Transform):
@@ -164,7 +171,8 @@ class RandomFourier(Transform):
 
     Args:
         n_components: `m`, the number of features.
-        bandwidth: The kernel's width `h`, as one number or one for each column.
+        bandwidth: The kernel's width `h`, as one number or one for each column. None is the median
+            distance between the training rows.
 
     Examples:
         >>> import jax, jaxsl as sl, numpy as np
@@ -181,7 +189,7 @@ class RandomFourier(Transform):
 
     n_components: int = static(default=100)
     _: KW_ONLY
-    bandwidth: ArrayLike = number(POSITIVE, default=1.0, max_ndim=1)
+    bandwidth: ArrayLike | None = number(POSITIVE, default=None, max_ndim=1)
 
     def __post_init__(self) -> None:
         require_count("n_components", self.n_components, least=1)
@@ -196,6 +204,7 @@ class RandomFourier(Transform):
             mean_row(X, weights),
             jax.random.normal(for_frequencies, (X.shape[1], self.n_components), X.dtype),
             jax.random.uniform(for_phases, (self.n_components,), X.dtype, maxval=2 * math.pi),
+            _chosen(self.bandwidth, X, weights),
         )
 
     def padded_width(self, n_rows: int, n_columns: int) -> int:
@@ -203,7 +212,10 @@ class RandomFourier(Transform):
 
     def apply(self, learned: Waves, X: Columns) -> Columns:
         self.check_memory(X, self.n_components, "use fewer components or rows", learned)
-        scaled = X.relative_to(learned.centre) / _widths(self.bandwidth, X)[None]
+        scaled = (
+            X.relative_to(learned.centre)
+            / _widths(learned.bandwidth if self.bandwidth is None else self.bandwidth, X)[None]
+        )
         waves = jnp.cos(scaled @ learned.frequencies + learned.phases[None])
         return plain(math.sqrt(2 / self.n_components) * waves)
 
@@ -220,9 +232,14 @@ def whitener_of(gram: Array, landmarks: Landmarks) -> Array:
     return jax.scipy.linalg.solve_triangular(lower, identity, lower=True).T
 
 
+def _chosen(given: ArrayLike | None, X: Columns, weights: Array) -> Array | None:
+    return median_distance(X, weights) if given is None else None
+
+
 def _kernel(
-    X: Columns, landmarks: Landmarks, bandwidth: ArrayLike, whitener: Array | None = None
+    X: Columns, landmarks: Landmarks, bandwidth: Any, whitener: Array | None = None
 ) -> Array:
+    bandwidth = landmarks.bandwidth if bandwidth is None else bandwidth
     centers = landmarks.rows
     centre = typical_row(lax.stop_gradient(centers.values), landmarks.active.astype(X.dtype))
 
@@ -236,6 +253,6 @@ def _kernel(
     return map_shards(on_shard, X.values)
 
 
-def _widths(bandwidth: ArrayLike, X: Columns) -> Array:
+def _widths(bandwidth: Any, X: Columns) -> Array:
     require_widths(bandwidth, X)
     return jnp.full(X.shape[1], bandwidth, X.dtype)

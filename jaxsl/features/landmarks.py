@@ -11,15 +11,21 @@ from jaxsl.runtime.precision import safe_divide
 
 
 class Landmarks(Pytree):
-    """`active` is False for a row that is deleted or repeats another: its feature is zero."""
+    """`active` is False for a row that is deleted or repeats another: its feature is zero.
+
+    `bandwidth` is the median distance, if the transform was given none.
+    """
 
     rows: Columns
     active: Array
+    bandwidth: Array | None = None
 
 
 def every_row(X: Columns, weights: Array) -> Landmarks:
     order, totals, _ = _distinct_rows(*lax.stop_gradient((X.values, normalised(weights))))
-    return Landmarks(X, jnp.zeros(len(order), bool).at[order].set(totals > 0))
+    return Landmarks(
+        X.without_deleted_rows(weights), jnp.zeros(len(order), bool).at[order].set(totals > 0)
+    )
 
 
 def sampled_rows(X: Columns, weights: Array, count: int, key: Array) -> Landmarks:
@@ -29,7 +35,7 @@ def sampled_rows(X: Columns, weights: Array, count: int, key: Array) -> Landmark
             f"{count:,} centers cannot be drawn from {len(weights):,} rows; ask for fewer."
         )
     chosen, totals = _drawn(X, weights, count, key, X.dtype)
-    return Landmarks(X.replace(values=X.values[chosen]), totals > 0)
+    return Landmarks(X.take(chosen).without_deleted_rows(totals), totals > 0)
 
 
 def sampled_with_weights(X: Columns, weights: Array, count: int) -> tuple[Array, Array]:

@@ -10,6 +10,7 @@ from jaxsl.inference.information import expected_curvatures
 from jaxsl.inference.inputs import Method
 from jaxsl.linalg.coded import Factor
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.factor_rank import ranks
 from jaxsl.linalg.within import within
 from jaxsl.models.view import Absorption, View
 from jaxsl.runtime.batching import repeat_while
@@ -40,7 +41,10 @@ def without_factors(view: View, method: Method) -> View:
         curvatures = expected_curvatures(view, scores, curvatures)
     stiffness = jnp.where(is_kept, weights * jnp.abs(curvatures[:, 0, 0]), 0)
     columns = problem.design.replace(intercept=False).dense()
-    residuals, _, has_converged = within(columns, stiffness / stiffness.sum(), factors)
+    centre = problem.design.centre
+    residuals, _, has_converged, _ = within(
+        columns, stiffness / stiffness.sum(), factors, None, centre
+    )
 
     slopes = view.x[1:]
     reduced = problem.replace(
@@ -89,19 +93,15 @@ def _absorption(
     groups: Array | None,
     dtype: jnp.dtype,
 ) -> Absorption:
-    n_effects = jnp.ones((), dtype)
-    n_nested = jnp.zeros((), dtype)
-    n_groups_aside = jnp.int32(0)
     flags = jnp.stack([is_live, is_kept], axis=1).astype(dtype)
-    for factor in factors:
-        n_live, n_kept = jnp.sum(factor.totals(flags)[1:] > 0, axis=0, dtype=jnp.int32)
-        n_groups_aside += n_live - n_kept
-        n_effects += n_kept - 1
-        if groups is not None:
-            is_nested = jnp.array([_is_nested(factor, way, is_kept) for way in groups.T[:2]]).any()
-            n_nested += jnp.where(is_nested, n_kept - 1, 0)
+    n_live, n_kept = sum(jnp.sum(f.totals(flags)[1:] > 0, axis=0, dtype=jnp.int32) for f in factors)  # type: ignore[misc]
+    ways = () if groups is None else groups.T[:2]
+    is_nested = [
+        jnp.array([_is_nested(f, way, is_kept) for way in ways], bool).any() for f in factors
+    ]
+    n_effects, n_nested = ranks(factors, is_kept, jnp.stack(is_nested), dtype).astype(dtype)
     n_rows_aside = jnp.sum(is_live & ~is_kept, dtype=jnp.int32)
-    return Absorption(n_effects, n_nested, jnp.stack([n_groups_aside, n_rows_aside]))
+    return Absorption(n_effects, n_nested - 1, jnp.stack([n_live - n_kept, n_rows_aside]))
 
 
 def _is_nested(factor: Factor, groups: Array, is_kept: Array) -> Array:

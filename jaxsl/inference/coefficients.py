@@ -29,13 +29,14 @@ from jaxsl.inference.linearised import Chart, reported
 from jaxsl.inference.names import coefficient_names
 from jaxsl.inference.sandwich import sandwich_of
 from jaxsl.inference.table import Summary
-from jaxsl.inference.view import view_of
+from jaxsl.inference.view import served_model, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.models.view import View
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import nan_unless
 
+_BY_TERM = ("coef", "se", "_test_se", "_statistic")
 _RANK = Along(counts=Axis.COLUMNS)
 
 
@@ -84,8 +85,8 @@ def summary(
         weights: What `sample_weight` is. `"frequency"` counts a row that many times. `"precision"`
             counts it once, with a variance inversely proportional to its weight, as R does, and
             `"trials"` is the same for a `Binomial`'s proportions. `"sampling"` is for a survey, and
-            gives design-based errors. None is `"trials"` for proportions and otherwise
-            `"frequency"`, with a warning if the weights cannot be counts.
+            gives design-based errors. None takes what `fit` was told. Failing that, weights must be
+            0 and 1, or a `Binomial`'s trials.
         information: `"expected"` (Fisher's, as in R) or `"observed"`. They differ only for a link
             that is not canonical.
         dispersion: A known value, or `"pearson"` to estimate it for a family that fixes it at 1.
@@ -171,7 +172,7 @@ def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
 @compiled
 def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array, Array], Array]:
     def for_output(view: View) -> Array:
-        _, loadings, distribution = reported(
+        _, loadings, distribution, *_ = reported(
             view, sandwich_of(view, method).distribution, method.contrast
         )
         matrix = distribution.covariance(loadings)
@@ -186,12 +187,20 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array
     return (matrix, view.status), needs_fallback(view, matrix)
 
 
-@padded(columns=True, gives=({"coef": BY_COLUMN, "se": BY_COLUMN, "rank": _RANK},))
+@padded(columns=True, gives=(dict.fromkeys(_BY_TERM, BY_COLUMN) | {"rank": _RANK},))
 @compiled
 def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any], Array]:
     view = without_factors(view_of(result, data), method)
     figures = view.per_output(functools.partial(_figures, method=method))
     figures |= {"level": jnp.asarray(method.level), "status": view.status}
+    model = served_model(result.model)
+    if (
+        hasattr(model, "signed_roots")
+        and method.cov == "classical"
+        and not method.pearson
+        and method.dispersion is None
+    ):
+        figures["_statistic"] = model.signed_roots(view, figures["coef"] / figures["_test_se"])
     if view.absorption:
         figures["set_aside"] = view.absorption.set_aside
     return figures, needs_fallback(view, figures["se"])
@@ -215,7 +224,9 @@ def _named(
 
 def _figures(view: View, method: Method) -> dict[str, Any]:
     sandwich = sandwich_of(view, method)
-    coef, loadings, distribution = reported(view, sandwich.distribution, method.contrast)
+    coef, loadings, distribution, is_penalised, *_ = reported(
+        view, sandwich.distribution, method.contrast
+    )
     se = distribution.standard_errors(loadings)
     if view.problem.rows.n_outputs == 1 or view.nonlinearity is not None:
         coef = coef[:, 0]
@@ -228,6 +239,7 @@ def _figures(view: View, method: Method) -> dict[str, Any]:
     return figures | {
         "coef": coef,
         "se": se,
+        "_test_se": jax.vmap(nan_unless)(~is_penalised, se),
         "df": distribution.df,
         "n_obs": sandwich.n_obs,
         "df_residual": sandwich.df_residual,

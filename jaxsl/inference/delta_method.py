@@ -23,6 +23,8 @@ from jaxsl.inputs.queries import require_fit
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.tracing import is_traced
 
 
 def delta(result: Fit, X: Any, y: Any, *, of: Callable[[Fit], Any], **options: Any) -> Estimates:
@@ -68,10 +70,21 @@ def delta(result: Fit, X: Any, y: Any, *, of: Callable[[Fit], Any], **options: A
         reported, chart, status = fallbacks_on_demand(linearised, fitted, data, method)
         require_own_rows(result, status)
         distribution = reported.distribution
-        estimate, se = _propagated(Partial(of), result, chart, distribution)
+        estimate, se, test_se, is_flat = _propagated(Partial(of), result, chart, distribution)
+        if not is_traced(is_flat) and is_flat:
+            raise ValueError(
+                "of does not change with the parameters, as labels do not, so the delta method "
+                "can give it no error. Use probabilities or scores, such as predict_proba's."
+            )
         text = describe_method(result, data, method)
         return Estimates(
-            estimate, se, distribution.df, jax.device_put(method.level), status, method=text
+            estimate,
+            se,
+            distribution.df,
+            jax.device_put(method.level),
+            status,
+            method=text,
+            _test_se=test_se,
         )
 
     require_fit(result)
@@ -96,4 +109,8 @@ def _propagated(of: Partial, result: Fit, chart: Chart, distribution: Distributi
     check_memory(work, (flat.size, chart.x.size), dtype, "ask for fewer at a time", copies=4)
     jacobian = jax.jacrev if flat.size < chart.x.size else jax.jacfwd
     gradients = jacobian(after, (0, 1))(*chart.origin)
-    return estimate, unravel(distribution.standard_errors(chart.loadings(distribution, *gradients)))
+    is_flat = ~jnp.hstack([part.reshape(flat.size, -1) for part in gradients]).any(axis=1)
+    se = distribution.standard_errors(chart.loadings(distribution, *gradients))
+    se = jax.vmap(nan_unless)(~is_flat, se)
+    test_se = jax.vmap(nan_unless)(~distribution.is_biased(gradients[0]), se)
+    return estimate, unravel(se), unravel(test_se), is_flat.all()

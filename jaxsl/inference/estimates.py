@@ -10,7 +10,8 @@ from jax import Array
 
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
-from jaxsl.inference.figures import t_cells, t_headings, t_interval, t_p_value, t_statistic
+from jaxsl.inference.figures import precise, t_cells, t_headings, t_interval, t_p_value, t_statistic
+from jaxsl.inference.student import two_sided_p_on_host
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import entries_of
 
@@ -52,6 +53,8 @@ class Estimates(Tabular):
     classes: tuple[Any, ...] | None = static(default=None)
     _title: str = static(default="")
     method: str = static(default="")
+    # `se`, but NaN for an estimate that a penalty biases.
+    _test_se: Any = None
 
     @property
     def statistic(self) -> Any:
@@ -70,14 +73,19 @@ class Estimates(Tabular):
 
     def _each(self, function: Callable[..., Array], *common: Array) -> Any:
         of_leaf = functools.partial(function, self.status.ndim)
-        return jax.tree.map(lambda *own: of_leaf(*own, *common), self.estimate, self.se)
+        se = self.se if self._test_se is None else self._test_se
+        return jax.tree.map(lambda *own: of_leaf(*own, *common), self.estimate, se)
 
     def _columns(self) -> dict[str, Any]:
         batch = self.status.shape
         ends = self.conf_int
         low = jax.tree.map(lambda both: np.asarray(both)[..., 0], ends)
         high = jax.tree.map(lambda both: np.asarray(both)[..., 1], ends)
-        figures = self.estimate, self.se, self.statistic, self.p_value, low, high
+        statistic = self.statistic
+        p_values = jax.tree.map(
+            lambda t: precise(two_sided_p_on_host, len(batch), t, self.df), statistic
+        )
+        figures = self.estimate, self.se, statistic, p_values, low, high
         entries = [entries_of(figure, batch, "value") for figure in figures]
         classes = {"class": self.classes} if self.classes else {}
         keys = crossed(positions(batch), {"term": self.names or entries[0].names}, classes)

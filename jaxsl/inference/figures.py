@@ -17,6 +17,10 @@ from jaxsl.inference.student import (
 )
 from jaxsl.runtime.tracing import is_traced
 
+PENALISED = (
+    "A penalty biases its terms, so they have no tests or intervals; laplace gives a posterior."
+)
+
 
 def derived(
     on_host: Callable[..., Any], traceable: Callable[..., Array], batch_ndim: int, *figures: Any
@@ -26,18 +30,25 @@ def derived(
     Each is lined up with the first: it is one number for each fit, or one for each output.
     """
 
-    def lined_up(value: Any) -> Any:
-        extra = (1,) * (np.ndim(figures[0]) - np.ndim(value))
-        return value.reshape(value.shape[:batch_ndim] + extra + value.shape[batch_ndim:])
-
     if is_traced(figures):
-        return traceable(*(lined_up(jnp.asarray(figure)) for figure in figures))
+        return traceable(*_lined_up(batch_ndim, [jnp.asarray(figure) for figure in figures]))
     with np.errstate(all="ignore"):
-        values = on_host(*(lined_up(np.asarray(figure, np.float64)) for figure in figures))
-        values = np.asarray(values, figures[0].dtype)
+        values = precise(on_host, batch_ndim, *figures).astype(figures[0].dtype)
     # JAX has no subnormal numbers.
     is_subnormal = np.abs(values) < np.finfo(values.dtype).tiny
     return jax.device_put(np.where(is_subnormal, values.dtype.type(0), values))
+
+
+def precise(on_host: Callable[..., Any], batch_ndim: int, *figures: Any) -> np.ndarray:
+    """`derived`, in float64, which holds a p-value far below float32's least."""
+    with np.errstate(all="ignore"):
+        return np.asarray(on_host(*_lined_up(batch_ndim, [np.asarray(f, float) for f in figures])))
+
+
+def _lined_up(batch_ndim: int, figures: list[Any]) -> list[Any]:
+    extras = ((1,) * (figures[0].ndim - figure.ndim) for figure in figures)
+    shapes = (f.shape[:batch_ndim] + next(extras) + f.shape[batch_ndim:] for f in figures)
+    return [figure.reshape(next(shapes)) for figure in figures]
 
 
 def t_statistic(batch_ndim: int, estimate: Array, se: Array) -> Array:
@@ -62,11 +73,13 @@ def t_headings(df: Any, level: Any) -> list[str]:
 
 
 def t_cells(se: float, statistic: float, p_value: float, low: float, high: float) -> list[str]:
+    if np.isnan(statistic):
+        return [f"{se:.4g}", "no test: penalised" if se else "no test"]
     return [f"{se:.4g}", f"{statistic:.4g}", p_text(p_value), f"{low:.4g}", f"{high:.4g}"]
 
 
 def p_text(p_value: float) -> str:
-    return f"{p_value:.4g}" if p_value else "<1e-37"  # It underflowed.
+    return f"{p_value:.4g}" if p_value else "<1e-300"  # It underflowed.
 
 
 def _ends(backend: Any, critical: Any, estimate: Any, se: Any, df: Any, level: Any) -> Any:

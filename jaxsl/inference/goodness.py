@@ -10,6 +10,7 @@ from jaxsl.inference.information import Information
 from jaxsl.inference.inputs import Method
 from jaxsl.inference.sandwich import Sandwich
 from jaxsl.losses.cumulative import Cumulative, class_shares
+from jaxsl.losses.families import Poisson
 from jaxsl.models.view import View
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide
@@ -33,7 +34,7 @@ def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     if not view.loss.has_dispersion:
         # A quasi-likelihood is no likelihood.
         likelihood = nan_unless(sandwich.dispersion == 1, likelihood)
-    n_coefficients = information.n_parameters + view.n_absorbed
+    n_coefficients = sandwich.n_parameters + view.n_absorbed
     n_parameters = n_coefficients + is_free + view.n_own
     figures = {
         "dispersion": nan_unless(jnp.array(view.loss.smooth), sandwich.dispersion),
@@ -53,6 +54,9 @@ def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     figures["r_squared"] = 1 - deviance / total
     figures["adjusted_r_squared"] = 1 - unexplained
     figures["noise_variance"] = from_deviance
+    if view.absorption:
+        unabsorbed = jnp.where(view.weight > 0, view.problem.y - view.problem.offset[:, 0], 0)  # type: ignore[index]
+        figures["within_r_squared"] = 1 - deviance / inner(view.weight, unabsorbed**2)
     if method.cov == "classical" and view.nonlinearity is None:
         df_model = n_coefficients - n_constants
         f_statistic = (total - deviance) / df_model / sandwich.dispersion
@@ -72,6 +76,11 @@ def log_likelihood(
         saturated = loss.saturated(
             information.y, jnp.sign(weight), dispersion / jnp.where(weight > 0, weight, 1)
         )
+    elif loss.takes_counts and method.weights == "precision":
+        # A Poisson rate over an exposure is a count. No other family of counts scales so.
+        is_poisson = jnp.array(isinstance(loss, Poisson))
+        counts = jnp.where(weight > 0, information.y * weight, 0)
+        saturated = nan_unless(is_poisson, loss.saturated(counts, jnp.sign(weight), dispersion))
     else:
         saturated = loss.saturated(information.y, weight, dispersion)
     return jnp.sum(saturated, where=weight > 0) - _half_deviance(view, information) / dispersion

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.schema import Term, first_features
-from jaxsl.inference.distribution import wald
+from jaxsl.inference.distribution import estimable_wald, wald
 from jaxsl.inference.inputs import (
     Method,
     describe_method,
@@ -23,12 +23,14 @@ from jaxsl.inference.joint_table import Tests
 from jaxsl.inference.linearised import Reported, linearised
 from jaxsl.inference.names import coefficient_names, coefficient_terms
 from jaxsl.inference.view import served_model
+from jaxsl.inputs.aligning import aligned
 from jaxsl.inputs.arrays import as_numbers, rounded
 from jaxsl.inputs.levels import listed
 from jaxsl.inputs.queries import require_fit
 from jaxsl.losses.classification import Softmax
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
 
 # The places of the coefficients that a test takes as given, and of those that it tests.
@@ -78,7 +80,9 @@ def test(result: Fit, X: Any, y: Any, *, terms: Any, value: Any = 0.0, **options
             contrast[np.arange(len(places)), places] = 1
             title = f"Wald test of {listed(names)}"
         else:
-            contrast = _checked_contrast(terms, shape[0] * shape[1], reported.coef.dtype)
+            columns = coefficient_names(result, shape[0]) if shape[1] == 1 else None
+            matrix = aligned("terms", terms, columns, fill=0)
+            contrast = _checked_contrast(matrix, shape[0] * shape[1], reported.coef.dtype)
             title = "Wald test of a contrast"
         goal = rounded(as_numbers("value", value), reported.coef.dtype)
         if goal.shape not in ((), contrast.shape[:1]):
@@ -215,6 +219,10 @@ def _flat(reported: Reported) -> tuple[Array, Array]:
     return reported.coef.ravel(), reported.loadings.reshape(reported.coef.size, -1)
 
 
+def _by_score(reported: Reported, by_term: Array) -> Array:
+    return jnp.repeat(by_term, reported.coef.shape[1])
+
+
 def _figures(statistic: Array, df: Array, reported: Reported) -> tuple[Array, Array, Array]:
     distribution = reported.distribution
     return distribution.test_statistic(statistic, df), df, distribution.df
@@ -228,6 +236,9 @@ def _of_contrast(reported: Reported, contrast: Array, goal: Array) -> Any:
         is_used = jnp.any(contrast != 0, axis=0)
         loadings = contrast @ jnp.where(is_used[:, None], loadings, 0)
         statistic = wald(contrast @ coef - goal, loadings, reported.distribution.whole)
+        statistic = nan_unless(
+            ~jnp.any(is_used & _by_score(reported, reported.is_penalised)), statistic
+        )
         return _figures(statistic, jnp.full_like(statistic, len(contrast)), reported)
 
     return _for_each_output(for_output, reported)
@@ -236,13 +247,20 @@ def _of_contrast(reported: Reported, contrast: Array, goal: Array) -> Any:
 @compiled
 def _of_terms(reported: Reported, groups: list[Places], order: Array) -> Any:
     def for_output(reported: Reported) -> Any:
-        coef, loadings = _flat(reported)
+        scale = _by_score(reported, reported.scale)
+        coef = reported.coef.ravel() / scale
+        loadings = reported.identified.reshape(len(coef), -1) / scale[:, None]
+        identity = jnp.eye(reported.coef.shape[1], dtype=coef.dtype)
+        missed = jnp.kron(reported.missed, identity) / scale[:, None]
+        is_penalised = _by_score(reported, reported.is_penalised)
+        covariance = reported.distribution.whole
 
         def of_term(places: Places) -> tuple[Array, Array]:
             given, own = places
             both = jnp.concatenate([given, own])
-            statistic = wald(coef[both], loadings[both], reported.distribution.whole, len(given))
-            return statistic, jnp.full_like(statistic, len(own))
+            functions = coef[both], loadings[both], missed[both]
+            statistic, df = estimable_wald(*functions, covariance, len(given))
+            return nan_unless(~is_penalised[own].any(), statistic), df
 
         parts = [jax.lax.map(of_term, group) for group in groups]
         statistic, df = jax.tree.map(lambda *each: jnp.concatenate(each)[order], *parts)

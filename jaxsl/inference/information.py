@@ -179,11 +179,25 @@ def _with_own(view: View, scores: Array, y: Array) -> tuple[Array, Array]:
 def _check_memory(view: View) -> None:
     problem = view.problem
     remedy = "use fewer columns or classes, absorb a large factor with |, or use a bootstrap"
+    varying = () if view.loss.is_quadratic else view.x  # Outputs and responses then share them.
     work = "Inference would invert a {} matrix"
-    check_matrix_memory(work, view.x.size + view.n_own, view.x.dtype, remedy, varies_with=view.x)
+    check_matrix_memory(
+        work,
+        view.x.size + view.n_own,
+        view.x.dtype,
+        remedy,
+        varies_with=(varying, problem.weights, problem.penalty),
+    )
     work = "Inference would hold {} curvatures"
     shape = (len(view.weight), *2 * [problem.rows.n_outputs + view.n_own])
-    check_row_memory(work, shape, problem.design.values, remedy, copies=3, varies_with=view.x)
+    check_row_memory(
+        work,
+        shape,
+        problem.design.values,
+        remedy,
+        copies=3,
+        varies_with=(varying, problem.weights, problem.penalty),
+    )
 
 
 def expected_curvatures(view: View, scores: Array, observed: Array) -> Array:

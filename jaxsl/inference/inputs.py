@@ -9,8 +9,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.fingerprint import TOLERANCE
 from jaxsl.core.fit import Fit
-from jaxsl.core.model import Model
 from jaxsl.core.pytree import (
     FRACTION,
     POSITIVE,
@@ -35,7 +35,8 @@ from jaxsl.inputs.queries import (
 )
 from jaxsl.inputs.sharded import on_host
 from jaxsl.inputs.training import one_for_each_row, prepare_inputs
-from jaxsl.inputs.vectors import read_labels, require_aligned
+from jaxsl.inputs.vectors import read_groups, read_labels, require_aligned
+from jaxsl.inputs.weights import KINDS, kind_of_weights
 from jaxsl.losses.classification import Softmax
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
@@ -45,13 +46,13 @@ from jaxsl.models.view import View
 from jaxsl.reports.fits import class_names
 from jaxsl.runtime.shards import count_shards
 from jaxsl.runtime.tracing import is_traced
-from jaxsl.runtime.warning import warn_caller
 
 # With up to this many numbers in X, it costs little to allow a cluster for each row.
 _FEW_NUMBERS = 2**18
+_OWN_ROWS = "Pass the X, y, sample_weight and offset that it was fitted to."
 _CHOICES = {
     "cov": ("classical", "HC0", "HC1", "HC2", "HC3", "cluster", "survey"),
-    "weights": ("frequency", "precision", "trials", "sampling"),
+    "weights": KINDS,
     "information": ("expected", "observed"),
 }
 
@@ -98,6 +99,8 @@ def prepare_training_rows(
     serves_local: bool = False,
     **choices: Any,
 ) -> tuple[Fit, Dataset, Method]:
+    if unknown := sorted(choices.keys() - {"cov", "information", "level"}):
+        raise TypeError(f"There is no option {unknown[0]}=; the options are those of summary.")
     model = innermost(result.model)
     if not (serves_local and isinstance(model, LocalRegression)):
         served_model(model)
@@ -120,7 +123,9 @@ def prepare_training_rows(
             "Inference needs one label for each row. Give each class a row of its own, with its "
             "count as sample_weight, or use a bootstrap."
         )
-    choices["weights"] = weights or _reading_of_weights(model, data)
+    data = _with_totals_checked(result, data)
+    loss = getattr(model, "loss", Squared())
+    choices["weights"] = kind_of_weights(weights or result._weights, loss, data)
     if choices["weights"] == "sampling":
         data = data.replace(weight=None if data.weight is None else _of_mean_one(data.weight))
         if choices.get("cov", "classical") == "classical":
@@ -138,7 +143,7 @@ def prepare_training_rows(
         # There is a total for each group. Powers of two keep the programs few.
         choices["most_groups"] = 1 << int(groups.max()).bit_length()
     method = checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
-    return for_scoring(result), data, method
+    return for_scoring(result).replace(_fingerprint=result._fingerprint), data, method
 
 
 def describe_method(result: Fit, data: Dataset, method: Method) -> str:
@@ -167,13 +172,10 @@ def needs_fallback(view: View, numbers: Any) -> Array:
 
 def require_own_rows(result: Fit, status: Array) -> None:
     """Raise if the view found, on the host, that the rows are not the fit's."""
-    if is_traced(status) or not result.info.converged:
+    if is_traced((status, result.info)) or int(result.info.status) == Status.INVALID_INPUT:
         return
     if np.any(np.asarray(status) == Status.INVALID_INPUT):
-        raise ValueError(
-            "These rows do not give the fit's objective. Pass the X, y, sample_weight and offset "
-            "that it was fitted to."
-        )
+        raise ValueError(f"These are not the rows that gave the fit's objective. {_OWN_ROWS}")
 
 
 def _ways_of(groups: Any) -> dict[str, Any]:
@@ -231,44 +233,26 @@ def with_reference_placed(result: Fit, options: dict[str, Any]) -> dict[str, Any
 
 
 def _group_numbers(name: str, groups: Any, n_rows: int) -> Any:
-    array = one_for_each_row(name, read_labels(name, groups), n_rows)
+    array = one_for_each_row(name, read_groups(name, groups), n_rows)
     if is_traced(array):
         return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
-    return group_numbers(name, array)
+    return group_numbers(name, groups)
 
 
-def _reading_of_weights(model: Model, data: Dataset) -> str:
-    """What weights mean when the caller has not said. It warns if they are plainly not repeats."""
-    if data.weight is None:
-        return "frequency"
-    loss = getattr(model, "loss", Squared())
-    if is_traced((data.y, data.weight)) or count_shards(data.X) > 1:
-        return "trials" if loss.takes_shares and _may_be_shares(data.y) else "frequency"
-    weight = np.asarray(data.weight)
-    y = np.asarray(data.y)[weight > 0]
-    reading = "trials" if loss.takes_shares and _may_be_shares(y) else "frequency"
-    doubt = ""
-    if not _are_whole(weight):
-        doubt = "sample_weight holds fractions"
-    elif loss.takes_counts and not _are_whole(y):
-        doubt = "y holds rates and not counts"
-    if doubt:
-        meaning = "numbers of trials" if reading == "trials" else "repeats of each row"
-        warn_caller(
-            f"{doubt}, but the weights are being read as {meaning}, so the errors may be far off. "
-            'Pass weights="precision" for exposures or inverse variances, "sampling" for survey '
-            f'weights, or "{reading}" to keep this reading.'
-        )
-    return reading
-
-
-def _may_be_shares(y: Any) -> bool:
-    """A row that is all successes or all failures may as well be a repeated trial."""
-    return is_traced(y) or not _are_whole(np.asarray(on_host(y)))
-
-
-def _are_whole(numbers: np.ndarray) -> bool:
-    return np.allclose(numbers, np.round(numbers), rtol=1e-6, atol=0, equal_nan=True)
+def _with_totals_checked(result: Fit, data: Dataset) -> Dataset:
+    """The rest of the fingerprint is compared in `view_of`."""
+    if result._fingerprint is None:
+        return data
+    if is_traced((result._fingerprint, data.weight)) or count_shards(data.X) > 1:
+        is_near = jnp.isclose(data.total_weight, result._fingerprint[1], TOLERANCE, 0)
+        return data.replace(valid=data.valid & is_near)
+    weight = np.ones(len(data.y)) if data.weight is None else np.asarray(data.weight, float)
+    totals = np.count_nonzero(weight), weight.sum()
+    fitted = np.asarray(result._fingerprint)[:2]
+    if np.isfinite(fitted).all() and not np.allclose(totals, fitted, TOLERANCE, 0):
+        said = ["{:,.0f} rows of total weight {:g}".format(*each) for each in (fitted, totals)]
+        raise ValueError(f"The model was fitted to {said[0]}, and these are {said[1]}. {_OWN_ROWS}")
+    return data
 
 
 def _of_mean_one(weight: Any) -> Any:

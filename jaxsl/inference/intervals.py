@@ -2,14 +2,17 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.padding import padded
-from jaxsl.core.pytree import BY_ROW, Pytree
+from jaxsl.core.pytree import BY_ROW
+from jaxsl.core.tabular import Tabular
 from jaxsl.inference.inputs import (
     Method,
     needs_fallback,
@@ -24,14 +27,17 @@ from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.local import LocalRegression
 from jaxsl.models.on_features import innermost
 from jaxsl.models.view import View
+from jaxsl.reports.table import Table, of_columns
 from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.precision import nan_unless
 
 
-class Interval(Pytree):
+class Interval(Tabular):
     """Predictions and their ends, from `confidence_interval` or `prediction_interval`.
 
-    Each has an entry for each new row. The ends are NaN for a row that the data do not identify.
+    Each has an entry for each new row. The ends are NaN for a row that the data do not identify,
+    or whose prediction a penalty biases.
 
     Attributes:
         mean: The predicted mean, or the probability of the later of two classes.
@@ -50,6 +56,15 @@ class Interval(Pytree):
     mean: Array
     lower: Array
     upper: Array
+
+    def _columns(self) -> dict[str, Any]:
+        places = np.indices(self.mean.shape).reshape(self.mean.ndim, -1)
+        keys = ["row"] if len(places) == 1 else [f"axis_{axis}" for axis in range(len(places))]
+        figures = {name: np.ravel(getattr(self, name)) for name in ("mean", "lower", "upper")}
+        return dict(zip(keys, places, strict=True)) | figures
+
+    def _table(self) -> Table:
+        return of_columns(self._columns())
 
 
 def confidence_interval(
@@ -157,9 +172,8 @@ def _interval(
     view = view_of(result, data)
     loss = view.loss
     if result.model.task is Task.MULTICLASS or loss.score_names:
-        raise TypeError(
-            "Intervals need one score a row; use delta, or for K classes draw from laplace."
-        )
+        others = "" if loss.score_names or loss.has_cutpoints else ", or draw from laplace"
+        raise TypeError(f"Intervals need one score a row; use delta{others}.")
     rows = query_rows(result, view.centre, X)
     if with_noise and not loss.is_quadratic:
         raise TypeError(
@@ -182,10 +196,13 @@ def _interval(
         )
 
     half_width = view.per_output(reach)
+    is_wanted = needs_fallback(view, half_width)
+    is_biased = jnp.any((rows != 0) & (view.problem.penalty.quadratic() > 0)[None], axis=1)
+    half_width = jax.vmap(nan_unless)(~is_biased, half_width)
     below = scores - half_width
     ends = (
         respond(below.clip(0) if loss.needs_positive_scores else below),
         respond(scores + half_width),
     )
     interval = Interval(respond(scores), jnp.minimum(*ends), jnp.maximum(*ends))
-    return (interval, view.status), needs_fallback(view, half_width)
+    return (interval, view.status), is_wanted

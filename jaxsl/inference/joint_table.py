@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
-from jaxsl.inference.figures import derived, p_text
+from jaxsl.inference.figures import derived, p_text, precise
 from jaxsl.inference.student import upper_tail, upper_tail_on_host
 from jaxsl.reports.table import Table, crossed, positions, sampled
 
@@ -74,7 +74,9 @@ class Tests(Tabular):
         denominator = np.asarray(self.df_denominator)
         if self.names:
             denominator = np.expand_dims(denominator, len(batch))
-        figures = self.statistic, self.df, denominator, self.p_value
+        tail = functools.partial(self._tail, np, upper_tail_on_host)
+        p_values = precise(tail, len(batch), self.statistic, self.df, self.df_denominator)
+        figures = self.statistic, self.df, denominator, p_values
         terms = {"term": self.names or ("joint",)}
         keys = crossed(positions(batch), terms, {"output": range(*outputs)} if outputs else {})
         flat = (np.broadcast_to(figure, self.statistic.shape).ravel() for figure in figures)
@@ -89,7 +91,11 @@ class Tests(Tabular):
             statistic, df, denominator, p_value = (columns[figure][index] for figure in _FIGURES)
             degrees = [f"{df:.4g}", f"{denominator:.6g}"] if is_f else [f"{df:.4g}"]
             cells = [f"{statistic:.5g}", *degrees, p_text(p_value)]
-            cells = ["no test: not identified, or the fit failed"] if np.isnan(statistic) else cells
+            cells = (
+                ["no test: penalised, not identified, or the fit failed"]
+                if np.isnan(statistic)
+                else cells
+            )
             return [columns["term"][index], *(columns[key][index] for key in keys), *cells]
 
         figures = ["F", "df", "df_denominator", "p"] if is_f else ["chi2", "df", "p"]

@@ -25,11 +25,20 @@ from jaxsl.runtime.precision import nan_unless
 
 
 class Reported(NamedTuple):
-    """A summary's coefficients, (terms, K), and their (terms, K, parameters) loadings."""
+    """A summary's coefficients, (terms, K), and their (terms, K, parameters) loadings.
+
+    Attributes:
+        identified, missed, scale: each coefficient's parts within and outside of what the data
+            determine, and its size, as `Coordinates` has them.
+    """
 
     coef: Array
     loadings: Array
     distribution: Distribution
+    is_penalised: Array
+    identified: Array
+    missed: Array
+    scale: Array
 
 
 class Chart(NamedTuple):
@@ -84,13 +93,18 @@ def reported(view: View, distribution: Distribution, contrast: Array | None = No
         distribution = distribution.replace(coordinates=coordinates)
         coef = coef @ contrast.T
     loadings = distribution.of_rows(view.to_user)
+    unidentified = distribution.coordinates.unidentified_part(view.to_user)
+    others = distribution.is_penalised, distribution.of_identified_part(view.to_user), *unidentified
     if isinstance(loss := view.loss, Cumulative):
         # The cutpoints come last, in place of the intercept. The gaps' coordinates are logarithms.
         gaps = jnp.pad(jnp.cumsum(jnp.diag(loss.gaps), axis=0), ((1, 0), (0, 0)))  # type: ignore[arg-type]
         by_x = jnp.broadcast_to(-view.to_user[:1, :, None], (len(gaps), *view.x.shape))
         coef = jnp.vstack([coef[1:], loss.cutpoints[:, None] - coef[:1]])
         loadings = jnp.concatenate([loadings[1:], distribution.of_gradients(by_x, gaps)[:, None]])
-    return Reported(coef, loadings, distribution)
+        spare = jnp.zeros(len(gaps), bool), loadings[-len(gaps) :]
+        spare += jnp.zeros_like(by_x[:, :, 0]), jnp.ones_like(by_x[:, 0, 0])  # type: ignore[assignment]
+        others = jax.tree.map(lambda a, b: jnp.concatenate([a[1:], b]), others, spare)
+    return Reported(coef, loadings, distribution, *others)
 
 
 @padded()

@@ -52,6 +52,8 @@ class _Change(NamedTuple):
     on: Any
     factor: Any = -1
     code: Any = 0
+    # Where every level has a column: that of the first, or its code.
+    off: Any = -1
 
 
 class _Plan(NamedTuple):
@@ -100,12 +102,14 @@ def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: An
         fitted, data, method = prepare_training_rows(result, X, y, **options)
         require_one_response("effects", data)
         names, plan = _planned(result, data, discrete)
-        estimate, se, df, status = fallbacks_on_demand(_effects, fitted, data, method, plan)
+        (estimate, se, test_se), df, status = fallbacks_on_demand(
+            _effects, fitted, data, method, plan
+        )
         require_own_rows(result, status)
         level = jax.device_put(method.level)
         classes = labels if result.model.task is Task.MULTICLASS else None
         text = describe_method(result, data, method)
-        return Estimates(estimate, se, df, level, status, names, classes, title, text)
+        return Estimates(estimate, se, df, level, status, names, classes, title, text, test_se)
 
     require_fit(result)
     labels = class_names(result._labels)
@@ -133,10 +137,14 @@ def _planned(result: Fit, data: Dataset, discrete: bool) -> tuple[tuple[str, ...
     for source, start in zip(schema, first_features(schema), strict=True):
         column = n_numeric if is_coded else start
         for code, name in enumerate(source.features if source.name in used else (), start=1):
+            if code == source.first_code:
+                continue
             if source.levels is not None and is_coded:
-                changes[len(names)] = _Change(0, 0, 0, n_factors, code)
+                changes[len(names)] = _Change(0, 0, 0, n_factors, code, source.first_code)
             elif source.levels is not None or is_indicator[column]:
-                changes[len(names)] = _Change(column, source.width, column + code - 1)
+                changes[len(names)] = _Change(
+                    column, source.width, column + code - 1, off=column if source.first_code else -1
+                )
             else:
                 slopes[len(names)] = column
             names.append(name)
@@ -248,10 +256,11 @@ def _effects(result: Fit, data: Dataset, method: Method, plan: _Plan) -> tuple[A
     estimate, *gradients = jax.tree.map(lambda *each: jnp.concatenate(each)[plan.order], *parts)
     flat = [gradient.reshape(estimate.size, *gradient.shape[2:]) for gradient in gradients]
     se = distribution.standard_errors(chart.loadings(distribution, *flat)).reshape(estimate.shape)
+    is_biased = distribution.is_biased(flat[0]).reshape(estimate.shape)
+    figures = estimate, se, jnp.where(is_biased, jnp.nan, se)
     if result.model.task is not Task.MULTICLASS:
-        estimate = estimate[:, 0]
-        se = se[:, 0]
-    return (estimate, se, distribution.df, view.status), needs_fallback(view, se)
+        figures = jax.tree.map(lambda figure: figure[:, 0], figures)
+    return (figures, distribution.df, view.status), needs_fallback(view, se)
 
 
 def _linear_slopes(model: Linear, view: View, columns: Array) -> tuple[Array, Array, Array]:
@@ -297,12 +306,16 @@ def _changed(X: Columns, change: _Change, is_on: bool) -> Columns:
     numbers = _numbers(X)
     places = jnp.arange(numbers.shape[1], dtype=jnp.int32)
     is_set = (places >= change.first) & (places < change.first + change.count)
-    row = ((places == change.on) & is_on).astype(X.dtype) - numbers.origin
+    row = (places == (change.on if is_on else change.off)).astype(X.dtype) - numbers.origin
     X = _with_numbers(X, jnp.where(is_set[None], row[None], numbers.values))
     if not isinstance(X, CodedColumns):
         return X
     factors = tuple(
-        factor.replace(codes=jnp.where(change.factor == place, change.code * is_on, factor.codes))
+        factor.replace(
+            codes=jnp.where(
+                change.factor == place, change.code if is_on else change.off, factor.codes
+            )
+        )
         for place, factor in enumerate(X.values.factors)
     )
     return X.replace(values=X.values.replace(factors=factors))

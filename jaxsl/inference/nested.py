@@ -13,7 +13,7 @@ from jaxsl.core.padding import padded
 from jaxsl.core.status import Status, first_status
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import wald
-from jaxsl.inference.information import Information
+from jaxsl.inference.information import Information, information_of
 from jaxsl.inference.inputs import (
     Method,
     describe_method,
@@ -176,7 +176,9 @@ def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Arr
 
     is_plain = not any(view.absorption or view.nonlinearity is not None for view in views)
     if is_plain:
-        gap, is_spanned = _gap(views[0], views[1], sandwich.information)
+        # Separation takes columns out of the information, and not out of the model.
+        information = information_of(views[1], "pooled") if by_ratio else sandwich.information
+        gap, is_spanned = _gap(views[0], views[1], information)
         is_nested &= is_spanned
     if by_ratio:
         statistic = 2 * _rise_in_loss(*wholes).clip(0) / sandwich.dispersion
@@ -191,7 +193,9 @@ def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Arr
     statistic = sandwich.distribution.test_statistic(statistic, df)
     has_converged = views[0].status == Status.CONVERGED.value
     status = jnp.where(has_converged, views[1].status, views[0].status)
-    is_sound = status == Status.CONVERGED.value
+    # A separated fit's likelihood has a limit, which it is at if its other errors could be found.
+    has_limit = [by_ratio & jnp.isfinite(each.distribution.matrix).all() for each in sandwiches]
+    is_sound = (status == Status.CONVERGED.value) | (has_limit[0] & has_limit[1])
     statistic = nan_unless(is_nested & is_sound, statistic)
     is_nested |= ~is_sound | jnp.isnan(df)
     statuses = (
@@ -204,7 +208,7 @@ def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Arr
 
 def _count(view: View, sandwich: Sandwich) -> Array:
     """The parameters, in a way that rows set aside by an absorbed factor do not upset."""
-    count = sandwich.information.n_parameters + view.n_own
+    count = sandwich.n_parameters + view.n_own
     if view.absorption is None:
         return count
     return count + view.absorption.n_effects + view.absorption.set_aside[0]
@@ -212,8 +216,9 @@ def _count(view: View, sandwich: Sandwich) -> Array:
 
 def _have_one_loss(small: View, large: View) -> Array:
     """Whether any numbers that both losses hold fixed are the same."""
+    is_fixed = large.own is None and not large.loss.has_robust_scale
     pairs = zip(*(jax.tree.leaves(view.loss) for view in (small, large)), strict=False)
-    return jnp.array([jnp.all(a == b) for a, b in pairs if large.own is None], bool).all()
+    return jnp.array([jnp.all(a == b) for a, b in pairs if is_fixed], bool).all()
 
 
 def _rise_in_loss(small: View, large: View) -> Array:

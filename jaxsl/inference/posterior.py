@@ -129,6 +129,7 @@ def laplace(
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    weights: str | None = None,
     dispersion: Any = None,
 ) -> Posterior:
     r"""Laplace's approximation to the posterior: a Gaussian centred on the fit.
@@ -151,6 +152,7 @@ def laplace(
         sample_weight: The weights that were fitted, which count as repeats of a row.
         offset: The offset that was fitted, if there was one.
         classes: All the labels. By default they are the fit's.
+        weights: What `sample_weight` means, as for `summary`. A survey's have no likelihood.
         dispersion: A known value. By default a family's dispersion, such as the noise variance of
             least squares, is Pearson's estimate.
 
@@ -177,7 +179,7 @@ def laplace(
 
     def for_one(result: Fit) -> Posterior:
         arguments = prepare_training_rows(
-            result, X, y, **rows, dispersion=dispersion, weights="frequency"
+            result, X, y, **rows, dispersion=dispersion, weights=weights
         )
         posterior, status = fallbacks_on_demand(_laplace, *arguments)
         require_own_rows(result, status)
@@ -193,6 +195,8 @@ def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterio
     view = view_of(result, data)
     problem = view.problem
     is_multiclass = view.loss.task is Task.MULTICLASS
+    if method.weights == "sampling":
+        raise ValueError("laplace needs a likelihood, and sampling weights give none; use summary.")
     if not view.loss.is_likelihood:
         raise TypeError(
             f"laplace needs a likelihood, and {type(view.loss).__name__} is not a known one."

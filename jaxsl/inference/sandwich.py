@@ -11,7 +11,7 @@ from jaxsl.inference.information import Information, information_of
 from jaxsl.inference.inputs import Method
 from jaxsl.inference.leverage import deletions, is_near_one, leverages
 from jaxsl.inference.quantile import density_at_quantile, level_and_scale
-from jaxsl.inference.separation import informative_rows
+from jaxsl.inference.separation import informative_rows, without_lost_directions
 from jaxsl.inputs.hyperparameters import in_domain
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.models.view import View
@@ -21,7 +21,10 @@ from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 
 
 class Sandwich(NamedTuple):
-    """`n_clusters` has a count for each way of clustering, if there are any."""
+    """`n_clusters` has a count for each way of clustering, if there are any.
+
+    `n_parameters` counts those that separation has left with no finite estimate too.
+    """
 
     distribution: Distribution
     information: Information
@@ -29,6 +32,7 @@ class Sandwich(NamedTuple):
     n_obs: Array
     df_residual: Array
     n_clusters: Array | None
+    n_parameters: Array
 
 
 def sandwich_of(view: View, method: Method) -> Sandwich:
@@ -42,10 +46,14 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     n_obs = weight.sum() if method.weights == "frequency" else n_rows
 
     pooled = is_classical and not loss.is_likelihood
-    kept, has_errors = informative_rows(view)
+    kept, has_errors, rank = informative_rows(view)
     density = None if loss.smooth else density_at_quantile(view, n_obs)
     information = information_of(view, "pooled" if pooled else method.information, kept, density)
-    df_residual = n_obs - information.n_parameters - view.n_absorbed
+    n_parameters = jnp.maximum(information.n_parameters, rank)
+    lost = None
+    if loss.score_names:
+        information, lost, has_errors = without_lost_directions(view, information)
+    df_residual = n_obs - n_parameters - view.n_absorbed
     usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
 
     estimates = estimates_dispersion(view, method)
@@ -68,6 +76,8 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
         if method.weights != "sampling":
             meat *= (n_obs - 1) / (usable_df + (view.absorption.n_nested if view.absorption else 0))
         df = n_clusters.min() - 1 if uses_t else df
+        if method.weights == "sampling":  # As in R's svyglm.
+            df = nan_unless(df + 1 > n_parameters, df + 1 - n_parameters)
     else:
         meat, apart = _row_meat(view, information, method)
         if method.cov == "HC1":
@@ -76,8 +86,12 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
             meat *= n_obs / (n_obs - 1)
     matrix = information.inverse @ meat @ information.inverse
     matrix = nan_unless(has_errors & in_domain(method), matrix)
-    distribution = Distribution(information.coordinates, matrix, apart, df)
-    return Sandwich(distribution, information, dispersion, n_obs, df_residual, n_clusters)
+    distribution = Distribution(
+        information.coordinates, matrix, apart, df, view.problem.penalty.quadratic() > 0, lost
+    )
+    return Sandwich(
+        distribution, information, dispersion, n_obs, df_residual, n_clusters, n_parameters
+    )
 
 
 def estimates_dispersion(view: View, method: Method) -> bool:

@@ -2,18 +2,27 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsl.core.labels import Labels
-from jaxsl.core.model import Model
+from jaxsl.core.model import Model, may_be_positive
 from jaxsl.core.pytree import static
 from jaxsl.core.status import Status
 from jaxsl.core.tabular import Tabular
 from jaxsl.inference.estimates import Estimates
-from jaxsl.inference.figures import derived, t_cells, t_headings, t_interval, t_p_value, t_statistic
-from jaxsl.inference.student import upper_tail, upper_tail_on_host
+from jaxsl.inference.figures import (
+    PENALISED,
+    derived,
+    precise,
+    t_cells,
+    t_headings,
+    t_interval,
+    t_statistic,
+)
+from jaxsl.inference.student import two_sided_p, two_sided_p_on_host, upper_tail, upper_tail_on_host
 from jaxsl.models.on_features import innermost
 from jaxsl.reports.fits import class_names, common_model, notes_on
 from jaxsl.reports.table import Table, crossed, positions, sampled
@@ -59,6 +68,8 @@ class Summary(Tabular):
             the slopes, and are not in `n_obs`.
         null_deviance: The deviance of the intercept and any offset alone, or None.
         bic: `log(n_obs) * k - 2 * log_likelihood`.
+        within_r_squared: With absorbed factors, the share of what they leave that the slopes
+            explain, for least squares.
         adjusted_r_squared: For least squares, `r_squared` adjusted for the degrees of freedom.
         f_statistic: For least squares with classical errors, the test against the intercept and any
             offset alone, and otherwise None.
@@ -105,16 +116,25 @@ class Summary(Tabular):
     _reference: int | None = static(default=None)
     # After `exp`, the coefficients and errors that the tests and intervals come from.
     _logarithms: tuple[Array, Array] | None = None
+    within_r_squared: Array | None = None
+    # `se`, but NaN for a penalised term; and any statistic that takes the place of Wald's.
+    _test_se: Array | None = None
+    _statistic: Array | None = None
 
     @property
     def statistic(self) -> Array:
-        """The t or z of each coefficient: `coef / se`, as they are before any `exp`."""
+        """The t or z of each coefficient: `coef / se`, as they are before any `exp`.
+
+        For Firth's regression it is the signed root of the penalised likelihood ratio.
+        """
+        if self._statistic is not None:
+            return self._statistic
         return t_statistic(self.status.ndim, *self._tested)
 
     @property
     def p_value(self) -> Array:
         """The two-sided p-value of each `statistic`."""
-        return t_p_value(self.status.ndim, *self._tested, self.df)
+        return derived(two_sided_p_on_host, two_sided_p, self.status.ndim, self.statistic, self.df)
 
     @property
     def conf_int(self) -> Array:
@@ -149,11 +169,11 @@ class Summary(Tabular):
             raise TypeError("This summary holds ratios already.")
         ratios = derived(np.exp, jnp.exp, 0, self.coef)
         se = derived(np.multiply, jnp.multiply, 0, ratios, self.se)
-        return self.replace(coef=ratios, se=se, _logarithms=(self.coef, self.se))
+        return self.replace(coef=ratios, se=se, _logarithms=self._tested)
 
     @property
     def _tested(self) -> tuple[Array, Array]:
-        return self._logarithms or (self.coef, self.se)
+        return self._logarithms or (self.coef, self.se if self._test_se is None else self._test_se)
 
     def _scores(self) -> dict[str, tuple[Any, ...]]:
         """The column of classes or outputs, where there are several."""
@@ -164,9 +184,16 @@ class Summary(Tabular):
 
     def _columns(self) -> dict[str, Any]:
         ends = np.moveaxis(np.asarray(self.conf_int), -1, 0)
-        figures = self.coef, self.se, self.statistic, self.p_value, *ends
+        p_values = precise(two_sided_p_on_host, self.status.ndim, self.statistic, self.df)
+        figures = self.coef, self.se, self.statistic, p_values, *ends
         keys = crossed(positions(self.status.shape), {"term": self.names}, self._scores())
-        return keys | {n: np.asarray(f).ravel() for n, f in zip(_FIGURES, figures, strict=True)}
+        return keys | {
+            n: np.asarray(f).ravel() for n, f in zip(self._figures, figures, strict=True)
+        }
+
+    @property
+    def _figures(self) -> tuple[str, ...]:
+        return _FIGURES if self._logarithms is None else ("exp(coef)", *_FIGURES[1:])
 
     def _table(self) -> Table:
         columns = self._columns()
@@ -176,12 +203,11 @@ class Summary(Tabular):
 
         def row(index: int) -> list[Any]:
             name = columns["term"][index] + "".join(f" [{columns[n][index]}]" for n in scores)
-            coef, *test = (columns[figure][index] for figure in _FIGURES)
+            coef, *test = (columns[figure][index] for figure in self._figures)
             cells = [self._why_no_test(index // per_fit)] if np.isnan(test[0]) else t_cells(*test)
             return [name, *(columns[axis][index] for axis in batch), f"{coef:.5g}", *cells]
 
-        quantity = "coef" if self._logarithms is None else "exp(coef)"
-        headings = ["", *batch, quantity, *t_headings(self.df, self.level)]
+        headings = ["", *batch, self._figures[0], *t_headings(self.df, self.level)]
         below = [self.method] if batch else [*self._own_lines(), *self._goodness(), self.method]
         return Table(headings, sampled(self.coef.size, _MAX_ROWS, row), self._meaning(), below)
 
@@ -203,8 +229,10 @@ class Summary(Tabular):
             return []
         model = common_model(self._model, self.status.shape)
         notes = notes_on(model, class_names(self._labels), self.rank, self._n_columns)
-        if np.asarray(getattr(innermost(self._model), "l2", 0)).any():
-            notes.append("The errors are those of the penalised estimate, and leave out its bias.")
+        if may_be_positive(*jax.tree.leaves(getattr(innermost(self._model), "l2", 0))):
+            notes.append(PENALISED)
+        if self._statistic is not None:
+            notes.append("The tests are by penalised likelihood ratio, and the intervals Wald's.")
         if self._reference is not None:
             reference = (class_names(self._labels) or ())[self._reference]
             notes.append(f"Each class is measured against {reference!r}.")
@@ -243,6 +271,6 @@ class Summary(Tabular):
         lines = [
             line("n_obs", "n_clusters", "rank", "df_residual", "dispersion"),
             line("deviance", "null_deviance", "log_likelihood", "aic", "bic"),
-            line("r_squared", "adjusted_r_squared", "f_statistic", "f_p_value"),
+            line("r_squared", "adjusted_r_squared", "within_r_squared", "f_statistic", "f_p_value"),
         ]
         return [text for text in lines if text]

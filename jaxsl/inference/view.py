@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.fingerprint import has_fingerprint
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.status import Status, first_status
@@ -58,7 +59,9 @@ def view_of(result: Fit, data: Dataset) -> View:
         explained = explained if given.offset is None else explained - given.offset
         view = view.replace(response=view.response + explained[:, None])
     matches = data.valid & (not view.has_same_objective or _has_objective(view, result))
-    is_other_data = result.info.converged & ~matches
+    is_other_data = ~given.valid | (result.info.converged & ~matches)
+    if result._fingerprint is not None:
+        is_other_data |= ~has_fingerprint(given, result._fingerprint)
     return view.replace(
         status=first_status((is_other_data, Status.INVALID_INPUT), otherwise=result.info.status)
     )
@@ -92,4 +95,8 @@ def _has_objective(view: View, result: Fit) -> Array:
         else jnp.abs(view.response).max(where=view.weight[:, None] > 0, initial=0)
     )
     rounding = epsilon(x) * sizes.curvature * (sizes.score + spread) ** 2
+    # Large terms may cancel in a score, as those of a year and its square do.
+    terms = jnp.sum(problem.design.largest_entries(problem.weights)[:, None] * jnp.abs(x))
+    error = epsilon(x) * terms
+    rounding += sizes.curvature * error**2 + error * jnp.sqrt(sizes.curvature * point.magnitude)
     return jnp.abs(point.value - reported) <= 4 * epsilon(x) ** 0.5 * point.magnitude + rounding

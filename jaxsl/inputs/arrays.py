@@ -87,11 +87,14 @@ def working_dtype(array: AnyArray) -> np.dtype:
 
 
 def rounded(array: AnyArray, dtype: np.dtype) -> AnyArray:
-    """The array in `dtype`: on the host if it is concrete, so that it can be checked."""
+    """The array in `dtype`. If it is concrete it is on the host, to be checked, and is a copy.
+
+    JAX adopts an aligned NumPy array as it is, so the caller could otherwise change a fit later.
+    """
     if is_traced(array) or is_sharded(array):
         return array.astype(dtype)
     with np.errstate(over="ignore"):
-        return np.asarray(array).astype(dtype, copy=False)
+        return np.array(array, dtype)
 
 
 def remainder(given: AnyArray, held: AnyArray) -> np.ndarray | None:

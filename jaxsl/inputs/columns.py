@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.dataset import Columns
-from jaxsl.core.schema import first_features
+from jaxsl.core.schema import first_features, outline
 from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import describe, is_sparse, working_dtype
 from jaxsl.inputs.sharded import on_host
@@ -148,9 +148,9 @@ def _coded_columns(
     filled = as_columns(X.numbers, dtype, live, None if origin is None else origin[numeric])
     whole_origin: Any = np.zeros(X.shape[1], dtype)
     whole_origin[numeric] = filled.origin
-    counts = ((name, None if levels is None else len(levels)) for name, levels in X.schema)
     matrix = CodedMatrix(filled.values, factors, starts)
-    return CodedColumns(matrix, whole_origin, tuple(counts) if X.is_named else ())
+    shares = X.shares and tuple(block.astype(dtype) for block in X.shares)
+    return CodedColumns(matrix, whole_origin, outline(X.schema) if X.is_named else None, shares)
 
 
 def _cast(X: SparseColumns, dtype: np.dtype) -> SparseColumns:

@@ -10,7 +10,9 @@ import numpy as np
 from jaxsl.core.model import Model
 from jaxsl.core.schema import Request, Schema, Source, feature_names
 from jaxsl.core.table import Table
+from jaxsl.inputs.aligning import is_pandas, with_rows_matched
 from jaxsl.inputs.arrays import AnyArray, refuse_formula, require_dense
+from jaxsl.inputs.factors import cell_positions, cells_for, coded_for
 from jaxsl.inputs.headers import (
     as_frame,
     columns_of,
@@ -19,9 +21,16 @@ from jaxsl.inputs.headers import (
     require_separated,
     select,
 )
-from jaxsl.inputs.levels import declared, find_levels, level_positions, listed, with_reference
-from jaxsl.inputs.series import Coded, Column, as_coded, brief, of_objects
-from jaxsl.inputs.vectors import numbers_in, read_labels, read_numbers
+from jaxsl.inputs.levels import (
+    declared,
+    find_levels,
+    level_positions,
+    listed,
+    require_clean,
+    with_reference,
+)
+from jaxsl.inputs.series import Coded, Column, as_coded, brief, of_dates, of_objects
+from jaxsl.inputs.vectors import columns_in, numbers_in, read_labels, read_numbers
 from jaxsl.linalg.coded import is_worth_coding
 from jaxsl.runtime.tracing import is_traced
 
@@ -30,7 +39,12 @@ _EXACT_INTEGERS = 2**53
 
 
 def read_table(
-    X: Any, schema: Schema | None = None, sample_weight: Any = None, model: Model | None = None
+    X: Any,
+    schema: Schema | None = None,
+    sample_weight: Any = None,
+    model: Model | None = None,
+    *,
+    is_penalised: bool = False,
 ) -> tuple[Any, Schema | None]:
     """X as an array and, for a data frame, its encoding: `schema`, or one found from its rows.
 
@@ -38,7 +52,7 @@ def read_table(
     a formula, or can use large factors as they are, X comes back as a `Table`.
     """
     formula = model and model.formula
-    table = X if isinstance(X, Table) else _read(X, schema, sample_weight, formula)
+    table = X if isinstance(X, Table) else _read(X, schema, sample_weight, model, is_penalised)
     if not isinstance(table, Table):
         return table, None
     if formula:
@@ -66,8 +80,13 @@ def as_table(X: Any, schema: Schema | None, sample_weight: Any = None) -> Table:
     return Table(numbers, (), tuple(Source(f"x{j}") for j in range(numbers.shape[1])))
 
 
-def _read(X: Any, schema: Schema | None, sample_weight: Any, formula: Any) -> Table | AnyArray:
+def _read(
+    X: Any, schema: Schema | None, sample_weight: Any, model: Any, is_penalised: bool = False
+) -> Table | AnyArray:
     refuse_formula("X", X)
+    formula = model and model.formula
+    if schema and is_pandas(X) and X.ndim == 1 and schema[0].name in X.index:
+        X = X.to_frame().T.infer_objects()  # One record.
     if isinstance(X, Mapping) and schema:
         return _from_dict(X, schema)
     if (frame := as_frame("X", X)) is None:
@@ -82,29 +101,42 @@ def _read(X: Any, schema: Schema | None, sample_weight: Any, formula: Any) -> Ta
     columns = columns_of("X", frame)
     if schema is None:
         require_separated("X", columns.values())
+        if formula and not set(formula.named) <= set(columns):
+            require_named(columns)  # A title above the header would explain it.
         requests = formula.requests(list(columns)) if formula else list(map(Request, columns))
         columns = {request.name: columns[request.name] for request in requests}
         require_named(columns)
+        factors = {request.name for request in requests if request.kind == "levels"}
+        factors -= {request.name for request in requests if request.kind == "numbers"}
     else:
-        columns = select(columns, [source.name for source in schema])
-    cells = {name: column.read() for name, column in columns.items()}
-    if schema is None:
-        schema = _sources(requests, columns, cells, live)
+        columns = select(columns, [source.name for source in schema if not source.parts])
+        factors = {source.name for source in schema if source.levels is not None}
+    cells = {name: column.read(as_levels=name in factors) for name, column in columns.items()}
+    if is_new := schema is None:
+        schema = coded_for(
+            model, _sources(requests, columns, cells, live), is_penalised=is_penalised
+        )
         _require_distinct_features(schema)
+    assert schema is not None
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(frame), sample_weight is None) if live is None else live
-    vectors = [_vector(s, columns[s.name], cells[s.name], required) for s in schema]
-    _require_complete(columns, schema, vectors, required)
+    own = tuple(source for source in schema if not source.parts)
+    vectors = [_vector(s, columns[s.name], cells[s.name], required) for s in own]
+    _require_complete(columns, own, vectors, required)
+    if is_new and formula:
+        schema += cells_for(model, own, vectors, np.ones_like(required) if live is None else live)
+    vectors += [cell_positions(source, own, vectors, required) for source in schema[len(own) :]]
     return _table(schema, vectors, len(frame))
 
 
 def _from_dict(X: Mapping[str, Any], schema: Schema) -> Table:
     """New rows as a vector for each column, whose numbers may be traced."""
-    given = select(dict(X), [source.name for source in schema])
+    own = tuple(source for source in schema if not source.parts)
+    given = with_rows_matched(select(dict(X), [source.name for source in own]))
     vectors: list[Any] = []
-    for name, levels in schema:
+    for name, levels, *_ in own:
         title = f"X's column {brief(name)}"
-        vector: Any = (read_numbers if levels is None else read_labels)(title, given[name])
+        vector: Any = (read_numbers if levels is None else _read_levels)(title, given[name])
         if vector.ndim != 1 or len(vector) != len(vectors[0] if vectors else vector):
             raise ValueError(f"{title} must have one entry for each row, not shape {vector.shape}.")
         if levels is not None:
@@ -112,7 +144,16 @@ def _from_dict(X: Mapping[str, Any], schema: Schema) -> Table:
             column = Column(title, None)  # type: ignore[arg-type]
             vector = level_positions(column, of_objects(vector.tolist()), levels, required)
         vectors.append(vector)
+    vectors += [cell_positions(source, own, vectors, True) for source in schema[len(own) :]]
     return _table(schema, vectors, len(vectors[0]))
+
+
+def _read_levels(title: str, given: Any) -> Any:
+    columns = columns_in(title, given)
+    cells = columns[0].read(as_levels=True) if len(columns) == 1 else read_labels(title, given)
+    if not isinstance(cells, Coded) and cells.dtype.kind == "M":
+        cells = of_dates(np.asarray(cells))
+    return cells.spread(np.array(cells.values, object), None) if isinstance(cells, Coded) else cells
 
 
 def with_declared_levels(X: Any, schema: Schema) -> Schema:
@@ -125,7 +166,10 @@ def with_declared_levels(X: Any, schema: Schema) -> Schema:
         if not isinstance(cells, Coded) or not cells.is_declared:
             return source
         every_level = cells._replace(codes=np.arange(len(cells.values)))
-        return Source(source.name, find_levels(column, every_level, None))
+        return source._replace(
+            levels=(source.levels or ())[: source.first_code]
+            + find_levels(column, every_level, None)
+        )
 
     return tuple(map(widened, schema, columns_of("X", frame).values()))
 
@@ -153,11 +197,18 @@ def _sources(
             references = {
                 each.reference for each in requests if each.name == name and each.reference
             }
+            if name in as_levels and isinstance(own, Coded):
+                codes = own.codes if live is None else own.codes[live]
+                require_clean(
+                    columns[name], own, np.flatnonzero(np.bincount(codes + 1)[1:]).tolist()
+                )
             coded = declared(own) if name in as_levels else own
             levels = with_reference(
                 columns[name], find_levels(columns[name], coded, live), references
             )
-            sources[name, True] = Source(name, levels)
+            sources[name, True] = Source(
+                name, levels, "without_first" if references else "full_rank"
+            )
         else:
             if not isinstance(own, Coded) and own.dtype.kind in "iu":
                 _require_resolved(columns[name], own if live is None else own[live])

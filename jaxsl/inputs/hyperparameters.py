@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import Pytree, fields_of
+from jaxsl.inputs.aligning import aligned, labels_of
 from jaxsl.inputs.arrays import as_numbers, describe, rounded
 from jaxsl.runtime.tracing import is_traced
 
@@ -26,6 +27,21 @@ def in_domain(tree: Any) -> Array:
     """Whether every declared number is in its domain, traced ones too."""
     tests = (holds.all() if jnp.ndim(holds) else holds for holds in _domain_tests(tree))
     return functools.reduce(jnp.logical_and, tests, jnp.array(True))
+
+
+def vector_lengths(tree: Any) -> Iterator[int]:
+    """Of the hyperparameters that have an entry for each position, such as each feature's."""
+    for node in filter(_is_node, jax.tree.leaves(tree, is_leaf=_is_node)):
+        for field in fields_of(node):
+            value = getattr(node, field.name)
+            if field.metadata.get("max_ndim") and field.name != "priors" and not labels_of(value):
+                yield from np.shape(value)[-1:]
+            elif not field.metadata.get("static"):
+                yield from vector_lengths(value)
+
+
+def _is_tree(value: Any) -> bool:
+    return not jax.tree_util.all_leaves([value])
 
 
 def _is_node(node: Any) -> bool:
@@ -47,15 +63,23 @@ def _checked_node(node: Any, dtype: np.dtype) -> Any:
     for field in fields_of(node):
         value = getattr(node, field.name)
         is_optional = field.default is None or "estimated" in field.metadata
-        if _is_number(field, value) and (value is not None or not is_optional):
+        if field.metadata.get("or_tree") and _is_tree(value):
+            check = functools.partial(_checked_number, field, dtype=dtype)
+            vars(changed)[field.name] = jax.tree.map(check, value)
+        elif _is_number(field, value) and (value is not None or not is_optional):
             vars(changed)[field.name] = _checked_number(field, value, dtype)
+        elif isinstance(value, str) and not field.metadata.get("static"):
+            raise TypeError(
+                f"{type(node).__name__}'s field {field.name!r} holds text, which JAX cannot trace. "
+                'Declare it by dataclasses.field(default=..., metadata={"static": True}).'
+            )
         elif not field.metadata.get("static"):
             vars(changed)[field.name] = checked(value, dtype)
     return changed
 
 
 def _checked_number(field: Any, value: Any, dtype: np.dtype) -> Any:
-    given = as_numbers(field.name, value)
+    given = as_numbers(field.name, aligned(field.name, value, None))
     if given.ndim > field.metadata["max_ndim"]:
         allowed = ("a number", "a number or a vector", "a matrix")[field.metadata["max_ndim"]]
         raise ValueError(
@@ -76,6 +100,6 @@ def _domain_tests(tree: Any) -> Iterator[Array]:
         for field in fields_of(node):
             value = getattr(node, field.name)
             if _is_number(field, value) and value is not None:
-                yield field.metadata["domain"].contains(value)
+                yield from map(field.metadata["domain"].contains, jax.tree.leaves(value))
             elif not field.metadata.get("static"):
                 yield from _domain_tests(value)

@@ -26,7 +26,7 @@ def read_label_table(
     if len(table) != len(required):
         raise ValueError(f"X has {len(required)} rows, but y has {len(table)}.")
     names = [column.series.name for column in columns_in("y", y)] or np.arange(table.shape[1])
-    labels = given_classes(names if classes is None else classes, ordered=True)
+    labels = given_classes(names if classes is None else classes)
     if labels.count != table.shape[1]:
         raise ValueError(f"y has {table.shape[1]} columns, but there are {labels.count} classes.")
     if classes is not None and isinstance(names, list) and not is_traced(labels):

@@ -1,4 +1,4 @@
-"""Turning labels into positions in their sorted classes."""
+"""Turning labels into positions in their classes."""
 
 import decimal
 from typing import Any
@@ -11,7 +11,7 @@ from jax import Array
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
 from jaxsl.inputs.arrays import AnyArray
-from jaxsl.inputs.vectors import declared_ranks, read_labels
+from jaxsl.inputs.vectors import Declared, read_groups, read_labels
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import where
 from jaxsl.runtime.shards import row_at
@@ -30,20 +30,20 @@ def encode_labels(
     weight: AnyArray | None,
     *,
     strict: bool = True,
-    ordered: bool = False,
+    declared: Declared | None = None,
 ) -> tuple[AnyArray, Labels]:
     """Give each row's position, or -1 for a bad label that is deleted, traced or not `strict`.
 
-    The classes are sorted, unless they are given and `ordered`.
+    The classes stand in the order of `classes`, else in the `declared` one, else sorted.
     """
     if y.ndim != 1:
         raise ValueError(f"y must hold one label for each row, but its shape is {y.shape}.")
-    labels = None if classes is None else given_classes(classes, ordered)
+    labels = None if classes is None else given_classes(classes)
     if is_traced((y, labels)):
         labels = labels or _traced_classes(y, task, weight)
         index: AnyArray = _traced_positions(y, labels)
     else:
-        index, labels = _encode_on_host(np.asarray(y), labels, weight, strict)
+        index, labels = _encode_on_host(np.asarray(y), labels, weight, strict, declared)
     if task is Task.BINARY and labels.count > 2:
         raise ValueError(
             f"This model separates two classes, but there are {labels.count}: "
@@ -68,23 +68,28 @@ def _look_like_shares(labels: Labels) -> bool:
     return bool(values.min() >= 0 and values.max() <= 1 and (values % 1).any())
 
 
-def own_order(y: Any, labels: AnyArray, live: np.ndarray | None) -> np.ndarray | None:
-    """The `labels` that occur, in the order of a categorical y; None if sorting gives the order."""
-    if is_traced(labels):
-        return None
-    labels, missing = plain_labels("y", np.asarray(labels))
-    rows = np.flatnonzero(~missing if live is None else live & ~missing)
-    ranks = declared_ranks(y)
-    if ranks is not None:
-        found = labels[rows[np.unique(ranks[rows], return_index=True)[1]]]
-        return found if len(found) > 1 else None
-    if labels.dtype.kind in "US":
-        warn_caller(
-            "y is text, so its classes are taken in alphabetical order: "
-            f"{_preview(_found_classes(labels[rows]))}. List them from lowest to highest in "
-            "classes=, or make y a categorical."
+def in_order(classes: np.ndarray, declared: Declared | None) -> np.ndarray:
+    """Sorted classes, put in a categorical's order. Any that it lacks come last."""
+    if declared is None:
+        return classes
+    name = str if classes.dtype.kind in "US" else float
+    ranks = {name(value): rank for rank, value in enumerate(declared.values)}
+    places = [ranks.get(name(label), len(ranks)) for label in classes.tolist()]
+    return classes[np.argsort(places, kind="stable")]
+
+
+def require_order(labels: Labels, declared: Declared | None) -> None:
+    """For an ordinal y whose classes were not given. The alphabet is no order of theirs."""
+    is_text = not is_traced(labels) and labels.values.dtype.kind in "US"
+    if (
+        is_text
+        and not (declared and declared.is_ordered)
+        and labels.others == tuple(sorted(labels.others))
+    ):
+        raise ValueError(
+            f"y's classes {_preview(labels)} are text with no order. List them from lowest to "
+            "highest in classes=, or make y an ordered categorical."
         )
-    return None
 
 
 def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | None) -> None:
@@ -97,8 +102,8 @@ def require_two_classes(index: np.ndarray, labels: Labels, live: np.ndarray | No
 
 
 def group_numbers(name: str, groups: Any) -> np.ndarray:
-    """Number the distinct values of a concrete vector of labels."""
-    array = np.asarray(read_labels(name, groups))
+    """Number the distinct values of a concrete vector of labels, or of dates."""
+    array = np.asarray(read_groups(name, groups))
     if array.ndim != 1:
         raise ValueError(f"{name} must hold one label for each row, not shape {array.shape}.")
     labels, missing = plain_labels(name, array)
@@ -114,22 +119,22 @@ def group_numbers(name: str, groups: Any) -> np.ndarray:
     return np.unique(labels, return_inverse=True)[1].astype(np.int32)
 
 
-def given_classes(classes: Any, ordered: bool) -> Labels:
+def given_classes(classes: Any) -> Labels:
     array = read_labels("classes", classes)
     if array.ndim != 1 or len(array) < 2:
         raise ValueError(f"classes must list two or more labels, but its shape is {array.shape}.")
     if is_traced(array):
-        return Labels(jnp.asarray(array) if ordered else jnp.sort(array))
+        return Labels(jnp.asarray(array))
     listed, missing = plain_labels("classes", np.asarray(array))
     if missing.any() or len(np.unique(listed)) < len(listed):
         raise ValueError(
             f"classes must be distinct and not missing, but they are {array.tolist()}."
         )
-    return Labels.from_host(listed if ordered else np.sort(listed))
+    return Labels.from_host(listed)
 
 
 def _encode_on_host(
-    y: np.ndarray, labels: Labels | None, weight: AnyArray | None, strict: bool
+    y: np.ndarray, labels: Labels | None, weight: AnyArray | None, strict: bool, declared: Any
 ) -> tuple[np.ndarray, Labels]:
     y, missing = plain_labels("y", y)
     # With traced weights, any row may turn out to be deleted.
@@ -138,7 +143,7 @@ def _encode_on_host(
     if (bad := missing & required).any():
         raise ValueError(f"y is missing, NaN or infinite in row {bad.argmax()}; drop that row.")
     if labels is None:
-        labels = _found_classes(y[live & ~missing])
+        labels = Labels.from_host(in_order(_found_classes(y[live & ~missing]), declared))
     classes = np.asarray(labels.values)
     if (classes.dtype.kind in "biuf") != (y.dtype.kind in "biuf"):
         raise ValueError(f"y has dtype {y.dtype}, unlike classes={_preview(labels)}.")
@@ -161,7 +166,7 @@ def _encode_on_host(
     return index, labels
 
 
-def _found_classes(y: np.ndarray) -> Labels:
+def _found_classes(y: np.ndarray) -> np.ndarray:
     classes = _distinct(y)
     if not len(classes):
         raise ValueError("y has no labels: every row is missing.")
@@ -172,7 +177,7 @@ def _found_classes(y: np.ndarray) -> Labels:
             "regression, such as Linear(losses.Binomial()) for probabilities, or pass classes= if "
             "they are labels."
         )
-    return Labels.from_host(classes)
+    return classes
 
 
 def _distinct(y: np.ndarray) -> np.ndarray:

@@ -161,18 +161,29 @@ def _require_words(column: Column, coded: Coded, found: dict[str, int], counts: 
             f"{column.title} has different text in every row, as an identifier has. Drop the "
             f"column or, to give each row a level, {_AS_CATEGORICAL}."
         )
-    for level, code in found.items():
+    for code in found.values():
         if not isinstance(coded.values[code], str):
             raise TypeError(
                 f"{column.title} mixes text and numbers, such as {column.cell(coded, code)}. "
                 f"Convert it to one or the other, or {_AS_CATEGORICAL}."
             )
-        if level.casefold() in _GAPS and not (level == "-" and "+" in found):
+    require_clean(column, coded, found.values())
+
+
+def require_clean(column: Column, coded: Coded, codes: Iterable[int] | None = None) -> None:
+    """Refuse undeclared text that has a code for a gap, or one value in two spellings."""
+    codes = range(len(coded.values)) if codes is None else codes
+    texts = (
+        {} if coded.is_declared else {c: v for c in codes if isinstance(v := coded.values[c], str)}
+    )
+    for code, text in texts.items():
+        if text.strip().casefold() in _GAPS and not (text.strip() == "-" and "+" in texts.values()):
             raise ValueError(
                 f"{column.title} has {column.cell(coded, code)}, which looks like a missing value. "
                 f"Fill it in or drop the row; to keep it as a level, {_AS_CATEGORICAL}."
             )
-    refuse_twins(column, coded, found.values(), _AS_CATEGORICAL)
+    distinct = {spelling(text): code for code, text in texts.items()}
+    refuse_twins(column, coded, sorted(distinct.values()), _AS_CATEGORICAL)
 
 
 def _refuse_disguised(
@@ -230,8 +241,8 @@ def _refuse_unseen(column: Column, value: Any, row: int, levels: tuple[str, ...]
     if twins := [level for level in levels if folded(level) == folded(spelling(value))]:
         raise ValueError(f"{start} Spell it {brief(twins[0])}, in that letter case and spacing.")
     raise UnseenLevelError(
-        f"{start} Replace it with one of {listed(levels)}, drop the row, or fit again with rows "
-        "that have it."
+        f"{start} Replace it with one of {listed(filter(None, levels))}, drop the row, or fit "
+        "again with rows that have it."
     )
 
 

@@ -5,11 +5,13 @@ Scaled up, the rounding would pass for a feature, with a coefficient as large as
 
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import AnyArray, is_sharded
+from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import where
 from jaxsl.runtime.tracing import is_traced
@@ -20,8 +22,8 @@ _ROUNDINGS = 16
 _LEAST_DATA = 0.5
 # So few rows clear nearly every column, which is then not read.
 _SAMPLE_ROWS = 16
-# The most numbers of a traced X that are looked through, since that takes a copy.
-_MAX_TRACED_NUMBERS = 2**21
+# The most numbers of a traced X that are levelled, since that takes a copy.
+_MAX_TRACED_NUMBERS = 2**22
 
 
 def without_noise(X: Any, live: np.ndarray | None) -> Any:
@@ -47,6 +49,24 @@ def without_noise(X: Any, live: np.ndarray | None) -> Any:
     values = values.copy()
     values[np.ix_(rows, suspects[is_noise])] = low[is_noise]
     return values
+
+
+def has_unlevelled_noise(X: Any) -> Any:
+    """Whether a traced X that is too large to copy has such a column, and so cannot be fitted."""
+    if not (is_traced(X) and isinstance(X, Array) and X.ndim == 2 and X.size > _MAX_TRACED_NUMBERS):
+        return np.False_
+    return _has_noise(X) if X.dtype.kind == "f" and X.dtype.itemsize >= 4 else np.False_
+
+
+@compiled
+def _has_noise(X: Array) -> Array:
+    def is_noise(rows: Array) -> Array:
+        low, high = rows.min(axis=0), rows.max(axis=0)
+        return jnp.any(_is_narrow(low, high) & (low < high))
+
+    X = lax.stop_gradient(X)
+    # A column of noise shows it in any few hundred rows.
+    return only_if(is_noise(X[: _SAMPLE_ROWS**2]), lambda: is_noise(X), jnp.array(False))
 
 
 def _is_narrow(low: Any, high: Any) -> Any:

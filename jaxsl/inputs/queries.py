@@ -7,11 +7,12 @@ import numpy as np
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.status import Info
+from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import AnyArray, arranged, rounded
 from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.frames import read_new_rows
 from jaxsl.inputs.training import read_offset
-from jaxsl.inputs.vectors import require_aligned
+from jaxsl.inputs.vectors import read_numbers, require_aligned
 from jaxsl.runtime.tracing import is_traced
 
 
@@ -30,6 +31,9 @@ def prepare_queries(result: Fit, X: Any, offset: Any) -> tuple[Fit, Columns, Any
     require_fit(result)
     result._require_precision()
     require_aligned(X=X, offset=offset)
+    formula = result.model.formula
+    if formula and result._schema and isinstance(X, AnyArray | list):
+        X = Table.of_encoded(read_numbers("X", X), result._schema, can_mix=not formula.absorbs)
     X = arranged(result.model, read_new_rows(X, result._schema, result.model))
     require_fitted_columns(result, X)
     if not is_traced(X):

@@ -21,9 +21,9 @@ from jaxsl.core.pytree import (
 )
 from jaxsl.inputs.arrays import AnyArray, as_numbers, remainder, rounded, working_dtype
 from jaxsl.inputs.label_tables import is_label_table, read_label_table
-from jaxsl.inputs.labels import encode_labels, plain_labels
+from jaxsl.inputs.labels import encode_labels, in_order, plain_labels
 from jaxsl.inputs.training import read_weight, within
-from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
+from jaxsl.inputs.vectors import declared_order, read_labels, read_numbers, require_aligned
 from jaxsl.runtime.tracing import is_traced
 
 
@@ -78,6 +78,7 @@ def prepare_scored(
     needs: str, y: Any, prediction: Any, sample_weight: Any, classes: Any, counts_classes: bool
 ) -> Scored:
     """`counts_classes` is False for a metric that only compares labels, and so needs no list."""
+    declared = declared_order(y)
     require_aligned(y=y, prediction=prediction, sample_weight=sample_weight)
     y = (read_numbers if needs == "mean" else read_labels)("y", y)
     prediction = (read_labels if needs == "labels" else read_numbers)("prediction", prediction)
@@ -99,7 +100,9 @@ def prepare_scored(
         )
         return Scored(y, guess, weights, y.shape[1], has_many_labels=True)  # type: ignore[arg-type]
     if needs == "labels":
-        truth, guess, n_classes = _encode_both(y, prediction, weight, classes, counts_classes)
+        truth, guess, n_classes = _encode_both(
+            y, prediction, weight, classes, counts_classes, declared
+        )
         return Scored(truth, guess, weights, n_classes)
     held: Any = rounded(prediction, dtype)
     lost: Any = remainder(prediction, held)
@@ -114,7 +117,7 @@ def prepare_scored(
         if needs == "scores":  # Each column is ranked by itself, whichever kind of table it is.
             return Scored(index, held, weights, n_classes, remainder=lost, has_many_labels=True)
     else:
-        index, n_classes = _encode_columns(y, held, weight, classes)
+        index, n_classes = _encode_columns(y, held, weight, classes, declared)
     if needs == "scores" or lost is None:
         return Scored(index, held, weights, n_classes, remainder=lost)
     return Scored(index, held, weights, n_classes, linked=_logarithms(prediction, dtype))
@@ -130,7 +133,12 @@ def _logarithms(chances: AnyArray, dtype: np.dtype) -> Any:
 
 
 def _encode_both(
-    y: AnyArray, prediction: AnyArray, weight: Any, classes: Any, counts_classes: bool
+    y: AnyArray,
+    prediction: AnyArray,
+    weight: Any,
+    classes: Any,
+    counts_classes: bool,
+    declared: Any,
 ) -> tuple[Any, Any, int]:
     if classes is None and is_traced((y, prediction)):
         if not counts_classes:
@@ -147,6 +155,16 @@ def _encode_both(
         if (bad := parts[1][1] & live).any():
             raise ValueError(f"prediction is missing, NaN or infinite in row {bad.argmax()}.")
         classes = np.unique(np.concatenate([labels[~missing] for labels, missing in parts]))
+        guesses = parts[1][0][~parts[1][1]]
+        if (
+            guesses.dtype.kind == "f"
+            and (odd := np.setdiff1d(guesses[guesses % 1 != 0], parts[0][0])).size
+        ):
+            raise ValueError(
+                f"prediction holds {odd[0]:g}, which is no label of y and looks like a probability "
+                "or a score. This metric takes labels, as predict gives them."
+            )
+        classes = in_order(classes, declared)
         if len(classes) == 1 and counts_classes:
             raise ValueError(
                 f"Only the label {classes[0].item()!r} occurs; pass classes= to list them all."
@@ -159,10 +177,16 @@ def _encode_both(
     return index, guess, labels.count
 
 
-def _encode_columns(y: AnyArray, table: AnyArray, weight: Any, classes: Any) -> tuple[Any, int]:
+def _encode_columns(
+    y: AnyArray, table: AnyArray, weight: Any, classes: Any, declared: Any
+) -> tuple[Any, int]:
     n_classes = table.shape[1] if table.ndim == 2 else 2
     index, labels = encode_labels(
-        y, classes, Task.BINARY if n_classes == 2 and is_traced(y) else Task.MULTICLASS, weight
+        y,
+        classes,
+        Task.BINARY if n_classes == 2 and is_traced(y) else Task.MULTICLASS,
+        weight,
+        declared=declared,
     )
     if labels.count != n_classes:
         raise ValueError(

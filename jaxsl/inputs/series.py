@@ -13,7 +13,10 @@ from jaxsl.core.extras import nw
 
 _NUMBERS = (numbers.Real, decimal.Decimal, np.bool_)
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
-DATE_ADVICE = "Turn them into numbers, such as the days since a start, or drop the column."
+DATE_ADVICE = (
+    "Turn them into numbers, such as the days since a start, or into levels by a formula's C(); "
+    "or drop the column."
+)
 
 
 class Coded(NamedTuple):
@@ -41,13 +44,19 @@ class Column(NamedTuple):
     title: str
     series: nw.Series[Any]
 
-    def read(self) -> np.ndarray | Coded:
-        """Numbers, with NaN for a missing one, or codes for anything else."""
+    def read(self, *, as_levels: bool = False) -> np.ndarray | Coded:
+        """Numbers, with NaN for a missing one, or codes for anything else. Dates can be levels."""
         dtype = self.series.dtype
         if dtype.is_numeric() or dtype == nw.Boolean:
             return _numbers(self.series)
         if dtype == nw.Unknown and (cells := _unusual_numbers(self.series)) is not None:
             return cells
+        if as_levels and dtype in (nw.Date, nw.Datetime):
+            return of_dates(
+                self.series.cast(nw.Datetime).to_numpy()
+                if dtype == nw.Date
+                else self.series.to_numpy()
+            )
         if dtype.is_temporal():
             raise TypeError(f"{self.title} holds dates or times. {DATE_ADVICE}")
         coded = self._coded()
@@ -55,6 +64,12 @@ class Column(NamedTuple):
             return coded
         if all_numbers(coded.values):
             return as_floats(coded)
+        if as_levels and all(isinstance(v, datetime.date) for v in coded.values):
+            return of_dates(
+                coded.spread(np.array(coded.values, "M8[us]"), np.datetime64("NaT", "us"))
+            )
+        if as_levels and all(hasattr(value, "to_timestamp") for value in coded.values):
+            return coded._replace(values=list(map(str, coded.values)))
         self._refuse_objects(coded)
         return coded
 
@@ -94,6 +109,16 @@ class Column(NamedTuple):
         )
 
 
+def date_names(dates: np.ndarray) -> np.ndarray:
+    """The same for a moment whichever library held it, and in whatever unit."""
+    return np.datetime_as_string(dates, unit="auto")
+
+
+def of_dates(dates: np.ndarray) -> Coded:
+    values, codes = np.unique(dates, return_inverse=True)
+    return Coded(np.where(np.isnat(dates), -1, codes), date_names(values).tolist(), True)
+
+
 def all_numbers(values: list[Any]) -> bool:
     return all(issubclass(kind, _NUMBERS) for kind in set(map(type, values)))
 
@@ -126,12 +151,12 @@ def _numbers(series: nw.Series[Any]) -> np.ndarray:
 
 
 def _unusual_numbers(series: nw.Series[Any]) -> np.ndarray | None:
-    """Big-endian numbers and Arrow's short decimals, for which narwhals has no dtype."""
+    """Big-endian numbers, and Arrow's short decimals and `bool8`, which narwhals does not know."""
     native = series.to_native()
     kind = getattr(native, "dtype", None)
     if isinstance(kind, np.dtype):
         return np.asarray(native, kind.newbyteorder("=")) if kind.kind in "iuf" else None
-    if str(getattr(native, "type", kind)).startswith("decimal"):
+    if str(getattr(native, "type", kind)).startswith(("decimal", "extension<arrow.bool8")):
         cells = [cell if isinstance(cell, _NUMBERS) else np.nan for cell in series.to_list()]
         return np.array(cells, float)
     return None

@@ -6,6 +6,7 @@ Every process takes the same path and raises the same error, so none is left wai
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import jax
 import numpy as np
@@ -17,6 +18,9 @@ from jaxsl.inputs.arrays import is_sharded
 from jaxsl.runtime.tracing import is_traced
 
 Prepare = TypeVar("Prepare", bound=Callable[..., Any])
+
+# The arrays that `shard` has added rows to, by their ids.
+PADDED: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
 
 def across_devices(prepare: Prepare) -> Prepare:
@@ -36,6 +40,10 @@ def across_devices(prepare: Prepare) -> Prepare:
         rows = y, sample_weight, offset
         if not is_sharded(X):
             return prepare(model, X, *rows, classes, **options)
+        if sample_weight is None and any(id(array) in PADDED for array in (X, y)):
+            raise ValueError(
+                "shard has padded these rows, so pass the weights that it gave as sample_weight=."
+            )
         prepared = _prepare_in_place(prepare, model, X, rows, classes, options)
         if prepared is None:
             prepared = prepare(model, X, *map(on_host, rows), classes, **options)

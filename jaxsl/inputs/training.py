@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -10,6 +11,7 @@ from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
 from jaxsl.core.schema import Schema, feature_names
+from jaxsl.inputs.aligning import is_pandas, with_labels_matched
 from jaxsl.inputs.arrays import (
     AnyArray,
     arranged,
@@ -23,10 +25,16 @@ from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refu
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.label_tables import is_label_table, read_label_table
-from jaxsl.inputs.labels import encode_labels, own_order, require_two_classes, warn_of_shares
-from jaxsl.inputs.noise import without_noise
+from jaxsl.inputs.labels import encode_labels, require_order, require_two_classes, warn_of_shares
+from jaxsl.inputs.noise import has_unlevelled_noise, without_noise
 from jaxsl.inputs.sharded import across_devices
-from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned, require_apart
+from jaxsl.inputs.vectors import (
+    declared_order,
+    read_labels,
+    read_numbers,
+    require_aligned,
+    require_apart,
+)
 from jaxsl.runtime.compiling import Compiled
 from jaxsl.runtime.tracing import is_traced
 
@@ -49,23 +57,33 @@ def prepare_inputs(
     *,
     allow_one_class: bool = False,
     schema: Schema | None = None,
+    is_penalised: bool = False,
 ) -> Prepared:
     """Check and encode the arguments of any verb that takes X and y.
 
-    A data frame is encoded by `schema`, if there is one.
+    A data frame is encoded by `schema`, if there is one. `is_penalised` says that a penalty is
+    yet to be chosen.
     """
     require_model(model)
     require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
     refuse_formula("y", y)
     if schema is None:
         require_apart(X, y, model.formula)
-    X, schema = read_table(X, schema, sample_weight, model)
+    X, schema = read_table(X, schema, sample_weight, model, is_penalised=is_penalised)
     X = arranged(model, X)
     if not len(X):
         raise ValueError("X has no rows.")
     dtype = working_dtype(X)
-    model = checked(model, dtype)
     weight = read_weight(sample_weight, len(X), dtype)
+    if any(map(is_pandas, jax.tree.leaves(model))):
+
+        def found() -> Any:
+            given = read_labels("y", y), classes, model.task, weight
+            return encode_labels(*given, declared=declared_order(y))[1].values.tolist()
+
+        names = model.formula.feature_names if model.formula else feature_names
+        model = with_labels_matched(model, schema and names(schema), found)
+    model = checked(model, dtype)
     live = None if weight is None or is_traced(weight) else np.asarray(weight) > 0
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(X), weight is None) if live is None else live
@@ -88,9 +106,10 @@ def prepare_inputs(
         y, labels = read_label_table(y, classes, _table_support(model, given), required, dtype)
     else:
         given = one_for_each_row("y", given, len(X))
+        declared = declared_order(y)
+        y, labels = encode_labels(given, classes, model.task, weight, declared=declared)
         if model.orders_classes and classes is None:
-            classes = own_order(y, given, live)
-        y, labels = encode_labels(given, classes, model.task, weight, ordered=model.orders_classes)
+            require_order(labels, declared)
         if not is_traced(y) and not allow_one_class:
             require_two_classes(np.asarray(y), labels, live)
         if classes is None:
@@ -102,7 +121,9 @@ def prepare_inputs(
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
-        data = data.replace(valid=_audit(model, data, finite, allow_one_class))
+        valid = _audit(model, data, finite, allow_one_class)
+        is_noisy = has_unlevelled_noise(X)
+        data = data.replace(valid=valid & ~is_noisy if is_traced(is_noisy) else valid)
     return Prepared(model, data, labels, schema)
 
 

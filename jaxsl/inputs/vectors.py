@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxsl.core.extras import nw
 from jaxsl.inputs.arrays import AnyArray, as_array, as_numbers
 from jaxsl.inputs.headers import as_frame, columns_of, require_separated
-from jaxsl.inputs.levels import refuse_text, refuse_twins
-from jaxsl.inputs.series import Coded, Column, all_numbers, as_floats
+from jaxsl.inputs.levels import refuse_text, refuse_twins, require_clean
+from jaxsl.inputs.series import Coded, Column, all_numbers, as_floats, date_names
 
 
 def columns_in(name: str, value: Any) -> list[Column]:
@@ -38,16 +38,40 @@ def read_labels(name: str, value: Any, *, are_classes: bool = False) -> AnyArray
     if not (columns := columns_in(name, value)):
         return as_array(name, value)
     require_separated(name, columns)
-    vectors = [_labels_in(column, are_classes) for column in columns]
+    vectors = [_labels_in(column, column.read(), are_classes) for column in columns]
     return vectors[0] if len(vectors) == 1 else np.column_stack(vectors)
 
 
-def declared_ranks(y: Any) -> np.ndarray | None:
-    """For a categorical, each row's position among its levels."""
+def read_groups(name: str, value: Any) -> AnyArray:
+    """Labels that are read as a factor's levels are: dates pass, and doubtful text does not."""
+    if len(columns := columns_in(name, value)) != 1:
+        array = read_labels(name, value)
+        if array.dtype.kind == "M":
+            return np.where(np.isnat(array), None, date_names(array))
+        if array.dtype.kind == "U" and array.ndim == 1:
+            values, codes = np.unique(array, return_inverse=True)
+            require_clean(Column(name, None), Coded(codes, values.tolist()))  # type: ignore[arg-type]
+        return array
+    cells = columns[0].read(as_levels=True)
+    if isinstance(cells, Coded):
+        require_clean(columns[0], cells)
+    return _labels_in(columns[0], cells, are_classes=False)
+
+
+class Declared(NamedTuple):
+    """A categorical's values in its own order, and whether it says that the order is meant."""
+
+    values: list[Any]
+    is_ordered: bool
+
+
+def declared_order(y: Any) -> Declared | None:
     if type(y).__name__ == "Categorical":  # pandas', outside a series.
-        return np.asarray(y.codes)
-    cells = next((column.read() for column in columns_in("y", y)), None)
-    return cells.codes if isinstance(cells, Coded) and cells.is_declared else None
+        return Declared(y.categories.tolist(), y.ordered)
+    columns = columns_in("y", y)
+    if len(columns) != 1 or columns[0].series.dtype not in (nw.Categorical, nw.Enum):
+        return None
+    return Declared(columns[0].read().values, nw.is_ordered_categorical(columns[0].series))  # type: ignore[union-attr]
 
 
 def numbers_in(column: Column, cells: np.ndarray | Coded, alternative: str = "") -> np.ndarray:
@@ -102,8 +126,7 @@ def _are_equal(a: nw.Series[Any], b: nw.Series[Any]) -> bool:
     return np.array_equal(a.drop_nulls().to_numpy(), b.drop_nulls().to_numpy())
 
 
-def _labels_in(column: Column, are_classes: bool) -> np.ndarray:
-    cells = column.read()
+def _labels_in(column: Column, cells: np.ndarray | Coded, are_classes: bool) -> np.ndarray:
     dtype = column.series.dtype
     if not isinstance(cells, Coded):
         # Reading made floats of whole numbers with gaps, and of Python's own.

@@ -12,6 +12,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns, overflow_limit, replace_rows, zero_unless_finite
 from jaxsl.core.pytree import Axis, Pytree, along, static
+from jaxsl.core.schema import Outline
 from jaxsl.linalg.padded_rows import Entrywise
 from jaxsl.linalg.segments import level_totals
 from jaxsl.linalg.sparse import PartlyFilled, SparseColumns
@@ -158,10 +159,11 @@ class CodedMatrix(PartlyFilled):
 
 
 class CodedColumns(SparseColumns):
-    """`sources` names a frame's columns for a formula, each with its count of levels or None."""
+    """`sources` names a frame's columns for a formula, and `shares` is as in `Table`."""
 
     values: CodedMatrix = along(Axis.ROWS)  # type: ignore[assignment]
-    sources: tuple[tuple[str, int | None], ...] = static(default=())
+    sources: Outline | None = static(default=None)
+    shares: tuple[Array, ...] | None = along(Axis.ROWS, default=None)
 
     pads_rows: ClassVar[bool] = True
 
@@ -187,7 +189,8 @@ class CodedColumns(SparseColumns):
         return self.written_out().dense()
 
     def take(self, rows: Array) -> Self:
-        return self.replace(values=jax.tree.map(lambda column: column[rows], self.values))
+        values, shares = jax.tree.map(lambda column: column[rows], (self.values, self.shares))
+        return self.replace(values=values, shares=shares)
 
     def mask_deleted_rows(self, weight: Array) -> Self:
         matrix = self.values

@@ -6,6 +6,7 @@ conditioned loses nothing to its scatter matrix, and goes that quicker way.
 """
 
 import functools
+import threading
 from dataclasses import dataclass
 from typing import Self
 
@@ -15,6 +16,8 @@ from threadpoolctl import ThreadpoolController
 
 from jaxsl.linalg.basis import RANK_ROUNDINGS
 
+# The limit on threads is the whole process's, and two at once would each restore the other's.
+_LIMITING = threading.Lock()
 _PANEL_COLUMNS = 16
 _TYPICAL_ROWS = 15
 _LEAST_CONDENSED_ROWS = 1024
@@ -117,7 +120,7 @@ class Moments:
             root[:] = np.hypot(root, np.linalg.norm(residuals, axis=0))
         elif root.size:
             threads = 1 if len(root) < _LEAST_THREADED_COLUMNS else None
-            with _thread_pools().limit(limits=threads, user_api="blas"):
+            with _LIMITING, _thread_pools().limit(limits=threads, user_api="blas"):
                 rows = _condensed(residuals)
                 root[:] = lapack.dtpqrt(0, min(_PANEL_COLUMNS, len(root)), root, rows)[0]
 

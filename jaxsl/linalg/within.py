@@ -4,37 +4,61 @@ The largest factor is removed exactly, by subtracting its levels' means. Conjuga
 others to what that leaves, which is to solve with the largest one's Schur complement.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsl.linalg.coded import CodedMatrix, Factor
 from jaxsl.linalg.conjugate import Search, minimise
+from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.precision import epsilon, safe_divide
 
 # Enough for factors that meet only in a chain of this many levels.
 _MAX_STEPS = 10_000
 # The gradient is only rounding once it is this many roundings of the column.
 _ROUNDINGS = 16
+# Variation below this share of a column's size is float32's rounding, and is R's tolerance too.
+_RESOLUTION = 2.0**-23
 
 
 class Within(NamedTuple):
     """`columns = residuals + sum(factor.times(effect))`, with the least weighted residuals.
 
-    A column that the factors explain wholly has residuals of exactly zero.
+    What is left of a column, or of a combination of them, is exactly zero if it is only rounding.
     """
 
     residuals: Array
     effects: tuple[Array, ...]
     has_converged: Array
+    rank: Array
 
 
 def within(
-    columns: Array, weights: Array, factors: Sequence[Factor], n_regressors: int | None = None
+    columns: Array,
+    weights: Array,
+    factors: Sequence[Factor],
+    n_regressors: int | None = None,
+    origins: Array | None = None,
 ) -> Within:
-    """For finite (rows, m) columns. Only the first `n_regressors` may be set to zero."""
+    """For finite (rows, m) columns, in float64. Only the first `n_regressors` may be set to zero.
+
+    `origins` were taken off the regressors after they were rounded.
+    """
+    count = columns.shape[1] if n_regressors is None else n_regressors
+    origins = jnp.zeros(count, columns.dtype) if origins is None else origins
+    # The factors are fitted to well within the rounding of the columns as they came.
+    goal = max(epsilon(columns) / _ROUNDINGS, _ROUNDINGS * float(np.finfo(float).eps))
+    solve = functools.partial(_within, goal)
+    return in_float64(solve, columns, weights, tuple(factors), origins, dtype=columns.dtype)
+
+
+def _within(
+    tolerance: float, columns: Array, weights: Array, factors: Sequence[Factor], origins: Array
+) -> Within:
     place = max(range(len(factors)), key=lambda place: factors[place].width)
     largest = factors[place]
     others = (*factors[:place], *factors[place + 1 :])
@@ -53,7 +77,7 @@ def within(
     if others:
         starts = [sum(factor.width for factor in others[:end]) for end in range(len(others))]
         matrix = CodedMatrix(columns[:, :0], others, tuple(starts))
-        end = _fit(matrix, largest, shares, weights, residuals)
+        end = _fit(matrix, largest, shares, weights, residuals, tolerance)
         residuals -= matrix.times(end.u)
         effects = [end.u[span] for span in matrix.spans]
         has_converged = ~end.size.any()
@@ -63,20 +87,40 @@ def within(
     residuals -= largest.times(correction)
     effects.insert(place, level + correction)
 
-    # Scaled columns have a mean magnitude of 1.
-    is_explained = _squares(weights, residuals) < epsilon(columns) / 16
-    if n_regressors is not None:
-        is_explained = is_explained.at[:, n_regressors:].set(False)
-    residuals = jnp.where(is_explained | (weights[:, None] == 0), 0, unit * residuals)
-    return Within(residuals, tuple(unit * effect for effect in effects), has_converged)
+    residuals = jnp.where(weights[:, None] == 0, 0, residuals)
+    count = len(origins)
+    sizes = jnp.sqrt(
+        _squares(weights, scaled[:, :count] + safe_divide(origins[None], unit[:, :count]))
+    )
+    resolved, rank = _resolved(residuals[:, :count], weights, _RESOLUTION * sizes[0])
+    residuals = unit * jnp.hstack([resolved, residuals[:, count:]])
+    return Within(residuals, tuple(unit * effect for effect in effects), has_converged, rank)
+
+
+def _resolved(columns: Array, weights: Array, noise: Array) -> tuple[Array, Array]:
+    """Without the combinations of the columns that are smaller than their `noise`, and the rank."""
+    if not columns.shape[1]:
+        return columns, jnp.int32(0)
+    scale = jnp.where(_squares(weights, columns)[0] > noise**2, safe_divide(1, noise), 0)
+    gram = columns.T @ (weights[:, None] * columns) * jnp.outer(scale, scale)
+    values, vectors = jnp.linalg.eigh(gram)
+    is_noise = values <= 1 + 4 * epsilon(values) * values[-1]
+    removed = scale[:, None] * ((vectors * is_noise[None]) @ vectors.T) * noise[None]
+    kept = jnp.where(scale[None] > 0, jnp.eye(len(scale)) - removed, 0)
+    return columns @ kept, jnp.sum(~is_noise)
 
 
 def _fit(
-    others: CodedMatrix, largest: Factor, shares: Array, weights: Array, columns: Array
+    others: CodedMatrix,
+    largest: Factor,
+    shares: Array,
+    weights: Array,
+    columns: Array,
+    tolerance: float,
 ) -> Search:
     """Conjugate gradients on the normal equations, for columns that `largest` has no part in."""
     inverse = safe_divide(1, others.contract(weights[:, None]))
-    goal = (_ROUNDINGS * epsilon(columns)) ** 2 * _squares(weights, columns)
+    goal = tolerance**2 * _squares(weights, columns)
 
     def demeaned(values: Array) -> Array:
         return values - largest.times(shares * largest.totals(weights[:, None] * values)[1:])

@@ -54,6 +54,8 @@ class Loss(Pytree):
     has_orthogonal_estimates: ClassVar[bool] = False
     # Whether its own parameters are cutpoints, which take the place of the intercept.
     has_cutpoints: ClassVar[bool] = False
+    # Whether its one estimated field comes from the residuals' size, and not from a likelihood.
+    has_robust_scale: ClassVar[bool] = False
     # Whether it is a multiple of the pinball loss.
     is_quantile: ClassVar[bool] = False
     # Whether y is a count, or a share of trials. Either bears on what weights mean.

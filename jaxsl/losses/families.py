@@ -196,7 +196,7 @@ class NegativeBinomial(_LogLinked):
     """
 
     _: KW_ONLY
-    alpha: ArrayLike | None = estimated("non-negative", default=1.0)
+    alpha: ArrayLike | None = estimated("non-negative")
     takes_counts: ClassVar[bool] = True
     has_orthogonal_estimates: ClassVar[bool] = True
 

@@ -1,14 +1,14 @@
 """Losses on the residual."""
 
 from dataclasses import KW_ONLY
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.core.pytree import POSITIVE, number
 from jaxsl.losses.base import Loss
+from jaxsl.losses.unknowns import estimated, require_known
 
 
 class Squared(Loss):
@@ -49,7 +49,9 @@ class Huber(Loss):
     $$
 
     Args:
-        delta: The size of residual at which the loss turns linear, in the units of y.
+        delta: The size of residual at which the loss turns linear, in the units of y. None is
+            1.345 robust scales of the residuals, as in R's `MASS::rlm`. A `Linear` fit finds it, as
+            `result.params.delta`.
 
     Examples:
         >>> import jaxsl as sl
@@ -63,12 +65,15 @@ class Huber(Loss):
     """
 
     _: KW_ONLY
-    delta: ArrayLike = number(POSITIVE, default=1.0)
+    delta: ArrayLike | None = estimated("positive")
 
     depends_on_residual: ClassVar[bool] = True
+    has_robust_scale: ClassVar[bool] = True
 
     def __call__(self, score: Array, y: Array) -> Array:
+        require_known(self, "The loss alone")
+        delta: Any = self.delta
         residual = score - y
-        is_small = jnp.abs(residual) <= self.delta
+        is_small = jnp.abs(residual) <= delta
         small = jnp.where(is_small, residual, 0)
-        return jnp.where(is_small, small**2 / 2, self.delta * (jnp.abs(residual) - self.delta / 2))
+        return jnp.where(is_small, small**2 / 2, delta * (jnp.abs(residual) - delta / 2))

@@ -14,23 +14,23 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.model import Model, Solution, Task
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, Status, first_status
 from jaxsl.linalg.coded import CodedMatrix, Factor
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.within import within
 from jaxsl.losses.unknowns import require_known
 from jaxsl.models.linear import Linear
-from jaxsl.models.linear_fitting import solve
+from jaxsl.models.linear_fitting import ENDLESS, solve
 from jaxsl.runtime.batching import repeat_while
-from jaxsl.runtime.precision import inner
+from jaxsl.runtime.precision import inner, nan_unless
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.newton.checks import can_separate, stalled_if
 
-# An effect that has no finite estimate is this large: exp(-40) is lost beside 1 even in float64.
-_ENDLESS = 40.0
+# With T trials for each effect, a binary model's slopes are too large by about 1 / (T - 1).
+LEAST_TRIALS = 8
 
 
 class Absorbed(NamedTuple):
@@ -63,6 +63,11 @@ def require_absorbing(model: Model) -> None:
         raise TypeError("Absorbed factors need the default solver, without a history.")
 
 
+def has_biased_slopes(model: Any) -> bool:
+    """Whether an effect for each of many small groups inflates them, as in any binary model."""
+    return model.task is Task.BINARY or model.loss.takes_shares
+
+
 def fit_absorbed(model: Linear, data: Dataset, factors: Sequence[Factor]) -> Absorbed:
     model = model.replace(fit_intercept=True)
     problem = model.problem(data)
@@ -82,7 +87,14 @@ def fit_absorbed(model: Linear, data: Dataset, factors: Sequence[Factor]) -> Abs
         weights=kept / share,
         penalty=problem.penalty.map(lambda part: jnp.pad(part / share, (0, n_effects))),
     )
-    x, info = solve_differentiably(_solve, model, joint, None)
+    x, info = solve_differentiably(_solve, (model, problem.design.centre), joint, None)
+    if has_biased_slopes(model):
+        n_levels = sum(jnp.sum(f.totals(kept[:, None])[1:] > 0, dtype=kept.dtype) for f in factors)
+        n_trials = jnp.sum(jnp.maximum(data.row_weights, 1), where=kept > 0)
+        is_too_small = n_trials < LEAST_TRIALS * (n_levels - len(factors) + 1)
+        x = nan_unless(~is_too_small, x)
+        status = first_status((is_too_small, Status.INVALID_INPUT), otherwise=info.status)
+        info = info.replace(status=status)
 
     own = x[:n_own]
     effects = []
@@ -123,8 +135,8 @@ def endless_groups(problem: LinearProblem, factors: Sequence[Factor]) -> Limits:
             moves = jnp.where(is_held.any(axis=1), (~is_held).astype(dtype) @ signs, 0)
             is_kept &= factor.times(moves[:, None])[:, 0] == 0
             # A group that went earlier may share rows with these, and must outweigh them.
-            effects = [e + _ENDLESS * moves.any() * jnp.sign(e) for e in effects]
-            effects[place] += _ENDLESS * moves
+            effects = [e + ENDLESS * moves.any() * jnp.sign(e) for e in effects]
+            effects[place] += ENDLESS * moves
         return Limits(is_kept, tuple(effects), jnp.any(is_kept != last.is_kept))
 
     return repeat_while(lambda last: last.has_changed, sweep, start)
@@ -136,13 +148,14 @@ def _beside(columns: Array, factors: tuple[Factor, ...]) -> CodedDesign:
     return CodedDesign(matrix, intercept=True)
 
 
-def _solve(model: Linear, joint: LinearProblem, _: None) -> tuple[Array, Info]:
+def _solve(given: tuple[Linear, Array], joint: LinearProblem, _: None) -> tuple[Array, Info]:
+    model, centre = given
     matrix: Any = joint.design.values
     n_slopes = matrix.filled.shape[1]
     if joint.rows.loss.is_quadratic:
         y = joint.y[:, None] - (0 if joint.offset is None else joint.offset)
         both = jnp.hstack([matrix.filled, jnp.where(joint.weights[:, None] > 0, y, 0)])
-        parts = within(both, joint.weights, matrix.factors, n_slopes)
+        parts = within(both, joint.weights, matrix.factors, n_slopes, centre)
         reduced = joint.replace(
             design=Design(parts.residuals[:, :-1], intercept=True),
             y=parts.residuals[:, -1],
@@ -153,7 +166,7 @@ def _solve(model: Linear, joint: LinearProblem, _: None) -> tuple[Array, Info]:
         explained = jnp.vstack(parts.effects)
         x = jnp.vstack([x, explained[:, -1:]])
     else:
-        parts = within(matrix.filled, joint.weights, matrix.factors)
+        parts = within(matrix.filled, joint.weights, matrix.factors, None, centre)
         x, info = solve(model, joint.replace(design=_beside(parts.residuals, matrix.factors)), None)
         explained = jnp.vstack(parts.effects)
     x = x.at[1 + n_slopes :].add(-explained[:, :n_slopes] @ x[1 : 1 + n_slopes])

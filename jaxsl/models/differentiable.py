@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.tree_util import Partial
-from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset, replace_rows
 from jaxsl.core.model import Solution, Task
@@ -24,6 +23,7 @@ from jaxsl.models.view import Change, View, Viewable
 from jaxsl.penalties import Ridge
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
 from jaxsl.runtime.precision import inner, nan_unless
+from jaxsl.runtime.zeros import reached
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.dispatch import guard_kinks, minimize_tree, require_served
@@ -49,7 +49,8 @@ class Differentiable(LossBased, Viewable):
             `key=` of `fit`. Of an equinox or flax module the float arrays are trained, and the rest
             is held fixed.
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
-        l2: one number, a penalty on everything that is trained, biases too.
+        l2: one number, a penalty on everything that is trained, biases too; or a pytree like the
+            parameters, with a number for each part. What `apply` stops the gradient of is spared.
         solver: one of `jaxsl.solvers`; None is `Auto()`. A loss with kinks needs `Optax` or
             `GradientDescent`.
         integers: whether `apply` and `init` get X as int32, as an embedding needs, and not floats.
@@ -77,7 +78,7 @@ class Differentiable(LossBased, Viewable):
     function: Callable[[Any, Array], Array] = static()
     init: Any
     loss: Loss
-    l2: ArrayLike = number(NON_NEGATIVE)
+    l2: Any = number(NON_NEGATIVE, or_tree=True)
     solver: Solver | None
     integers: bool = static(default=False)
     relative_work: ClassVar[int] = 20
@@ -90,7 +91,7 @@ class Differentiable(LossBased, Viewable):
         init: Any,
         loss: Loss | Callable[[Array, Array], Array],
         *,
-        l2: ArrayLike = 0.0,
+        l2: Any = 0.0,
         solver: Solver | None = None,
         integers: bool = False,
     ) -> None:
@@ -177,8 +178,22 @@ class Differentiable(LossBased, Viewable):
         return self.mean_loss(self._scores(params, X, data), data) + self.penalty(params, data)
 
     def penalty(self, params: Any, data: Dataset) -> Array:
-        squares = sum(jnp.sum(leaf**2) for leaf in jax.tree.leaves(trained(params)))
-        return jnp.asarray(self.l2 * squares / 2)
+        pairs = zip(self._strengths(params, data), jax.tree.leaves(trained(params)), strict=True)
+        return jnp.asarray(sum(strength * jnp.sum(leaf**2) for strength, leaf in pairs) / 2)
+
+    def _strengths(self, params: Any, data: Dataset) -> list[Any]:
+        """For each array that is trained. One that no derivative reaches is a frozen buffer."""
+        numbers = trained(params)
+        try:
+            strengths = jax.tree.leaves(jax.tree.broadcast(self.l2, numbers))
+        except ValueError as error:
+            raise ValueError(
+                f"l2 must be a number, or a pytree like the parameters: {error}"
+            ) from error
+        is_reached = reached(
+            lambda own: self.apply(with_trained(params, own), data.X).sum(), numbers
+        )
+        return [strength * flag for strength, flag in zip(strengths, is_reached, strict=True)]
 
     def view(self, params: Any, state: Any, data: Dataset) -> View:
         """A linear model on the scores' Jacobian, as in the method of Gauss and Newton."""
@@ -203,7 +218,8 @@ class Differentiable(LossBased, Viewable):
         y = self.target(data)
         gradients = rows.terms(scores, y, weights).gradient
 
-        ridge = Ridge(jnp.full_like(flat, self.l2))
+        pairs = zip(self._strengths(params, data), jax.tree.leaves(trained(params)), strict=True)
+        ridge = Ridge(jnp.concatenate([jnp.full(leaf.size, l2, flat.dtype) for l2, leaf in pairs]))
         design = Design(jacobian[:, 0])
         problem = LinearProblem(design, rows, y, weights, scores, ridge, None, data.valid)
         response = None

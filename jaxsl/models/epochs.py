@@ -68,7 +68,13 @@ def fit_in_epochs(model: Any, start: Any, data: Dataset, key: Array | None) -> S
     value = objective(numbers)
     last = History(numbers, value)
     history = history and jax.tree.map(lambda a, b: jnp.concatenate([a, b[None]]), history, last)
-    status = first_status((~jnp.isfinite(value), Status.NONFINITE), otherwise=Status.UNCHECKED)
+    # Minibatches leave some noise, so only a doubling shows that the steps were too long.
+    begun = objective(trained(start))
+    causes = (
+        (~jnp.isfinite(value), Status.NONFINITE),
+        (value - begun > jnp.abs(begun), Status.MAX_ITER),
+    )
+    status = first_status(*causes, otherwise=Status.UNCHECKED)
     n_steps = jnp.int32(solver.epochs * n_batches)
     info = Info(status, n_steps, value, jnp.full_like(value, jnp.inf), history)
     return Solution(with_trained(start, numbers), info)

@@ -1,9 +1,9 @@
 """Any linear model, in the space of a kernel."""
 
-import math
+import functools
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,24 +21,23 @@ from jaxsl.features.gram import Kernel, kernel_matrix, median_distance
 from jaxsl.features.kernels import whitener_of
 from jaxsl.features.landmarks import Landmarks, every_row, sampled_rows
 from jaxsl.linalg.sampling import typical_row
+from jaxsl.losses.base import FunctionLoss
 from jaxsl.models import dual
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
 from jaxsl.models.on_features import OnFeatures, OuterParams
 from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.perceptron import Perceptron
-from jaxsl.runtime.batching import pooled
+from jaxsl.runtime.batching import only_if, pooled, select
+from jaxsl.runtime.fallback import fallback
+from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.limits import check_memory, check_row_memory, current_limit
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.shards import map_shards
 from jaxsl.runtime.sizes import padded_size
+from jaxsl.runtime.zeros import without_slope
 from jaxsl.solvers.kernel.system import MATRICES_HELD
-from jaxsl.solvers.kernel.whitened import LEAST_FEATURES, SQUARES_HELD
 
-# Landmarks that are chosen unasked take this share of the memory limit for their features, and
-# their own matrices take the rest.
-_FEATURES_SHARE = 0.45
-_LANDMARK_MATRICES = 12
 _LEAST_PADDED_ROWS = 64
 
 
@@ -60,6 +59,16 @@ class KernelParams(OuterParams):
     @property
     def _n_kept(self) -> int:
         return self.rows.values.shape[-2]
+
+    def _without_deleted(self, weight: Array) -> Self:
+        is_every_row = self.rows.values.shape[:-1] == weight.shape
+        return self.replace(rows=self.rows.without_deleted_rows(weight)) if is_every_row else self
+
+
+class Remainder(Pytree):
+    """What rounding took off the inner model's parameters, where a fit needed float64."""
+
+    model: Any = along(columns_are_rows=True)
 
 
 class KernelMachine(OnFeatures):
@@ -137,6 +146,10 @@ class KernelMachine(OnFeatures):
         if not isinstance(self.kernel, Pytree | Partial):
             vars(self)["kernel"] = Partial(self.kernel)
 
+    @property
+    def penalises_levels(self) -> bool:
+        return not isinstance(self.kernel, Partial)  # The user's own may count the columns.
+
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.n_components is not None:
             if self.n_components >= n_rows:
@@ -154,6 +167,34 @@ class KernelMachine(OnFeatures):
         return params.replace(whitener=None) if dual.has_dual(self.model) else params
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        solution = self._solve(data, init, key)
+        if not self._can_widen(data.X):
+            return solution
+        first = solution._replace(
+            state=Remainder(jax.tree.map(jnp.zeros_like, solution.params.model))
+        )
+        status = solution.info.status
+        has_failed = (status == Status.STALLED.value) | (status == Status.NONFINITE.value)
+        has_failed &= data.valid
+        careful = functools.partial(in_float64, _solve_and_split, self, data, dtype=data.X.dtype)
+        params, info, state = fallback(has_failed, careful, first)
+        # Float32 cannot solve for the derivatives either.
+        guard = functools.partial(without_slope, has_failed)
+        inner = jax.tree.map(guard, params.model, first.params.model)
+        objective = guard(info.objective, first.info.objective)
+        return Solution(params.replace(model=inner), info.replace(objective=objective), state)
+
+    def _can_widen(self, X: Columns) -> bool:
+        """Whether an exact fit may be done again in float64. A user's function may be traced."""
+        losses = [getattr(member, "loss", None) for member in dual.members(self.model)]
+        is_own = isinstance(self.kernel, Partial) or any(
+            isinstance(loss, FunctionLoss) for loss in losses
+        )
+        is_exact = self._count_landmarks(X) is None and dual.has_dual(self.model)
+        is_single = X.dtype == jnp.float32 and _matrix_fits(X.shape[0], np.dtype(np.float64))
+        return is_single and is_exact and not is_own
+
+    def _solve(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         params, features, key = self._basis(data, key)
         if not dual.has_dual(self.model):
             start = init.model if isinstance(init, KernelParams) else None
@@ -170,6 +211,17 @@ class KernelMachine(OnFeatures):
         return self.apply_fitted(params, None, X)
 
     def apply_fitted(self, params: KernelParams, state: Any, X: Columns) -> Array:
+        if isinstance(state, Remainder):
+            scores32 = self.apply(params, X)
+            rough = lax.stop_gradient(scores32)
+            is_rough = jnp.array([part.any() for part in jax.tree.leaves(state)]).any()
+            careful = functools.partial(
+                in_float64, _whole_scores, self, params, state, X, dtype=X.dtype
+            )
+            return select(
+                is_rough, only_if(is_rough, careful, rough) + (scores32 - rough), scores32
+            )
+
         def scores(tile: Array) -> Array:
             return self.model.apply_fitted(params.model, state, plain(_whitened(params, tile)))
 
@@ -214,7 +266,7 @@ class KernelMachine(OnFeatures):
         weights = data.row_weights
         # What is shared between folds must not depend on any one's weights.
         common = weights if data.weight is None else pooled(weights, unless_batched=data.X.values)
-        X = data.X if data.weight is None else data.X.mask_deleted_rows(common).finite()
+        X = data.X if data.weight is None else data.X.without_deleted_rows(common).finite()
         bandwidth = self._bandwidth(X, weights)
         own_key, key = (None, None) if key is None else jax.random.split(key)
         count = self._count_landmarks(X)
@@ -272,24 +324,19 @@ class KernelMachine(OnFeatures):
         n_rows = X.shape[0]
         if self.n_components is not None:
             return self.n_components if self.n_components < n_rows else None
-        numbers = current_limit() / X.dtype.itemsize
-        if _matrix_fits(n_rows, X.dtype) and dual.has_dual(self.model):
-            return None
-        most = min(_FEATURES_SHARE * numbers / n_rows, math.sqrt(numbers / _LANDMARK_MATRICES))
-        if all(map(dual.is_ridge, dual.members(self.model))):
-            # The m at which the features and the solver's matrices fill the limit together.
-            lean = 2 * numbers / (n_rows + math.sqrt(n_rows**2 + 4 * SQUARES_HELD * numbers))
-            most = lean if lean >= LEAST_FEATURES else most
-        return None if most >= n_rows else max(1, int(most))
+        remedy = "pass n_components= to approximate it from that many rows"
+        work = "KernelMachine would factorise a {} kernel matrix"
+        check_memory(work, (n_rows, n_rows), X.dtype, remedy, copies=MATRICES_HELD)
+        return None
 
     def _landmarks(
         self, X: Columns, weights: Array, count: int | None, key: Array | None
     ) -> Landmarks:
         if count is None:
             return every_row(X, weights)
-        if key is None and self.n_components is not None:
+        if key is None:
             raise ValueError("Landmarks are drawn at random, so pass key=jax.random.key(0).")
-        return sampled_rows(X, weights, count, jax.random.key(0) if key is None else key)
+        return sampled_rows(X, weights, count, key)
 
     def _kernel(
         self,
@@ -315,6 +362,20 @@ class KernelMachine(OnFeatures):
 
     def _is_penalised(self) -> Any:
         return jnp.all(jnp.stack([member.l2 > 0 for member in dual.members(self.model)]))
+
+
+def _solve_and_split(model: KernelMachine, data: Dataset) -> Solution:
+    params, info, _ = model._solve(data, None, None)
+    # A compiler may drop a cast down and up again, but not this.
+    leading = jax.tree.map(lambda part: lax.reduce_precision(part, 8, 23), params.model)
+    remainder = Remainder(jax.tree.map(jnp.subtract, params.model, leading))
+    return Solution(params.replace(model=leading), info, remainder)
+
+
+def _whole_scores(
+    model: KernelMachine, params: KernelParams, state: Remainder, X: Columns
+) -> Array:
+    return model.apply(params.replace(model=jax.tree.map(jnp.add, params.model, state.model)), X)
 
 
 def _matrix_fits(n_rows: int, dtype: Any) -> bool:

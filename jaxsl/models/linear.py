@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
-from jaxsl.core.model import Solution
+from jaxsl.core.model import Solution, may_be_positive
 from jaxsl.core.pytree import NON_NEGATIVE, Along, Axis, Pytree, along, number, static
 from jaxsl.core.status import Info, Status, translated
 from jaxsl.linalg.affine import Tiled, scores_from
@@ -169,6 +169,10 @@ class Linear(LossBased, Viewable):
         )
         return self.fit_intercept and self.loss.depends_on_residual and not shows_steps
 
+    @property
+    def penalises_levels(self) -> bool:
+        return may_be_positive(self.l2, self.l1)
+
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.solver and self.solver.runs_epochs:
             return None  # Spare rows would change the minibatches.
@@ -264,9 +268,9 @@ class Linear(LossBased, Viewable):
 
     def view(self, params: Any, state: Anchor | None, data: Dataset) -> View:
         own = None
-        if unknowns(self.loss):
+        if unknowns(self.loss) and not self.loss.has_robust_scale:
             own = Own(self.loss, coordinates_of(self.loss, params.own, data.X.dtype))
-        problem = (self.replace(loss=fitted_loss(self.loss, params)) if own else self).problem(data)
+        problem = self.replace(loss=fitted_loss(self.loss, params)).problem(data)
         coef = self.stack(params)
         x = problem.from_user(coef)
         to_user = jnp.eye(len(coef), dtype=coef.dtype)

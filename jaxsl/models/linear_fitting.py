@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
-from jaxsl.core.model import Solution
+from jaxsl.core.model import Solution, Task
 from jaxsl.core.modules import Fixed, unwrapped, with_trained
 from jaxsl.core.status import Info, Status, first_status, translated
 from jaxsl.linalg.coded import CodedColumns
@@ -22,6 +22,7 @@ from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.losses.unknowns import require_known, unknowns, values_at
 from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.linear import JointParams, Linear
+from jaxsl.models.robust_scale import with_robust_scale
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.closures import hoisted_for_float64_too
@@ -35,13 +36,15 @@ from jaxsl.solvers.dispatch import (
 from jaxsl.solvers.implicit import solve_differentiably
 from jaxsl.solvers.linear.problem import Centring, LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
-from jaxsl.solvers.newton.checks import saturates
+from jaxsl.solvers.newton.checks import can_separate, saturates
 from jaxsl.solvers.newton.path import along_paths
 from jaxsl.solvers.newton.profile import JointProblem, profile_newton
 from jaxsl.solvers.newton.proximal import with_centred_scores
 from jaxsl.solvers.piecewise.derivative import solve_through_kinks
 from jaxsl.solvers.piecewise.interior_point import InteriorPoint
 
+# A score that has no finite estimate is this large: exp(-40) is lost beside 1 even in float64.
+ENDLESS = 40.0
 _DESIGNS: dict[type, Any] = {
     Columns: Design,
     SparseColumns: SparseDesign,
@@ -55,14 +58,39 @@ def fit(model: Linear, data: Dataset, init: Any, key: Array | None) -> Solution:
     problem = model.problem(data)
     start = model.start(problem, data, init)
     if not unknowns(model.loss):
-        x, info = solve(model, problem, start)
-        return model.solution(problem, data, x, _with_inflation_checked(model, problem, x, info))
-    x, u, info = _solve_jointly(model, problem, start, model._first_guess(data, init))
-    info = _with_inflation_checked(model, problem, x, info)
+        x, info = _solve_outputs(model, problem, start)
+        return model.solution(problem, data, x, _with_flatness_checked(problem, x, info))
+    if model.loss.has_robust_scale:
+        x, delta, info = with_robust_scale(solve, model, problem, start)
+        own = {"delta": delta}
+    else:
+        x, u, info = _solve_jointly(model, problem, start, model._first_guess(data, init))
+        own = values_at(model.loss, u)
+        rows = problem.rows.replace(loss=problem.rows.loss.replace(**own))
+        info = _with_flatness_checked(problem.replace(rows=rows), x, info)
     params, info, anchor = model.solution(problem, data, x, info)
-    return Solution(
-        JointParams(params.coef, params.intercept, values_at(model.loss, u)), info, anchor
+    return Solution(JointParams(params.coef, params.intercept, own), info, anchor)
+
+
+def _solve_outputs(model: Linear, problem: LinearProblem, start: Any) -> tuple[Array, Info]:
+    """An output with no events has no finite intercept, and must not hold up the others."""
+    if not (
+        model.task is Task.REGRESSION
+        and problem.y.ndim > 1
+        and model.fit_intercept
+        and can_separate(problem)
+    ):
+        return solve(model, problem, start)
+    is_live = problem.weights[:, None] > 0
+    is_empty = jnp.all(problem.y == 0, axis=0, where=is_live)
+    is_full = jnp.all(problem.y == 1, axis=0, where=is_live) & model.loss.takes_shares
+    is_endless = is_empty | is_full
+    x, info = solve(model, problem.replace(y=jnp.where(is_endless[None], 0.5, problem.y)), start)
+    limits = jnp.zeros_like(x).at[0].set(jnp.where(is_full, ENDLESS, -ENDLESS))
+    status = first_status(
+        (info.converged & is_endless.any(), Status.SEPARATED), otherwise=info.status
     )
+    return jnp.where(is_endless[None], limits, x), info.replace(status=status)
 
 
 def _in_epochs(model: Linear, data: Dataset, init: Any, key: Array | None) -> Solution:
@@ -109,13 +137,21 @@ def _solve_jointly(
     return *joint.parts(vector), info
 
 
-def _with_inflation_checked(model: Linear, problem: LinearProblem, x: Array, info: Info) -> Info:
-    if not isinstance(model.loss, ZeroInflated):
-        return info
+def _with_flatness_checked(problem: LinearProblem, x: Array, info: Info) -> Info:
+    """A loss that is not convex can be flat where it has no minimum."""
+    loss = problem.rows.loss
     problem, x = lax.stop_gradient((problem, x))
-    is_saturated = saturates(problem, model.loss.doubt(problem.scores(x)))
-    status = first_status((is_saturated, Status.SEPARATED), otherwise=info.status)
-    return info.replace(status=status)
+    if isinstance(loss, ZeroInflated):
+        cause = saturates(problem, loss.doubt(problem.scores(x))), Status.SEPARATED
+    elif isinstance(loss, FunctionLoss) or not type(loss).__module__.startswith("jaxsl."):
+        values, slopes, curvatures = problem.rows.derivatives(*problem.usable(problem.scores(x)))
+        is_flat = ~(slopes.any(axis=1) | curvatures.any(axis=(1, 2)))
+        is_live = problem.weights > 0
+        is_plateau = is_flat.all(where=is_live) & jnp.any(values != 0, where=is_live)
+        cause = info.converged & is_plateau, Status.STALLED
+    else:
+        return info
+    return info.replace(status=first_status(cause, otherwise=info.status))
 
 
 def problem_of(model: Linear, data: Dataset) -> LinearProblem:

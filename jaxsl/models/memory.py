@@ -2,11 +2,11 @@
 
 from typing import Self
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxsl.core.dataset import Columns, Dataset
+from jaxsl.core.dataset import Columns, Dataset, replace_rows
 from jaxsl.core.pytree import Axis, Pytree, along
+from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.tracing import is_open
 
 
@@ -19,8 +19,12 @@ class Memory(Pytree):
 
     @classmethod
     def of(cls, data: Dataset) -> Self:
-        y = jnp.where(jnp.isfinite(data.y), data.y, 0)
-        return cls(data.mask_deleted_rows(), y, data.row_weights)
+        if (weight := data.weight) is None:
+            return cls(data.X, data.y, data.row_weights)
+        work = "This model would copy all {} of X"
+        check_row_memory(work, data.X.shape, data.X.values, "use fewer rows", varies_with=weight)
+        y = replace_rows(weight == 0, data.y, weight)
+        return cls(data.X.without_deleted_rows(weight), y, weight)
 
     @property
     def _n_kept(self) -> int:

@@ -15,7 +15,7 @@ from jaxsl.core.model import Solution, Task
 from jaxsl.core.pytree import POSITIVE, Axis, Pytree, along, number, require_count, static
 from jaxsl.core.status import Info
 from jaxsl.distances.base import Distance, as_distance
-from jaxsl.distances.vector import Euclidean
+from jaxsl.distances.vector import Cosine, Euclidean, Minkowski
 from jaxsl.models.direct import Direct, solved
 from jaxsl.models.memory import Memory, require_fixed_rows
 from jaxsl.runtime.precision import epsilon, nan_unless
@@ -66,6 +66,10 @@ class KNN(Direct):
             measurable = np.asarray(self.distance.is_measurable(X))
         if (bad := required & ~measurable).any():
             self.distance.refuse(f"Row {bad.argmax()} of X")
+
+    @property
+    def penalises_levels(self) -> bool:
+        return isinstance(self.distance, Euclidean | Minkowski | Cosine)
 
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.k >= n_rows or self.distance.is_costly:

@@ -72,6 +72,14 @@ class OnFeatures(Model):
     def orders_classes(self) -> bool:
         return self.model.orders_classes
 
+    @property
+    def penalises_levels(self) -> bool:
+        return self.model.penalises_levels
+
+    @property
+    def lacks_intercept(self) -> bool:
+        return self.model.lacks_intercept
+
     def arrange_offset(self, offset: Any) -> Any:
         return self.model.arrange_offset(offset)
 

@@ -10,7 +10,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.model import Model, Solution, Task
+from jaxsl.core.model import Model, Solution, Task, may_be_positive
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Status, first_status
 from jaxsl.losses.cumulative import LINKS, Cumulative, class_shares, log_probabilities
@@ -121,6 +121,10 @@ class OrdinalRegression(Model, Viewable):
         gaps = getattr(params, "gaps", params.coef[:0])
         cutpoints = jnp.pad(jnp.cumsum(gaps), (1, 0)) - params.intercept
         return OrdinalParams(params.coef, cutpoints), anchor and OrdinalState(anchor, gaps)
+
+    @property
+    def penalises_levels(self) -> bool:
+        return may_be_positive(self.l2, self.l1)
 
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         return self.linear(3).padded_rows(n_rows, n_columns, cost)

@@ -71,7 +71,7 @@ class Perceptron(Model):
     _: KW_ONLY
     rule: str = static(default="batch")
     step_size: ArrayLike = number(POSITIVE, default=1.0)
-    max_iter: int = static(default=1000)
+    max_iter: int = static(default=10_000)
     tol: ArrayLike = number(NON_NEGATIVE, default=0.0)
     fit_intercept: bool = static(default=True)
     history: bool = static(default=False)
@@ -119,7 +119,8 @@ class Perceptron(Model):
         cause = {Status.MAX_ITER: "its last pass", Status.STALLED: "its loss stopped changing"}
         return cause.get(status) and (
             f"the perceptron still makes mistakes after {cause[status]}, and keeps the weights "
-            "that made the fewest. If the classes overlap, use LogisticRegression or a Hinge loss."
+            "that made the fewest. A narrow margin needs more passes, or standardised columns. If "
+            "the classes overlap, use LogisticRegression or a Hinge loss."
         )
 
     def _linear(self, n_classes: int | None) -> Linear:

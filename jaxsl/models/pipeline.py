@@ -11,7 +11,7 @@ from jax import Array
 from jaxsl.core.dataset import Columns, Dataset, add_offset
 from jaxsl.core.model import Model, Solution, require_model
 from jaxsl.core.pytree import along
-from jaxsl.core.status import Status, first_status
+from jaxsl.core.status import Info, Status, first_status
 from jaxsl.features.base import Transform
 from jaxsl.features.formula import Formula
 from jaxsl.linalg.coded import CodedColumns, Factor, is_worth_coding
@@ -107,6 +107,23 @@ class Pipeline(OnFeatures):
     @property
     def absorbs(self) -> bool:
         return self.formula is not None and self.formula.absorbs
+
+    @property
+    def penalises_levels(self) -> bool:
+        return self.model.penalises_levels and not any(
+            hasattr(s, "function") for s in self.transforms
+        )
+
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
+        if not self.absorbs:
+            return super().explain_invalid(state, info, classes)
+        from jaxsl.models.absorbed import LEAST_TRIALS
+
+        return (
+            f"The absorbed factors have under {LEAST_TRIALS} informative rows for each effect, so "
+            "a binary model's slopes would be far too large (the incidental parameters problem). "
+            "Absorb coarser groups, or fit LinearRegression, which has no such bias."
+        )
 
     def check_rows(self, X: Any, required: np.ndarray) -> None:
         if self.formula:

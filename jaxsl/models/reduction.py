@@ -129,6 +129,14 @@ class Reduction(Model):
         reasons = {base.explain_stop(status) for base in self.bases}
         return reasons.pop() if len(reasons) == 1 else None
 
+    @property
+    def penalises_levels(self) -> bool:
+        return any(base.penalises_levels for base in self.bases)
+
+    @property
+    def lacks_intercept(self) -> bool:
+        return any(base.lacks_intercept for base in self.bases)
+
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         is_stacked = not isinstance(self.base, tuple)
         return self.bases[0].padded_rows(n_rows, n_columns, cost) if is_stacked else None

@@ -93,7 +93,9 @@ def fitted_curve(
     if interval is not None:
         ends = [_by_curve(result, end) for end in (interval.lower, interval.upper)]
         _fill(ax, lines, ends, caption(label, f"{100 * level:g}% {band} band"))
-    ax.set(xlabel=literal(input_names(result)[0]), ylabel=literal(_response_name(y, classes)))
+    ax.set(
+        xlabel=literal((*input_names(result), "x0")[0]), ylabel=literal(_response_name(y, classes))
+    )
     return with_legend(ax)
 
 

@@ -26,6 +26,7 @@ _FAR = 1e3
 class _Run(NamedTuple):
     label: str | None
     history: History
+    has_converged: bool
 
 
 def convergence(runs: Runs, *, minimum: float | None = None, ax: Axes | None = None) -> Axes:
@@ -34,8 +35,8 @@ def convergence(runs: Runs, *, minimum: float | None = None, ax: Axes | None = N
     Args:
         runs: A `Fit` or an `Info` whose solver had `history=True`, a batch of them, or a dict of
             them by label.
-        minimum: The objective's least value. By default it is the least that any of the runs
-            reached.
+        minimum: The objective's least value. By default it is the least that the runs reached, if
+            one of them converged. Otherwise it is unknown, and the objective itself is drawn.
         ax: The axes to draw on. None makes a new figure.
 
     Returns:
@@ -56,12 +57,14 @@ def convergence(runs: Runs, *, minimum: float | None = None, ax: Axes | None = N
     each = _read_runs(runs)
     seen = np.concatenate([run.history.objective for run in each])
     least = float(seen[np.isfinite(seen)].min(initial=np.inf)) if minimum is None else minimum
+    if is_unknown := minimum is None and not any(run.has_converged for run in each):
+        least = min(0, 2 * least)
     excess = seen[np.isfinite(seen)].astype(float) - least
     # The last steps have an excess of zero, which a logarithm cannot show.
     floor = np.finfo(seen.dtype).eps * abs(least) or excess[excess > 0].min(initial=1) / 10
 
     ax = axes_for(ax, len(each))
-    for label, history in each:
+    for label, history, _ in each:
         heights = np.maximum(history.objective.astype(float) - least, floor)
         marker = "." if len(heights) <= 100 else ""
         ax.semilogy(np.minimum(heights, 1e100), marker=marker, label=label)
@@ -69,7 +72,10 @@ def convergence(runs: Runs, *, minimum: float | None = None, ax: Axes | None = N
     if excess.max(initial=0) > (top := _FAR * np.nanmax([floor, *starts])):
         ax.set_ylim(max(floor, excess.min()) / 3, top)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="step", ylabel=f"objective above {least:.5g}")
+    ax.set(
+        xlabel="step",
+        ylabel="objective" if is_unknown and not least else f"objective above {least:.5g}",
+    )
     return with_legend(ax)
 
 
@@ -111,7 +117,7 @@ def solver_steps(
         >>> plt.close(ax.figure)
     """
     each = _read_runs(runs)
-    terms = [entries_of(history.params, history.objective.shape) for _, history in each]
+    terms = [entries_of(history.params, history.objective.shape) for _, history, _ in each]
     steps = [entries.values[..., 0].astype(float) for entries in terms]
     pair = _pair(steps, coordinates)
     if limits is None:
@@ -157,7 +163,10 @@ def _unbatched(label: Any, result: Any) -> list[_Run]:
     places = list(np.ndindex(info.status.shape))
     numbered = [f"run {index}" if at else "" for index, at in enumerate(places)]
     names = fit_names(result) if isinstance(result, Fit) else numbered
-    return [_Run(caption(label, name), taken(at)) for name, at in zip(names, places, strict=True)]
+    return [
+        _Run(caption(label, name), taken(at), bool(info.converged[at]))
+        for name, at in zip(names, places, strict=True)
+    ]
 
 
 def _pair(steps: list[np.ndarray], coordinates: tuple[int, int] | None) -> list[int]:

@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 
 from jaxsl.api.transforming import transform
 from jaxsl.core.fit import Fit
+from jaxsl.core.model import may_be_positive
 from jaxsl.core.schema import Source, Term, first_features
 from jaxsl.core.table import Table
 from jaxsl.inference.coefficients import covariance, summary
@@ -99,7 +100,7 @@ def terms(
 
     coef = np.asarray(result.params.coef, float)
     spread = None
-    if band:
+    if band and not may_be_positive(innermost(result.model).l2):  # type: ignore[attr-defined]
         options |= {"sample_weight": sample_weight, "level": level}
         df = np.asarray(summary(result, X, y, **options).df, float)
         matrix = np.asarray(covariance(result, X, y, **options), float)[-len(coef) :, -len(coef) :]
@@ -169,8 +170,12 @@ def _draw(ax: Axes, result: Fit, table: Table, term: Term, own: slice, fitted: _
             (line,) = ax.plot(places, effect, "o", ms=4, label=label)
             ax.plot(places.repeat(3), broken(ends), color=line.get_color())
     if across.levels is not None and len(grid) <= _MAX_TICKS:
-        ax.set_xticks(grid, map(literal, across.levels), rotation=90 if len(grid) > 6 else 0)
-        ax.set_xlim(-0.5, len(grid) - 0.5)
+        ax.set_xticks(
+            grid,
+            map(literal, across.levels[across.first_code :]),
+            rotation=90 if len(grid) > 6 else 0,
+        )
+        ax.set_xlim(grid[0] - 0.5, grid[-1] + 0.5)
     title = "" if term.name == across.name else literal(term.name)
     ax.set(title=title, xlabel=literal(across.name), ylabel="effect on the score")
     with_legend(ax)
@@ -179,7 +184,7 @@ def _draw(ax: Axes, result: Fit, table: Table, term: Term, own: slice, fitted: _
 def _grid(source: Source, column: np.ndarray) -> np.ndarray:
     if source.levels is None:
         return np.linspace(column.min(), column.max(), _POINTS)
-    return np.arange(len(source.levels), dtype=np.int32)
+    return np.arange(source.first_code, len(source.levels), dtype=np.int32)
 
 
 def _settings(source: Source, column: np.ndarray) -> dict[Any, dict[Source, Any]]:
@@ -188,4 +193,7 @@ def _settings(source: Source, column: np.ndarray) -> dict[Any, dict[Source, Any]
         values = np.unique(np.quantile(column, [0.25, 0.5, 0.75], method="nearest"))
         return {literal(f"{source.name} = {value:.4g}"): {source: value} for value in values}
     codes = np.sort(np.argsort(-np.bincount(column), kind="stable")[:_MAX_CURVES]).astype(np.int32)
-    return {literal(f"{source.name} = {source.levels[code]}"): {source: code} for code in codes}
+    return {
+        literal(f"{source.name} = {source.levels[code]}"): {source: code}
+        for code in codes[codes >= source.first_code]
+    }

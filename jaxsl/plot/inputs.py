@@ -73,7 +73,7 @@ def read_rows(
     else:
         classes = np.asarray(result.classes).reshape(-1, result.classes.shape[-1])[0]
         given = one_for_each_row("y", read_labels("y", y), len(values))
-        y = encode_labels(given, classes, Task.MULTICLASS, weight, ordered=True)[0]
+        y = encode_labels(given, classes, Task.MULTICLASS, weight)[0]
     if (bad := live & np.isnan(values).reshape(len(values), -1).any(axis=1)).any():
         raise ValueError(
             f"Row {bad.argmax()} cannot be drawn: either that row of X holds NaN, or the fit "

@@ -72,7 +72,7 @@ def decision_regions(
     for k, (label, colour) in enumerate(zip(classes, palette, strict=True)):
         own = rows.values[rows.y == k]
         ax.scatter(*own.T, color=colour, label=literal(label), zorder=2, **dots(len(rows.y)))
-    across, up = map(literal, input_names(result))
+    across, up = map(literal, input_names(result) or ("x0", "x1"))
     ax.set(xlabel=across, ylabel=up, xlim=grid[0, [0, -1], 0], ylim=grid[[0, -1], 0, 1])
     return with_legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
 

@@ -147,10 +147,13 @@ def _table_of_terms(terms: Terms) -> Table:
         return [terms.names[index], *_cells(terms.values[index], _MAX_SCORES)]
 
     headings = terms.scores or (terms.quantity,)
-    return Table(
-        ["", *_cut(list(headings), _MAX_SCORES)],
-        sampled(len(terms.names), _MAX_ROWS, row),
-    )
+    shown = np.arange(len(terms.names))
+    zeros = []
+    if len(shown) > _MAX_ROWS and (is_zero := ~terms.values.any(axis=1)).any():
+        shown = shown[~is_zero]
+        zeros = [[f"and {is_zero.sum():,} that are zero"]]
+    rows = sampled(len(shown), _MAX_ROWS, lambda place: row(shown[place]))
+    return Table(["", *_cut(list(headings), _MAX_SCORES)], [*rows, *zeros])
 
 
 def _cells(values: np.ndarray, limit: int) -> list[str]:

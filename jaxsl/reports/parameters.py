@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxsl.core.model import Model
+from jaxsl.models.balanced import Balanced
 from jaxsl.models.kernel_machine import KernelMachine, KernelParams
 from jaxsl.models.lda import LDA
 from jaxsl.models.linear import Linear
@@ -97,6 +98,11 @@ def _after_transforms(model: Pipeline, params: PipelineParams, layout: Layout) -
     if n_set_aside := int(np.asarray(params.n_set_aside).max()):
         note += f" Set aside, with no finite effect: {counted(n_set_aside, 'group')}."
     return terms._replace(note=note)
+
+
+@terms_of.register
+def _of_balanced(model: Balanced, params: Any, layout: Layout) -> Terms:
+    return terms_of(model.model, params, layout)
 
 
 @terms_of.register

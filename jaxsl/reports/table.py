@@ -61,6 +61,16 @@ class Table(NamedTuple):
         return f"<tr>{''.join(parts)}</tr>"
 
 
+def of_columns(columns: Mapping[str, Any], *above: str) -> Table:
+    """With the columns as they come, and at most 30 rows."""
+
+    def row(index: int) -> list[str]:
+        cells = (column[index] for column in columns.values())
+        return [cell if isinstance(cell, str) else f"{cell:.5g}" for cell in cells]
+
+    return Table(list(columns), sampled(len(next(iter(columns.values()))), 30, row), above)
+
+
 def sampled(
     count: int, limit: int, row: Callable[[int], Sequence[Any]], keep: Iterable[int] = ()
 ) -> list[Sequence[Any]]:

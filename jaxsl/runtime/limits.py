@@ -37,8 +37,7 @@ def memory_limit(n_bytes: float) -> AbstractContextManager[None]:
     """Within a `with` block, let one piece of work take up to `n_bytes` on a device.
 
     The default is 4e9, or a quarter of an accelerator's memory if that is more. Larger work is
-    refused with a `ValueError`, from its shapes alone, before it is compiled or allocated. The
-    limit also decides when a `KernelMachine` uses landmarks unasked, and how many.
+    refused with a `ValueError`, from its shapes alone, before it is compiled or allocated.
 
     Args:
         n_bytes: the limit, as a positive Python number. `math.inf` refuses nothing.
@@ -86,6 +85,11 @@ def check_matrix_memory(
     """`check_memory` for a square matrix that is to be factorised."""
     copies = _FACTORISATION_COPIES
     check_memory(work, (side, side), dtype, remedy, copies=copies, varies_with=varies_with)
+
+
+def largest_factorised(dtype: DTypeLike) -> int:
+    """The side of the largest matrix that `check_matrix_memory` passes."""
+    return math.isqrt(int(min(current_limit(), 2**62)) // _n_bytes((_FACTORISATION_COPIES,), dtype))
 
 
 def check_row_memory(

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxsl.core.pytree import NON_NEGATIVE
 from jaxsl.inputs.arrays import as_array, as_numbers, is_sparse, rounded, working_dtype
 from jaxsl.inputs.labels import plain_labels
-from jaxsl.inputs.sharded import from_each_process
+from jaxsl.inputs.sharded import PADDED, from_each_process
 from jaxsl.inputs.training import within
 from jaxsl.runtime.tracing import is_traced
 
@@ -63,10 +63,13 @@ def shard(X: Any, y: Any, *more_rows: Any, sample_weight: Any = None) -> tuple[A
         raise ValueError("X has no rows.")
     size = max(report.rows_per_device for report in reports)
     sharding = NamedSharding(Mesh(np.array(jax.devices()), ("rows",)), PartitionSpec("rows"))
-    return tuple(
+    spread = tuple(
         _spread(array, size, sharding, is_weight=name == "sample_weight")
         for name, array in rows.items()
     )
+    if len(spread[0]) > sum(report.n_rows for report in reports):
+        PADDED.update((id(array), array) for array in spread)
+    return spread
 
 
 def _read_together(*given: Any) -> tuple[Rows, list[_Report]]:

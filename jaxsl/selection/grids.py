@@ -21,6 +21,7 @@ from jaxsl.models.ordinal import OrdinalRegression
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.runtime.tracing import is_traced
 
@@ -80,6 +81,7 @@ def penalties(
     """
     require_model(model)
     require_count("n", n, least=1)
+    check_memory("There would be {} penalties", (n,), float, "ask for fewer", copies=3)
     if ratio is not None and not 0 < ratio < 1:
         raise ValueError(f"ratio must be between 0 and 1, not {ratio}.")
     inner = innermost(model)
@@ -89,7 +91,9 @@ def penalties(
             "penalties needs a model that takes l1, with no absorbed factors: a linear one with a "
             "smooth loss, or an ordinal one."
         )
-    model, data, _, _ = prepare_inputs(model, X, y, sample_weight, offset, classes)
+    model, data, _, _ = prepare_inputs(
+        model, X, y, sample_weight, offset, classes, is_penalised=True
+    )
     largest, is_wide = fallbacks_on_demand(_largest, model, fittable(model, data), key)
     if is_traced(largest):
         least = jnp.where(is_wide, _WIDE_RATIO, _TALL_RATIO) if ratio is None else ratio

@@ -1,5 +1,6 @@
 """Predicting each row from all the others."""
 
+import functools
 from typing import Any
 
 import jax
@@ -22,16 +23,21 @@ from jaxsl.models.firth import FirthRegression
 from jaxsl.models.linear import Linear
 from jaxsl.models.polynomial import PolynomialRegression
 from jaxsl.models.view import View
+from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.fallback import fallback, fallbacks_on_demand
 from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.runtime.tiles import map_rows
+from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.neighbours import can_skip_itself, left_out_scores
 from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric
 
 # Each row has a few vectors as long as the parameters.
 _ROWS_AT_ONCE = 4096
+# Past this leverage, or this change in a log mean or log odds, a row is refitted.
+_MOST_LEVERAGE = 0.2
+_LONGEST_STEP = 0.5
 
 
 class LeaveOneOut(Pytree):
@@ -69,6 +75,7 @@ def leave_one_out(
     refit: bool = False,
     every_k: bool = False,
     sample_weight: Any = None,
+    weights: str | None = None,
     offset: Any = None,
     classes: Any = None,
     key: Array | None = None,
@@ -94,6 +101,8 @@ def leave_one_out(
         every_k: For k-NN with a fixed distance and no shortlist, score every k from 1 to the
             model's.
         sample_weight: `(n,)` weights. A row is left out with all of its weight.
+        weights: What `sample_weight` means, as for `inference.summary`. With `"frequency"`,
+            one repeat of a row is left out, and otherwise all of it.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
         key: A random key, for a model that needs one.
@@ -114,20 +123,45 @@ def leave_one_out(
     """
     require_metric(metric)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
-    shared = shared.centred_for(model)
-    is_searched = can_skip_itself(model) and not refit
+    shared = shared.for_resampling(model, weights).centred_for(model).anonymous()
+    is_searched = can_skip_itself(model) and not (refit or shared.has_repeats)
     exact = True
     if every_k and not is_searched:
         raise TypeError("every_k is for k-NN with a fixed distance, no shortlist and no refit.")
     if is_searched:
         scores, status = left_out_scores(shared, model, every_k)
     elif _has_newton_step(model) and not refit:
-        scores, status = fallbacks_on_demand(_by_newton_step, shared, model)
+        scores, status, is_doubtful = fallbacks_on_demand(_by_newton_step, shared, model)
         exact = type(getattr(model, "loss", Squared())) is Squared
+        scores = scores if exact else _with_refits(shared, model, scores, is_doubtful, memory)
     else:
         scores, status = map_fits(memory, _by_refit, (shared, model), np.arange(shared.n_rows))
     measure = jax.vmap(_measure, (None, None, None, 0)) if every_k else _measure
     return LeaveOneOut(*measure(shared, metric, model, scores), status, exact)
+
+
+def _with_refits(
+    shared: SharedData, model: Model, scores: Array, is_doubtful: Array, memory: float
+) -> Array:
+    """For the rows that one Newton step cannot stand in for. Traced, that is all rows or none."""
+
+    def refitted(rows: np.ndarray) -> Array:
+        return map_fits(memory, _by_refit, (shared, model), rows)[0]
+
+    if is_traced((scores, is_doubtful)):
+        return only_if(is_doubtful.any(), lambda: refitted(np.arange(shared.n_rows)), scores)
+    if not len(rows := np.flatnonzero(is_doubtful)):
+        return scores
+    rows = np.resize(rows, 1 << (len(rows) - 1).bit_length())  # Repeats keep the sizes few.
+    mended = np.array(scores)
+    mended[rows] = refitted(rows)
+    return jax.device_put(mended)
+
+
+def _removed(shared: SharedData) -> Array:
+    """The share of each row's weight that is left out."""
+    weight = shared.data.row_weights
+    return 1 / jnp.maximum(weight, 1) if shared.has_repeats else jnp.ones_like(weight)
 
 
 def _has_newton_step(model: Model) -> bool:
@@ -147,23 +181,31 @@ def _measure(
 @compiled_for_each
 def _by_refit(common: tuple[SharedData, Model], row: Array) -> tuple[tuple[Array, Array], Array]:
     shared, model = common
-    result = shared.fit(model, jnp.ones(shared.n_rows, shared.data.X.dtype).at[row].set(0))
+    result = shared.fit(
+        model, jnp.ones(shared.n_rows, shared.data.X.dtype).at[row].add(-_removed(shared)[row])
+    )
     scores = shared.replace(data=shared.data.take(row[None])).scores(result)[0]
     outcome = nan_unless(is_usable(result.info.status), scores), result.info.status
     return outcome, needs_fallback(result)
 
 
 @compiled
-def _by_newton_step(shared: SharedData, model: Model) -> tuple[tuple[Array, Array], Array]:
+def _by_newton_step(shared: SharedData, model: Model) -> tuple[tuple[Array, Array, Array], Array]:
     result = shared.fit(model)
-    scores = shared.scores(result) + view_of(result, shared.data).per_output(_score_changes)
+    view = view_of(result, shared.data)
+    changes, volumes = view.per_output(functools.partial(_score_changes, _removed(shared)))
+    scores = shared.scores(result) + changes
     status = result.info.status
     is_wanted = any_wants_fallback(shared.data.valid, status, scores)
-    return (nan_unless(is_usable(result.info.status), scores), status), is_wanted
+    is_doubtful = volumes.reshape(shared.n_rows, -1).min(axis=1) < 1 - _MOST_LEVERAGE
+    if not view.loss.depends_on_residual:
+        is_doubtful |= jnp.abs(changes).reshape(shared.n_rows, -1).max(axis=1) > _LONGEST_STEP
+    is_doubtful &= is_usable(status) & jnp.isfinite(changes).reshape(shared.n_rows, -1).all(axis=1)
+    return (nan_unless(is_usable(status), scores), status, is_doubtful), is_wanted
 
 
-def _score_changes(view: View) -> Array:
-    """Newton's step on each row's own scores, when that row is deleted.
+def _score_changes(removed: Array, view: View) -> tuple[Array, Array]:
+    """Newton's step on each row's own scores, when that row is deleted; and 1 - leverage.
 
     The penalty is on the mean loss, so deleting a row takes its share of the penalty too. In
     coordinates where the Hessian is the identity and the penalty diagonal, that costs nothing.
@@ -195,17 +237,20 @@ def _score_changes(view: View) -> Array:
     def visit(block: Design, weights: Array, rows: Any) -> tuple[Any, Any]:
         return (), map_rows(change, (block.dense(), weights, *rows), _ROWS_AT_ONCE)
 
+    shares = removed * problem.weights
     by_row = information.slopes, information.curvatures
-    changes, volumes = in_dense_blocks(information.design).scan(visit, problem.weights, by_row)[1]
+    changes, volumes = in_dense_blocks(information.design).scan(visit, shares, by_row)[1]
     if view.loss.task is Task.MULTICLASS:
         # A row that alone determines some coefficient cannot be predicted from the others.
-        return jax.vmap(nan_unless)(volumes > 64 * epsilon(volumes) ** len(identity), changes)
+        return jax.vmap(nan_unless)(
+            volumes > 64 * epsilon(volumes) ** len(identity), changes
+        ), volumes
     changes = changes[:, 0]
 
     def by_line_search() -> Array:
-        found = deletions(view, information, volumes, jnp.ones_like(volumes), 1 - problem.weights)
+        found = deletions(view, information, volumes, removed, 1 - shares)
         careful = jax.vmap(nan_unless)(found.complements > 0, found.changes)
         is_needed = is_near_one(volumes[found.rows])
         return changes.at[found.rows].set(jnp.where(is_needed, careful, changes[found.rows]))
 
-    return fallback(is_near_one(volumes).any(), by_line_search, changes)
+    return fallback(is_near_one(volumes).any(), by_line_search, changes), volumes

@@ -15,13 +15,14 @@ from jaxsl.core.modules import wrapped
 from jaxsl.core.padding import padded
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
-from jaxsl.inputs.labels import encode_labels, own_order
+from jaxsl.inputs.labels import encode_labels, require_order
+from jaxsl.inputs.vectors import declared_order
 from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
-from jaxsl.selection.settings import Stack, is_l1_path, read_grid, with_settings
+from jaxsl.selection.settings import Stack, is_l1_path, most_penalised, read_grid, with_settings
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
 
 
@@ -94,11 +95,12 @@ def fit_many(
     if has_labels and not is_traced((y, classes)):
         # Traced labels must be numbers, so encode them all here. A missing one fails its entry.
         flat = batch["y"].ravel()
-        ordered = stack.first.orders_classes
-        classes = own_order(None, flat, None) if ordered and classes is None else classes
+        declared = declared_order(y[0] if isinstance(y, list | tuple) else y)
         index, labels = encode_labels(
-            flat, classes, stack.first.task, None, strict=False, ordered=ordered
+            flat, classes, stack.first.task, None, strict=False, declared=declared
         )
+        if stack.first.orders_classes and classes is None:
+            require_order(labels, declared)
         batch["y"] = index.reshape(batch["y"].shape)
         classes = np.arange(labels.count)
 
@@ -164,7 +166,9 @@ def path(
         )
     steps = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
     models = [with_settings(model, settings) for settings in steps]
-    _, shared = SharedData.prepare(models[0], X, y, sample_weight, offset, classes, key)
+    _, shared = SharedData.prepare(
+        most_penalised(models), X, y, sample_weight, offset, classes, key
+    )
     stack = Stack.of(checked(models, shared.data.X.dtype))
     program = _at_once if is_l1_path(stack) else _follow
     results = fallbacks_on_demand(program, shared.anonymous(), stack, np.arange(len(models)))

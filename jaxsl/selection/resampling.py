@@ -20,6 +20,7 @@ from jaxsl.inputs.training import one_for_each_row
 from jaxsl.inputs.vectors import require_aligned
 from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.on_features import innermost
+from jaxsl.models.pipeline import PipelineParams
 from jaxsl.reports.fits import class_names
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import (
@@ -33,7 +34,8 @@ from jaxsl.reports.terms import (
 from jaxsl.reports.text import counted, describe
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.fallback import with_fallbacks
-from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.limits import check_batch_memory, total_bytes
+from jaxsl.runtime.precision import nan_unless, safe_divide
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
@@ -102,7 +104,15 @@ class BootstrapInterval(Tabular):
 
 
 def _params(result: Fit) -> Any:
-    return trained(result.params)
+    return trained(_coefficients(result.model, result.params))
+
+
+def _coefficients(model: Any, params: Any) -> Any:
+    """Without what a pipeline learned beside them. Absorbed effects hold the intercept."""
+    if not isinstance(params, PipelineParams):
+        return params
+    inner = _coefficients(model.model, params.model)
+    return PipelineParams((), inner if params.effects is None else inner.replace(intercept=None))
 
 
 def bootstrap_interval(
@@ -115,6 +125,7 @@ def bootstrap_interval(
     n_resamples: int = 1000,
     level: float = 0.95,
     sample_weight: Any = None,
+    weights: str | None = None,
     offset: Any = None,
     classes: Any = None,
     groups: Any = None,
@@ -135,6 +146,8 @@ def bootstrap_interval(
         level: The coverage of the interval, between 0 and 1.
         sample_weight: `(n,)` weights. Rows are drawn with equal chances, and each one's weight
             multiplies its count.
+        weights: What `sample_weight` means, as for `inference.summary`. With `"frequency"`,
+            each repeat is drawn apart: a row comes up a Poisson number of times.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
         groups: A label for each row, which cannot be traced. Whole groups are then drawn, and not
@@ -161,7 +174,10 @@ def bootstrap_interval(
         raise ValueError(f"level must be between 0 and 1, not {level}.")
     for_model = jax.random.fold_in(key, n_resamples)
     model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, for_model)
+    shared = shared.for_resampling(model, weights) if groups is None or weights else shared
     whole = shared.fit(model)
+    # Each has a key and a report too.
+    check_batch_memory(n_resamples, total_bytes(whole.info) + total_bytes(whole.info.objective) * 4)
     keys = jax.random.split(key, n_resamples)
     common = (
         shared,
@@ -208,21 +224,19 @@ def _parameter_names(result: Fit) -> tuple[str, ...] | None:
         "cutpoints": cutpoint_names(classes or ()),
     }
     names: list[str] = []
-    for path, leaf in jax.tree.leaves_with_path(result.params):
+    for path, leaf in jax.tree.leaves_with_path(_params(result)):
         last = path_name(path[-1:])
-        is_own = "transforms" not in path_name(path) and "effects" not in path_name(path)
-        names += (
-            known[last]
-            if is_own and last in known
-            else entry_names(leaf, 0, last if is_own else path_name(path))
-        )
+        names += known[last] if last in known else entry_names(leaf, 0, last)
     return tuple(names)
 
 
 @compiled_for_each
 def _resample(common: Any, key: Array) -> tuple[tuple[Any, Info], Array]:
     shared, model, start, statistic, clusters = common
-    if clusters is None:
+    if clusters is None and shared.has_repeats:
+        repeats = shared.data.weight
+        counts = safe_divide(jax.random.poisson(key, repeats).astype(repeats.dtype), repeats)
+    elif clusters is None:
         counts = resample_counts(key, shared.n_rows)
     else:
         counts = resample_counts(key, len(clusters[1]))[clusters[0]]

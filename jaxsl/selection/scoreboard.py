@@ -89,7 +89,9 @@ class Search(Tabular):
         count, splits = self.scores.shape
         title = f"{self.metric} of {counted(count, 'candidate')} on {counted(splits, 'split')}"
         choice = f"* chosen by rule={self.rule!r}: {describe(self.model)}"
-        return Table(["", *names], sampled(count, _MAX_ROWS, row, [self.best]), [title], [choice])
+        # The best mean is one of the extremes, and another rule may not choose it.
+        keep = [self.best, int(np.nanargmin(self.mean)), int(np.nanargmax(self.mean))]
+        return Table(["", *names], sampled(count, _MAX_ROWS, row, keep), [title], [choice])
 
 
 def eligible(scores: np.ndarray, status: np.ndarray) -> np.ndarray:

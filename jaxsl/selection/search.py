@@ -3,7 +3,7 @@
 import collections
 import itertools
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,15 +12,16 @@ from jax import Array
 from jaxsl.api.fitting import fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import structure_of
-from jaxsl.core.status import ConvergenceWarning, FitError, Status
+from jaxsl.core.status import ConvergenceWarning, FitError, Status, is_usable
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
+from jaxsl.models.on_features import behind_features
 from jaxsl.runtime.contexts import is_incidental
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
-from jaxsl.selection.settings import read_grid, with_settings
+from jaxsl.selection.settings import most_penalised, read_grid, with_settings
 from jaxsl.selection.shared_data import SharedData, require_metric, with_loss_of
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.validation import validate_models
@@ -111,7 +112,9 @@ def grid_search(
         else None
     )
     models = [with_settings(model, settings) for settings in candidates]
-    _, shared = SharedData.prepare(models[0], X, y, sample_weight, offset, classes, key)
+    _, shared = SharedData.prepare(
+        most_penalised(models), X, y, sample_weight, offset, classes, key
+    )
     splits = read_splits(splits, shared.n_rows, shared.data.X.dtype)
     if is_traced((shared, splits, models)):
         raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
@@ -120,8 +123,12 @@ def grid_search(
         # Each family has a scale of its own, so one of them judges all the candidates.
         metric = checked(with_loss_of(model, metric), shared.data.X.dtype)
     scores, status = _validate(shared.centred_for(*models), splits, metric, models, memory)
+    has_budget = np.array([_has_budget(model, lists) for model in models])[:, None]
+    status = np.where(has_budget & (status == Status.MAX_ITER), Status.UNCHECKED, status)
     gains = eligible(scores, status) * (1 if metric.greater_is_better else -1)
-    _report_failures(candidates, scores, status, np.isnan(gains).any(axis=1))
+    _report_failures(
+        candidates, scores, status, np.isnan(gains).any(axis=1), shared.labels is not None
+    )
     best = int(np.nanargmax(gains.mean(axis=1)))
     if ranks is not None:
         near = gains.mean(axis=1) >= gains[best].mean() - np.nan_to_num(standard_error(gains)[best])
@@ -158,6 +165,14 @@ def _validate(
     return scores, status
 
 
+def _has_budget(model: Model, paths: Iterable[str]) -> bool:
+    """Whether running out of steps is how its fits are meant to end."""
+    inner = behind_features(model)
+    solver = getattr(inner, "solver", None)
+    has_fixed_steps = hasattr(inner, "step_size") or not getattr(solver, "descends", True)
+    return has_fixed_steps or any(path.endswith("max_iter") for path in paths)
+
+
 def _complexity(settings: Settings) -> tuple[float, ...]:
     signs = {path: _FLEXIBILITY.get(path.rpartition(".")[2]) for path in settings}
     if not any(signs.values()):
@@ -172,7 +187,11 @@ def _complexity(settings: Settings) -> tuple[float, ...]:
 
 
 def _report_failures(
-    candidates: list[Settings], scores: np.ndarray, status: np.ndarray, failed: np.ndarray
+    candidates: list[Settings],
+    scores: np.ndarray,
+    status: np.ndarray,
+    failed: np.ndarray,
+    has_classes: bool,
 ) -> None:
     if not failed.any():
         return
@@ -184,7 +203,8 @@ def _report_failures(
         f"{failed.sum()} of {len(failed)} candidates failed on some split, and cannot be chosen. "
         f"The first, {candidates[first]}, {cause} on split {split}."
     )
-    if code in (Status.INVALID_INPUT, Status.SEPARATED) or np.isnan(scores[first, split]):
+    is_undefined = is_usable(code) and np.isnan(scores[first, split])
+    if has_classes and (code in (Status.INVALID_INPUT, Status.SEPARATED) or is_undefined):
         message += " If a class is missing from a fold, use stratified_kfold."
     if failed.all():
         raise FitError(message)

@@ -68,6 +68,11 @@ class Stack(NamedTuple):
         return jax.tree.unflatten(structure, [chosen.get(*item) for item in enumerate(leaves)])
 
 
+def most_penalised(models: Sequence[Any]) -> Any:
+    """The one that reads X for all. Its coding of factors suits the others too."""
+    return next((model for model in models if model.penalises_levels), models[0])
+
+
 def is_l1_path(models: Stack) -> bool:
     """Whether they are one linear model at several values of `l1`, and perhaps of `l2`."""
     inner = innermost(models.first)

@@ -29,6 +29,7 @@ from jaxsl.core.status import (
 from jaxsl.inputs import arrays
 from jaxsl.inputs.scoring import Scored, or_zero
 from jaxsl.inputs.training import Prepared, audit, prepare_inputs
+from jaxsl.inputs.weights import kind_of_weights
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
@@ -39,13 +40,14 @@ from jaxsl.runtime.tracing import is_eager, is_traced
 
 
 class SharedData(Pytree):
-    """`level` is what has been taken off y, if anything has."""
+    """`level` is what has been taken off y, if anything has. `has_repeats` is of the weights."""
 
     data: Dataset = along()
     labels: Labels | None
     key: Array | None
     schema: Schema | None = static()
     level: Array | None = None
+    has_repeats: bool = static(default=False)
 
     @classmethod
     def prepare(
@@ -57,6 +59,13 @@ class SharedData(Pytree):
     def anonymous(self) -> Self:
         """With no names, so that other tables share a program."""
         return self.replace(labels=self.labels and self.labels.anonymous(), schema=None)
+
+    def for_resampling(self, model: Model, weights: str | None) -> Self:
+        """Knowing whether a row is one observation, or as many as its weight."""
+        kind = kind_of_weights(weights, getattr(behind_features(model), "loss", None), self.data)
+        weight = self.data.weight
+        are_flags = weight is None or (not is_traced(weight) and np.isin(weight, (0, 1)).all())
+        return self.replace(has_repeats=kind == "frequency" and not are_flags)
 
     def centred_for(self, *models: Model) -> Self:
         """With y measured from a typical value, so that scores and residuals keep their digits.

@@ -10,15 +10,17 @@ from jax import Array
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.padding import padded
-from jaxsl.core.pytree import Pytree
-from jaxsl.core.status import Info
+from jaxsl.core.status import Info, Status
+from jaxsl.core.tabular import Tabular
+from jaxsl.inputs.arrays import is_sharded
 from jaxsl.inputs.queries import for_scoring
 from jaxsl.losses.regression import Squared
 from jaxsl.metrics.base import Metric
 from jaxsl.models.on_features import innermost
+from jaxsl.reports.table import Table, crossed, of_columns, positions
 from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.placement import can_copy, on_device
-from jaxsl.runtime.tracing import is_eager
+from jaxsl.runtime.tracing import is_eager, is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
 from jaxsl.selection.settings import Stack, is_l1_path
 from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric, warn_of_failures
@@ -29,9 +31,12 @@ _MOST_FITS_IN_TURN = 32
 _MOST_NUMBERS_IN_TURN = 2**25
 # This many models fill a matrix product on their own, so each split is then a batch.
 _LEAST_MODELS_BY_SPLIT = 16
+# A class with fewer test rows than this, or a smaller share of them, is rare.
+_RARE_ROWS = 5
+_RARE_SHARE = 0.05
 
 
-class CrossValidation(Pytree):
+class CrossValidation(Tabular):
     """The score and the outcome of each split, as `cross_validate` returns them.
 
     Attributes:
@@ -51,6 +56,20 @@ class CrossValidation(Pytree):
 
     scores: Array
     info: Info
+
+    def _columns(self) -> dict[str, Any]:
+        status = np.asarray(self.info.status)
+        scores = np.asarray(self.scores).reshape(status.size, -1).T
+        names = ["score"] if len(scores) == 1 else [f"score_{j}" for j in range(len(scores))]
+        fits = positions(status.shape[:-1]) if status.ndim > 1 else {}
+        keys = crossed(fits, {"split": range(status.shape[-1])})
+        statuses = {"status": [Status(code).name for code in status.flat]}
+        return keys | dict(zip(names, scores, strict=True)) | statuses
+
+    def _table(self) -> Table:
+        is_plain = self.scores.ndim == 1
+        mean = [f"mean score {np.mean(np.asarray(self.scores)):.5g}"] if is_plain else []
+        return of_columns(self._columns(), *mean)
 
 
 def cross_validate(
@@ -117,6 +136,7 @@ def _validate(
     shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model], memory: float
 ) -> CrossValidation:
     require_memory(memory)
+    _require_tested_classes(shared, splits)
     shared = shared.anonymous()
     X = shared.data.X
     n_fits = len(models) * len(splits)
@@ -125,6 +145,28 @@ def _validate(
         return _validate_in_turn(shared, splits, metric, models)
     stack = Stack.of(models) if len(models) > 1 else Stack(models[0], {})
     return _validate_at_once(shared, splits, metric, stack, len(models), memory)
+
+
+def _require_tested_classes(shared: SharedData, splits: Splits) -> None:
+    """Refuse a split that never trains on a class that is a real part of its test rows."""
+    data = shared.data
+    rows = data.y, data.weight, splits, shared.labels
+    if shared.labels is None or data.y.ndim > 1 or is_traced(rows) or is_sharded(data.y):
+        return
+    y = np.asarray(data.y)
+    is_live = (y >= 0) & (True if data.weight is None else np.asarray(data.weight) > 0)
+    for split, sides in enumerate(zip(*jax.device_get((splits.train, splits.test)), strict=True)):
+        trained, tested = (
+            np.bincount(y[is_live & (side > 0)], minlength=shared.labels.count) for side in sides
+        )
+        is_lacking = (trained == 0) & (tested >= max(_RARE_ROWS, _RARE_SHARE * tested.sum()))
+        if is_lacking.any():
+            label = np.asarray(shared.labels.values).tolist()[is_lacking.argmax()]
+            raise ValueError(
+                f"Split {split} tests {tested[is_lacking.argmax()]:,} rows of the class {label!r}, "
+                "and trains on none. If the rows are sorted by class, use stratified_kfold(y, k), "
+                "or shuffle them with key=."
+            )
 
 
 def _counts_rows(_: Any, __: Any, metric: Metric, *others: Any) -> bool:
@@ -175,6 +217,8 @@ def _validate_pair(
 ) -> tuple[Any, Array]:
     shared, splits, metric, models = common
     candidate, split = pair
+    # What the user's own jit closes over would be constant-folded, for seconds.
+    shared, splits = jax.tree.map(jax.lax.optimization_barrier, (shared, splits))
     model = models.entry(candidate)
     return _fit_and_score(shared, splits.train[split], splits.test[split], metric, model)
 

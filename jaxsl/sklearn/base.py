@@ -17,7 +17,8 @@ from jaxsl.api.fitting import fit
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, require_model
 from jaxsl.core.pytree import Pytree, fields_of
-from jaxsl.inputs.vectors import read_numbers
+from jaxsl.inputs.labels import encode_labels, require_order
+from jaxsl.inputs.vectors import declared_order, read_numbers
 from jaxsl.models.lda import LDAParams
 from jaxsl.models.linear import LinearParams
 from jaxsl.models.one_vs_rest import OneVsRest
@@ -106,13 +107,21 @@ class Estimator(BaseEstimator):
     def _fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         require_model(self.model)
         target = self._read_y(y)
+        classes = None
+        if self.model.orders_classes:
+            declared = declared_order(y)
+            labels = encode_labels(target, None, self.model.task, None, declared=declared)[1]
+            require_order(labels, declared)
+            classes = None if declared is None else np.asarray(labels.values)
         X = self._read_X(X, reset=True)
         is_frame = nw.dependencies.is_into_dataframe(X)
         x64 = is_frame or X.dtype != np.float32
         weight = _read_weight(sample_weight, len(target))
         with jax.enable_x64(x64):
             # Rows pair by position, whatever their indexes say.
-            result = fit(self.model, X, target, sample_weight=weight, key=self._key())
+            result = fit(
+                self.model, X, target, sample_weight=weight, classes=classes, key=self._key()
+            )
             # In NumPy, because unpickling a JAX array outside this block would round it.
             self.result_ = jax.device_get(result)
             self._x64 = x64

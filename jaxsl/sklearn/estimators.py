@@ -54,7 +54,7 @@ class Classifier(ClassifierMixin, Estimator):
         """Score the rows of X: (n, K), or for two classes (n,), positive for the later."""
         scores = self._read(_for_each_class, X)
         if len(self.classes_) == 2:
-            return scores if scores.ndim == 1 else scores[:, 1] - scores[:, 0]
+            return scores if scores.ndim == 1 else np.diff(self._for_every_class(scores, 0))[:, 0]
         return self._for_every_class(scores, np.finfo(scores.dtype).min)
 
     @property
@@ -78,7 +78,10 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _for_every_class(self, table: np.ndarray, fill: Any) -> np.ndarray:
         """With a column for any class that had no weight, and so is not in the fit."""
-        is_fitted = np.isin(self.classes_, np.array(self.result_.classes).astype(self._y_dtype))
+        fitted = np.array(self.result_.classes).astype(self._y_dtype)
+        if table.shape[1:] == fitted.shape:
+            table = table[:, np.argsort(fitted)]  # An ordinal fit has an order of its own.
+        is_fitted = np.isin(self.classes_, fitted)
         if is_fitted.all():
             return table
         table = table.reshape(len(table), -1)

@@ -18,6 +18,7 @@ from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.fallback import fallback_for_entries
+from jaxsl.runtime.limits import largest_factorised
 from jaxsl.solvers.base import Iterative, Report, Run, gradient_tolerance, score_tolerance
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, FunctionProblem
 from jaxsl.solvers.lbfgs import LBFGS
@@ -62,7 +63,9 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
     if isinstance(problem.design, CodedDesign) and (plan := _plan_for_factors(problem, history)):
         return plan
     is_sparse = isinstance(problem.design, SparseDesign)
-    hessian_fits = problem.n_parameters <= MAX_DENSE_HESSIAN
+    affordable = largest_factorised(problem.design.dtype)
+    most, most_direct = min(MAX_DENSE_HESSIAN, affordable), min(_MAX_FACTORISED, affordable)
+    hessian_fits = problem.n_parameters <= most
 
     if not problem.rows.loss.smooth:
         wastes_zeros = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
@@ -70,18 +73,18 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
         # it pays for compiling the fallback.
         if problem.rows.loss.task is Task.BINARY and break_even(problem):
             wastes_zeros = not problem.has_cheap_hessian()
-        if problem.n_parameters <= _MAX_FACTORISED and not wastes_zeros:
+        if problem.n_parameters <= most_direct and not wastes_zeros:
             return Plan(interior_point)
         if hessian_fits:
             return Plan(augmented_lagrangian_if_unique, interior_point)
         return Plan(augmented_lagrangian)
 
     is_direct = problem.rows.loss.is_quadratic and (not is_sparse or problem.has_cheap_hessian())
-    is_direct = is_direct and factorised_side(problem.design) <= _MAX_FACTORISED
+    is_direct = is_direct and factorised_side(problem.design) <= most_direct
     if is_direct and not history:
         return Plan(least_squares)
 
-    if not is_direct and (is_sparse or problem.design.n_columns > MAX_DENSE_HESSIAN):
+    if not is_direct and (is_sparse or problem.design.n_columns > most):
         if not hessian_fits:
             return Plan(matrix_free_newton)
         if problem.has_cheap_hessian():

@@ -13,6 +13,8 @@ from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model
 from jaxsl.core.status import Info
+from jaxsl.core.table import Table
+from jaxsl.inputs.columns import as_columns
 from jaxsl.inputs.queries import require_fit
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.storage import archive
@@ -141,6 +143,14 @@ def _require_whole(result: Any) -> None:
         raise damaged("its arrays disagree on the shape of the batch")
     if result._labels is not None and result._labels.numbers is None:
         _require_small(result._labels)
+    if result.model.formula and result._schema:
+        # Text that has been edited makes other features than the parameters are for.
+        codes = tuple(
+            np.zeros(1, np.int32) for source in result._schema if source.levels is not None
+        )
+        numbers = np.zeros((1, len(result._schema) - len(codes)), result._origin.dtype)
+        X = as_columns(Table(numbers, codes, result._schema, is_named=True), numbers.dtype)
+        jax.eval_shape(lambda: result.map(lambda entry: entry._scores(X, None)))
 
 
 def _require_small(labels: Labels) -> None:

@@ -25,9 +25,10 @@ from jaxsl.linalg.newton_form import NewtonBasis
 from jaxsl.linalg.whitening import Whitener
 from jaxsl.losses.base import FunctionLoss
 from jaxsl.models import gaussian, linear
+from jaxsl.models.balanced import Balanced
 from jaxsl.models.differentiable import Differentiable
 from jaxsl.models.firth import FirthRegression
-from jaxsl.models.kernel_machine import KernelMachine, KernelParams
+from jaxsl.models.kernel_machine import KernelMachine, KernelParams, Remainder
 from jaxsl.models.lda import LDA, LDAParams
 from jaxsl.models.local import LocalParams, LocalRegression
 from jaxsl.models.memory import Memory
@@ -48,6 +49,7 @@ TYPES: dict[str, type] = {
     "History": History,
     "Labels": Labels,
     "Source": Source,
+    "Balanced": Balanced,
     "Differentiable": Differentiable,
     "FirthRegression": FirthRegression,
     "KNNClassifier": KNNClassifier,
@@ -137,6 +139,7 @@ TYPES: dict[str, type] = {
     "state.NewtonForm": NewtonForm,
     "state.NystroemBasis": NystroemBasis,
     "state.Ordinal": OrdinalState,
+    "state.Remainder": Remainder,
     "state.Waves": Waves,
     "state.Whitener": Whitener,
 }

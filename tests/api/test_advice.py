@@ -19,7 +19,7 @@ def test_a_diverging_descent_is_told_to_shorten_its_step():
         sl.fit(sl.LinearRegression(solver=solver), X, Y)
     with pytest.warns(sl.ConvergenceWarning, match="^MAX_ITER: the steps are too long"):
         sl.minimize(lambda x: x**2, 1.0, solver=solver)
-    with pytest.warns(sl.ConvergenceWarning, match="Raise max_iter"):
+    with pytest.warns(sl.ConvergenceWarning, match="Raise its max_iter"):
         sl.fit(sl.LinearRegression(solver=solver.replace(step_size=0.01)), X, Y)
 
 

@@ -61,7 +61,7 @@ def test_factors_are_coded_as_r_codes_them(formula):
     """Patsy follows R on these. It spells a level without its reference as [T.level]."""
     matrix = patsy.dmatrix(formula.replace("^", "**"), FRAME, return_type="dataframe")
     desired = {frozenset(n.replace("[T.", "[").split(":")): matrix[n] for n in matrix}
-    result = fitted(formula, model=sl.LinearRegression(l2=1.0))
+    result = fitted(formula, model=sl.LinearRegression())
     assert result.model.model.fit_intercept == ("Intercept" in matrix)
     assert len(result.feature_names) == len(desired) - ("Intercept" in matrix)
     for name, column in zip(result.feature_names, sl.transform(result, FRAME).T, strict=True):

@@ -64,7 +64,7 @@ def test_rates_with_whole_exposures_are_not_taken_for_repeats_in_silence(rng):
     years = rng.integers(1, 9, 50)
     y = rng.poisson(years) / years
     result = sl.fit(sl.Linear(sl.losses.Poisson()), X, y, sample_weight=years)
-    with pytest.warns(UserWarning, match="rates and not counts"):
+    with pytest.raises(ValueError, match="Say what sample_weight means"):
         summary(result, X, y, sample_weight=years, cov="HC1")
 
 

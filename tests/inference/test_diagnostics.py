@@ -45,7 +45,9 @@ def test_a_glm_matches_statsmodels(dtype, name):
 
 def test_a_frequency_deletes_one_repeat(dtype):
     rows = np.repeat(np.arange(50), WEIGHT)
-    weighted = diagnostics(sl.fit(OLS, X, Y, sample_weight=WEIGHT), X, Y, sample_weight=WEIGHT)
+    weighted = diagnostics(
+        sl.fit(OLS, X, Y, sample_weight=WEIGHT, weights="frequency"), X, Y, sample_weight=WEIGHT
+    )
     repeated = diagnostics(sl.fit(OLS, X[rows], Y[rows]), X[rows], Y[rows])
     for name in ("leverage", "cooks_distance", "studentized", "dfbeta"):
         assert_close(getattr(weighted, name)[rows], getattr(repeated, name), 1e-5, 1e-11)

@@ -158,7 +158,7 @@ def test_local_regression_has_clevelands_intervals(dtype):
     for verb, total in ((confidence_interval, spread), (prediction_interval, spread + variance)):
         band = verb(result, x[:, None], y, queries[:, None])
         assert_close(band.upper - band.mean, critical * np.sqrt(total), 1e-4, 1e-9)
-    with pytest.raises(ValueError, match="do not give the fit's objective"):
+    with pytest.raises(ValueError, match="not the rows that gave"):
         confidence_interval(result, x[:, None], y[::-1], queries[:, None])
 
 

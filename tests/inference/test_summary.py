@@ -35,12 +35,14 @@ def test_prostate_matches_r(dtype):
 
 def test_a_summary_names_the_kind_of_weights_only_if_there_are_some():
     plain = summary(sl.fit(OLS, X, Y), X, Y)
-    weighted = summary(sl.fit(OLS, X, Y, sample_weight=WEIGHT), X, Y, sample_weight=WEIGHT)
+    weighted = summary(
+        sl.fit(OLS, X, Y, sample_weight=WEIGHT, weights="frequency"), X, Y, sample_weight=WEIGHT
+    )
     assert str(plain).endswith("classical errors from the expected information")
     assert str(weighted).endswith("expected information, with frequency weights")
-    # Even weights leave the fit as it is, but they change its errors.
-    repeated = summary(sl.fit(OLS, X, Y), X, Y, sample_weight=np.full(len(Y), 3))
-    assert str(repeated).endswith("expected information, with frequency weights")
+    # Even weights would leave the fit as it is, but they are not what it was fitted to.
+    with pytest.raises(ValueError, match="total weight 40, and these are 40 rows of total"):
+        summary(sl.fit(OLS, X, Y), X, Y, sample_weight=np.full(len(Y), 3), weights="frequency")
 
 
 def test_saheart_matches_r_and_prints(dtype):
@@ -202,7 +204,7 @@ def test_mistakes_are_named():
     plain, weighted = sl.fit(OLS, X, Y), sl.fit(OLS, X, Y, sample_weight=WEIGHT)
     with pytest.raises(ValueError, match="fitted with weights"):
         summary(weighted, X, Y)
-    with pytest.raises(ValueError, match="do not give the fit's objective"):
+    with pytest.raises(ValueError, match="not the rows that gave"):
         summary(plain, X, Y[::-1])
     with pytest.raises(ValueError, match="cov must be one of"):
         summary(plain, X, Y, cov="hc3")

@@ -99,8 +99,8 @@ def test_a_hundred_thousand_levels_have_their_shrunken_means():
     y = np.sin(np.arange(200_000.0))
     frame = pd.DataFrame({"id": pd.Categorical(codes)})
     result = sl.fit(sl.LinearRegression(l2=1 / len(y), fit_intercept=False), frame, y)
-    assert_close(result.params.coef, np.bincount(codes, y)[1:] / 3)
-    with pytest.raises(ValueError, match="indicators would be 200,000 x 99,999"):
+    assert_close(result.params.coef, np.bincount(codes, y) / 3)
+    with pytest.raises(ValueError, match="indicators would be 200,000 x 100,000"):
         sl.fit(sl.KNNRegressor(1), frame, y)
 
 

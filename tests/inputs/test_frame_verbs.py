@@ -100,7 +100,8 @@ VERBS = FITTERS | {
 
 @pytest.mark.parametrize("verb", FITTERS)
 def test_every_fit_is_named_even_under_a_transform(verb):
-    assert jax.eval_shape(lambda: FITTERS[verb](FRAME, Y)).feature_names == NAMES
+    names = ("site[a]", *NAMES) if verb == "path" else NAMES  # A penalty keeps every level.
+    assert jax.eval_shape(lambda: FITTERS[verb](FRAME, Y)).feature_names == names
 
 
 @pytest.mark.parametrize("verb", VERBS)

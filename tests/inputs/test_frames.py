@@ -292,7 +292,7 @@ def test_indexes_agree_by_their_labels_and_not_their_types():
 
 def test_indicators_that_cannot_fit_are_refused():
     X = pd.DataFrame({"town": pd.Categorical(np.arange(1_000_000) % 1000)})
-    with pytest.raises(ValueError, match=r"1,000,000 x 999 numbers.*merge rare levels"):
+    with pytest.raises(ValueError, match=r"1,000,000 x 1,000 numbers.*merge rare levels"):
         sl.fit(sl.KNNRegressor(1), X, np.zeros(len(X)))
 
 

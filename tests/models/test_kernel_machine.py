@@ -266,7 +266,7 @@ def test_bad_settings_are_named(rng, build, message):
 
 def test_a_penalty_that_is_lost_in_rounding_is_not_called_converged(rng):
     with pytest.warns(sl.ConvergenceWarning, match="lost in rounding"):
-        sl.fit(sl.KernelMachine(sl.LinearRegression(l2=1e-12)), *wavy(rng))
+        sl.fit(sl.KernelMachine(sl.LinearRegression(l2=1e-19)), *wavy(rng))
 
 
 @pytest.mark.slow

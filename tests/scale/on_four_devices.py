@@ -177,6 +177,8 @@ def fewer_rows_than_devices_are_padded_with_a_real_row(n):
     assert (y.tolist(), weight.tolist(), extra.shape) == ([7, 7, 9, 9], [1, 2, 3, 0], (4, 3))
     result = sl.fit(sl.LDA(diagonal=True), X, y, sample_weight=weight)
     assert_close(result.params.means, [[2 / 3], [5]])
+    with pytest.raises(ValueError, match="shard has padded"):
+        sl.fit(sl.LDA(diagonal=True), X, y)
 
 
 @check(FEW)

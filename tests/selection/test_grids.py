@@ -29,7 +29,6 @@ def test_a_cross_validated_lasso_matches_cv_glmnet(dtype):
     assert_close(search.model.model.l1, recorded["min"], 1e-5, 1e-10)
     best = sl.unstandardize(search.fit)
     found = dict(zip(("(Intercept)", *best.feature_names), coefficients(best), strict=True))
-    found = {name.replace("[", "").replace("]", ""): value for name, value in found.items()}
     np.testing.assert_allclose(
         [found[name] for name in recorded["terms"]], recorded["cmin"], 2e-3, 1e-3
     )

@@ -165,23 +165,30 @@ def test_leave_one_out_is_exact_for_weighted_ridge(dtype):
         assert_close(left_out.score, np.average((desired - Y) ** 2, weights=weight), 1e-5, 1e-10)
 
 
-def test_leave_one_out_takes_one_newton_step_for_a_smooth_loss(dtype):
+def test_leave_one_out_takes_one_newton_step_and_refits_where_that_is_long(dtype):
     model, y = sl.SoftmaxRegression(l2=0.05), np.digitize(Y, [0, 1.5])
-    x = coefficients(sl.fit(model, X, y)).astype(float)
+    start = coefficients(sl.fit(model, X, y)).astype(float)
     design, ridge = np.c_[np.ones(60), X], np.array([0, 0.05, 0.05, 0.05])
-    p = special.softmax(design @ x, axis=1)
 
-    def without(row):
-        shares = (np.arange(60) != row) / 59
-        gradient = design.T @ (shares[:, None] * (p - np.eye(3)[y])) + ridge[:, None] * x
-        curvature = p[:, :, None] * (np.eye(3) - p[:, None])
-        hessian = np.einsum("n,ni,nkl,nj->ikjl", shares, design, curvature, design).reshape(12, 12)
-        hessian += np.diag(np.repeat(ridge, 3)) + np.pad(np.ones((3, 3)), (0, 9))
-        return design[row] @ (x - np.linalg.solve(hessian, gradient.ravel()).reshape(4, 3))
+    def without(row, steps):
+        x, shares = start, (np.arange(60) != row) / 59
+        for _ in range(steps):
+            p = special.softmax(design @ x, axis=1)
+            gradient = design.T @ (shares[:, None] * (p - np.eye(3)[y])) + ridge[:, None] * x
+            curvature = p[:, :, None] * (np.eye(3) - p[:, None])
+            hessian = np.einsum("n,ni,nkl,nj->ikjl", shares, design, curvature, design)
+            hessian = hessian.reshape(12, 12) + np.diag(np.repeat(ridge, 3))
+            hessian += np.pad(np.ones((3, 3)), (0, 9))
+            x = x - np.linalg.solve(hessian, gradient.ravel()).reshape(4, 3)
+        return design[row] @ x
 
     left_out = selection.leave_one_out(model, X, y, metric=metrics.log_loss)
     assert not left_out.exact
-    assert_close(left_out.decision_function, [without(row) for row in range(60)], 1e-5, 1e-9)
+    stepped, refitted = (np.array([without(row, steps) for row in range(60)]) for steps in (1, 6))
+    is_refitted = np.abs(left_out.decision_function - stepped).max(axis=1) > 1e-4
+    assert 0 < is_refitted.sum() < 15
+    desired = np.where(is_refitted[:, None], refitted, stepped)
+    assert_close(left_out.decision_function, desired, 1e-5, 1e-9)
 
 
 @pytest.mark.slow

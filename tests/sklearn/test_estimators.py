@@ -102,7 +102,7 @@ def test_a_frames_names_reach_the_estimator_and_the_fit():
 
 def test_a_frame_may_hold_text():
     frame = pd.DataFrame(X[:, :2], columns=["a", "b"]).assign(c=np.where(X[:, 2] > 0, "up", "down"))
-    fitted, coded = Regressor(RIDGE).fit(frame, y), np.c_[X[:, :2], X[:, 2] > 0]
+    fitted, coded = Regressor(RIDGE).fit(frame, y), np.c_[X[:, :2], X[:, 2] <= 0, X[:, 2] > 0]
     peer = linear_model.Ridge(alpha=0.01 * len(X)).fit(coded, y)
     np.testing.assert_allclose(fitted.predict(frame), peer.predict(coded), 1e-12)
     assert fitted.feature_names_in_.tolist() == ["a", "b", "c"]

@@ -18,10 +18,16 @@ from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import as_numbers, is_sparse, working_dtype
 from jaxsl.inputs.columns import as_columns, refuse_row
 from jaxsl.inputs.frames import read_table, with_declared_levels
-from jaxsl.inputs.labels import encode_labels, require_two_classes
+from jaxsl.inputs.labels import encode_labels, given_classes, in_order, require_two_classes
 from jaxsl.inputs.levels import UnseenLevelError
 from jaxsl.inputs.training import one_for_each_row, read_offset, within
-from jaxsl.inputs.vectors import read_labels, read_numbers, require_aligned
+from jaxsl.inputs.vectors import (
+    Declared,
+    declared_order,
+    read_labels,
+    read_numbers,
+    require_aligned,
+)
 
 _ARGUMENTS = ("X", "y", "sample_weight", "offset", "classes")
 
@@ -37,6 +43,7 @@ class Batch(NamedTuple):
         X: an array, or a `Table` whose indicators are written out a block at a time.
         y: the responses, or positions in this batch's own `classes`.
         header: the column names, and whatever else the numbers do not show.
+        order: the classes as they were given or declared, if they were.
     """
 
     X: Any
@@ -45,11 +52,12 @@ class Batch(NamedTuple):
     weight: np.ndarray | None = None
     classes: np.ndarray | None = None
     header: str = ""
+    order: np.ndarray | None = None
 
     @property
     def checksum(self) -> int:
         checksum = zlib.crc32(self.header.encode())
-        for array in self[:-1]:
+        for array in self[:5]:
             checksum = zlib.crc32(repr(None if array is None else array.shape).encode(), checksum)
             if array is not None:
                 size = rows_that_fit(array.shape[1]) if isinstance(array, Table) else len(array) + 1
@@ -62,8 +70,10 @@ class Batch(NamedTuple):
 class BatchReader:
     """Checks batches as `fit` would, and matches data frames to the first by column name."""
 
-    def __init__(self, model: Model, classes: Any) -> None:
+    def __init__(self, model: Model, classes: Any, layout: "Layout | None" = None) -> None:
         self.model = model
+        # A run that is resumed keeps the coding that it began with.
+        self._coder = model if layout is None or layout.is_coded_for_model else None
         self.classes = classes
         self.schema: Schema | None = None
 
@@ -78,6 +88,9 @@ class BatchReader:
         names = feature_names(self.schema or ())
         dtype = working_dtype(X)
         live = np.ones(len(X), bool)
+        classes = self.classes if classes is None else classes
+        order = declared.values if (declared := declared_order(y)) else None
+        order = order if classes is None else np.asarray(given_classes(classes).values)
         y = one_for_each_row("y", read_labels("y", y), len(X), max_ndim=2)
         if weight is not None:
             given = one_for_each_row("sample_weight", read_numbers("sample_weight", weight), len(X))
@@ -86,17 +99,25 @@ class BatchReader:
         if not live.any():
             return Batch(np.empty(0), np.empty(0), weight=np.empty(0))
         _require_finite(X, live, names)
-        y, classes = self._read_y(y, self.classes if classes is None else classes, live, dtype)
+        y, classes = self._read_y(y, classes, live, dtype)
         if offset is not None:
             offset = np.asarray(read_offset(offset, len(X)))
             within(FINITE, "offset", offset, dtype, live)
         rows = slice(None) if live.all() else live
         offset, weight = (None if part is None else part[rows] for part in (offset, weight))
         X = X.take(rows) if isinstance(X, Table) else X[rows]
-        return Batch(X, y[rows], offset, weight, classes, repr((names, X.dtype.name)))
+        return Batch(
+            X,
+            y[rows],
+            offset,
+            weight,
+            classes,
+            repr((names, X.dtype.name)),
+            None if order is None else np.array(order),
+        )
 
     def _read_table(self, given: Any, weight: Any) -> Any:
-        if self.schema is None and (found := read_table(given, None, weight, self.model)[1]):
+        if self.schema is None and (found := read_table(given, None, weight, self._coder)[1]):
             self.schema = with_declared_levels(given, found)
         try:
             X, schema = read_table(given, self.schema, weight, self.model)
@@ -115,6 +136,9 @@ class BatchReader:
         self, y: Any, classes: Any, live: np.ndarray, dtype: np.dtype
     ) -> tuple[np.ndarray, np.ndarray | None]:
         if self.model.task is not Task.REGRESSION:
+            classes = (
+                None if classes is None else np.sort(np.asarray(given_classes(classes).values))
+            )
             index, labels = encode_labels(y, classes, self.model.task, live)
             return np.asarray(index), np.asarray(labels.values)
         if classes is not None:
@@ -175,6 +199,8 @@ class Layout:
     Attributes:
         source: the type that X would have if the batches were joined.
         classes: in order of appearance, which a table's y counts in, as later ones are unknown.
+        order: as in `Batch`.
+        is_coded_for_model: whether factors are coded as the model asks, or all by a reference.
         has_rows: for each of them, whether any row has it.
     """
 
@@ -186,10 +212,18 @@ class Layout:
     has_rows: np.ndarray = field(default_factory=lambda: np.zeros(0, bool))
     n_rows: int = 0
     total_weight: float = 0.0
+    order: np.ndarray | None = None
+    is_coded_for_model: bool = False
 
     @classmethod
     def like(cls, batch: Batch) -> Self:
-        return cls(*_shapes(batch), batch.X.dtype.name, batch.classes)
+        return cls(
+            *_shapes(batch),
+            batch.X.dtype.name,
+            batch.classes,
+            order=batch.order,
+            is_coded_for_model=True,
+        )
 
     @property
     def dtype(self) -> np.dtype:
@@ -210,7 +244,11 @@ class Layout:
 
     @property
     def labels(self) -> Labels | None:
-        return None if self.classes is None else Labels.from_host(np.sort(self.classes))
+        return None if self.classes is None else Labels.from_host(self._in_order())
+
+    def _in_order(self) -> np.ndarray:
+        declared = None if self.order is None else Declared(self.order.tolist(), True)
+        return in_order(np.sort(self.classes), declared)  # type: ignore[arg-type]
 
     def include(self, batch: Batch, task: Task) -> None:
         """Count a batch in, unless it is unlike those before it."""
@@ -236,9 +274,10 @@ class Layout:
         return batch._replace(y=numbers[batch.y], classes=self.classes)
 
     def positions(self, y: np.ndarray) -> np.ndarray:
-        """A table's y as positions in the sorted classes."""
+        """A table's y as positions in the fit's classes."""
         assert self.classes is not None
-        return np.argsort(np.argsort(self.classes)).astype(np.int32)[y.astype(np.intp)]
+        ranks = np.argsort(np.argsort(self.classes))
+        return np.argsort(self._in_order())[ranks].astype(np.int32)[y.astype(np.intp)]
 
     def split(self, table: np.ndarray) -> Parts:
         X, y, offset = np.split(table[:, :-1], np.cumsum([self.n_columns, self.n_responses]), 1)

@@ -80,7 +80,9 @@ def fit_stream(
     model = checked(model, np.dtype(jax.dtypes.canonicalize_dtype(float)))
     fittable(model, None)  # type: ignore[arg-type]  # The data matters only to a traced model.
     saved = Checkpoint(checkpoint, model)
-    run = _Run(model, batches, BatchReader(model, classes), saved, saved.load())
+    progress_so_far = saved.load()
+    reader = BatchReader(model, classes, progress_so_far.layout)
+    run = _Run(model, batches, reader, saved, progress_so_far)
     bar = tqdm(desc="pass 1", unit=" rows", unit_scale=True, disable=not progress)
     with bar:
         result = run.as_fit(run.finish(bar))

@@ -1,0 +1,43 @@
+"""What weights mean. That decides errors and resampling, and so it is never guessed."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxsl.core.dataset import Dataset
+from jaxsl.inputs.sharded import on_host
+from jaxsl.runtime.tracing import is_traced
+
+KINDS = ("frequency", "precision", "trials", "sampling")
+
+
+def require_kind(kind: Any) -> None:
+    if kind is not None and not (isinstance(kind, str) and kind in KINDS):
+        given = repr(kind) if isinstance(kind, str) else "numbers, which go in sample_weight="
+        raise ValueError(f"weights must be one of {KINDS}, not {given}.")
+
+
+def kind_of_weights(given: str | None, loss: Any, data: Dataset) -> str:
+    """The kind that was given, or the only one that these weights can be."""
+    require_kind(given)
+    if given or data.weight is None:
+        return given or "frequency"
+    takes_shares = getattr(loss, "takes_shares", False)
+    if is_traced(data.weight):
+        if takes_shares:
+            return "trials"
+    elif np.isin(weight := np.asarray(on_host(data.weight)), (0, 1)).all():
+        return "frequency"
+    elif takes_shares and _are_whole(weight):
+        # A row that is all successes or all failures may as well be a repeated trial.
+        is_binary = not is_traced(data.y) and _are_whole(np.asarray(on_host(data.y))[weight > 0])
+        return "frequency" if is_binary else "trials"
+    raise ValueError(
+        'Say what sample_weight means, since the errors depend on it: weights="frequency" for '
+        'repeats of a row, "precision" for exposures, populations or inverse variances, "sampling" '
+        'for survey weights, or "trials" for a Binomial\'s. Inference also takes it from the fit.'
+    )
+
+
+def _are_whole(numbers: np.ndarray) -> bool:
+    return np.allclose(numbers, np.round(numbers), rtol=1e-6, atol=0)
