@@ -29,7 +29,7 @@ LOSSES = {
     "poisson": sl.losses.Poisson(),
     "gamma": sl.losses.Gamma(),
     "tweedie": sl.losses.Tweedie(power=1.5),
-    "huber": sl.losses.Huber(),
+    "huber": sl.losses.Huber(delta=1.0),
     "softmax": sl.losses.Softmax(),
     "lasso": sl.losses.Squared(),
     "quantile": sl.losses.Quantile(references.QUANTILE),

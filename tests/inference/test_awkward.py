@@ -45,9 +45,8 @@ def test_sampling_weights_give_design_based_errors_whatever_their_scale(dtype, r
     y = (X[:, 0] + rng.logistic(size=80) > 0) * 1
     weight = rng.uniform(1e3, 4e4, 80)
     result = sl.fit(sl.LogisticRegression(), X, y, sample_weight=weight)
-    with pytest.warns(UserWarning, match='fractions.*"precision".*"sampling".*"frequency"') as said:
+    with pytest.raises(ValueError, match=r'"frequency".*"precision".*"sampling"'):
         summary(result, X, y, sample_weight=weight)
-    assert said[0].filename == __file__
 
     A = sm.add_constant(X)
     chance = sm.GLM(y, A, sm.families.Binomial(), var_weights=weight).fit(tol=1e-13).predict()

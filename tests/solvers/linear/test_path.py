@@ -76,7 +76,7 @@ def test_an_elastic_net_in_any_order_matches_scikit_learn(rng, dtype, paths, sha
         (sl.LogisticRegression(), lambda y: y > 0, 8),
         (sl.LogisticRegression(fit_intercept=False), lambda y: y > 0, 300),
         (sl.Linear(sl.losses.Poisson()), lambda y: np.floor(np.exp(y / 2)), 8),
-        pytest.param(sl.Linear(sl.losses.Huber()), lambda y: y, 8, marks=pytest.mark.slow),
+        pytest.param(sl.Linear(sl.losses.Huber(delta=1.0)), lambda y: y, 8, marks=pytest.mark.slow),
     ],
     ids=["logistic", "wide", "poisson", "huber"],
 )
@@ -147,6 +147,8 @@ def test_the_verbs_take_the_path_method(paths):
     assert_close(search.scores, peer.mse_path_)
     assert set(paths) == {200}
     paths.clear()
+    forget_programs()
+    jax.clear_caches()
     results = sl.selection.path(model, X, y, grid={"l1": grid})
     assert paths == [200]
     assert_close(results.params.coef[grid.tolist().index(peer.alpha_)], peer.coef_)

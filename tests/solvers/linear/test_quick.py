@@ -43,7 +43,8 @@ def test_the_default_agrees_with_careful_newton(dtype, seed, correlation, unit, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", [sl.LogisticRegression(), sl.LinearRegression()], ids=repr)
-def test_fallbacks_are_compiled_only_for_data_that_needs_them(model):
+def test_fallbacks_are_compiled_only_for_data_that_needs_them(model, monkeypatch):
+    monkeypatch.setenv("JAXSL_CACHE", "off")
     (X, y), (twins, _) = rows(0), rows(0, correlation=1)
     forget_programs()
     with count_compilations() as compiled:
