@@ -49,7 +49,7 @@ class Model(Pytree):
                     )
                 return fit(self, data, *args, **options)
 
-            cls.fit = checked  # type: ignore[method-assign, assignment]
+            cls.fit = checked  # type: ignore[method-assign]
 
     @property
     def task(self) -> Task:

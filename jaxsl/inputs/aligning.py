@@ -55,7 +55,7 @@ def aligned(name: str, value: Any, wanted: Sequence[Any] | None, *, fill: Any = 
 def with_labels_matched(node: T, features: Any, classes: Callable[[], Any]) -> T:
     """A model whose labelled hyperparameters are in the order of the features or classes."""
     if type(node) is tuple:
-        return tuple(with_labels_matched(part, features, classes) for part in node)  # type: ignore[return-value]
+        return tuple(with_labels_matched(part, features, classes) for part in node)  # type: ignore[return-value, attr-defined]
     if not isinstance(node, Pytree):
         return node
     changed = copy.copy(node)

@@ -47,7 +47,8 @@ def read_groups(name: str, value: Any) -> AnyArray:
     if len(columns := columns_in(name, value)) != 1:
         array = read_labels(name, value)
         if array.dtype.kind == "M":
-            return np.where(np.isnat(array), None, date_names(array))
+            dates = np.asarray(array)
+            return np.where(np.isnat(dates), np.array(None), date_names(dates))
         if array.dtype.kind == "U" and array.ndim == 1:
             values, codes = np.unique(array, return_inverse=True)
             require_clean(Column(name, None), Coded(codes, values.tolist()))  # type: ignore[arg-type]

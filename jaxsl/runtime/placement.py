@@ -52,4 +52,6 @@ def on_device(tree: T) -> T:
     """With a JAX array for each leaf that was left in NumPy."""
     leaves, structure = jax.tree.flatten(tree)
     moved = iter(jax.device_put([leaf for leaf in leaves if not isinstance(leaf, jax.Array)]))
-    return structure.unflatten([a if isinstance(a, jax.Array) else next(moved) for a in leaves])
+    return jax.tree.unflatten(
+        structure, [a if isinstance(a, jax.Array) else next(moved) for a in leaves]
+    )

@@ -70,7 +70,9 @@ def reached(function: Callable[[Any], Array], tree: Any) -> list[bool]:
     mark.defvjp(
         lambda leaves: ([leaf.value for leaf in leaves], None), backward, symbolic_zeros=True
     )
-    jax.eval_shape(jax.grad(lambda leaves: function(structure.unflatten(mark(leaves)))), leaves)
+    jax.eval_shape(
+        jax.grad(lambda leaves: function(jax.tree.unflatten(structure, mark(leaves)))), leaves
+    )
     return found or [False] * len(leaves)
 
 

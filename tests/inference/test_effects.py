@@ -63,7 +63,7 @@ def test_effects_pass_through_a_formula_and_weights_are_repeats(dtype):
     result = sl.fit(
         with_formula("spline(x, 3) + log(z) * a", LOGISTIC), frame, y, sample_weight=WEIGHT
     )
-    table = effects(result, frame, y, sample_weight=WEIGHT)
+    table = effects(result, frame, y, sample_weight=WEIGHT, weights="frequency")
     assert table.names == ("x", "z", "a[q]", "a[r]")
 
     rows = FRAME.assign(y=y).loc[FRAME.index.repeat(WEIGHT)]

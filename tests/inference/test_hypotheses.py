@@ -150,7 +150,7 @@ def test_absorbed_factors_can_be_compared(dtype):
 @pytest.mark.slow
 def test_fits_that_cannot_be_compared_are_refused():
     larger = sl.fit(OLS, X, Y)
-    with pytest.raises(ValueError, match="not the rows that gave"):
+    with pytest.raises(ValueError, match="was fitted to 150 rows"):
         compare(sl.fit(OLS, X[:150, :1], Y[:150]), larger, X, Y)
     other = X[:, :1] ** 2
     ridge = sl.fit(sl.LinearRegression(l2=1), X[:, :1], Y)

@@ -44,7 +44,7 @@ def test_the_null_deviance_keeps_the_offset(dtype, name, has_offset):
     result = sl.fit(sl.Linear(getattr(sl.losses, name)()), X, y, sample_weight=WEIGHT, **rows)
     family = getattr(sm.families, name)(*[sm.families.links.Log()] * (name == "Gamma"))
     peer = sm.GLM(y, np.ones(240), family, freq_weights=WEIGHT, **rows).fit(tol=1e-12)
-    table = summary(result, X, y, sample_weight=WEIGHT, **rows)
+    table = summary(result, X, y, sample_weight=WEIGHT, weights="frequency", **rows)
     assert_close(table.null_deviance, peer.deviance, 1e-5, 1e-9)
 
 
@@ -84,7 +84,9 @@ def test_quantile_errors_match_quantreg(dtype):
 @pytest.mark.slow
 def test_the_median_has_one_set_of_errors_and_weights_are_repeats(dtype):
     rows = np.repeat(np.arange(240), WEIGHT)
-    result = sl.fit(sl.Linear(sl.losses.Absolute()), X, Y, sample_weight=WEIGHT)
+    result = sl.fit(
+        sl.Linear(sl.losses.Absolute()), X, Y, sample_weight=WEIGHT, weights="frequency"
+    )
     repeated = sl.fit(sl.Linear(sl.losses.Quantile(0.5)), X[rows], Y[rows])
     desired = summary(repeated, X[rows], Y[rows]).se
     assert_close(summary(result, X, Y, sample_weight=WEIGHT).se, desired, 1e-3, 1e-6, floor=0)
@@ -166,7 +168,7 @@ def test_local_regression_has_clevelands_intervals(dtype):
 def test_a_local_regressions_weights_are_repeats():
     rows = np.repeat(np.arange(240), WEIGHT)
     model = sl.LocalRegression(bandwidth=0.7)
-    weighted = sl.fit(model, X, Y, sample_weight=WEIGHT)
+    weighted = sl.fit(model, X, Y, sample_weight=WEIGHT, weights="frequency")
     for cov in ("classical", "HC0"):
         found = confidence_interval(weighted, X, Y, X[:3], sample_weight=WEIGHT, cov=cov)
         desired = confidence_interval(

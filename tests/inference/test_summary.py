@@ -67,6 +67,7 @@ def test_the_small_cases_on_robust_errors_and_weights(dtype):
     ]
     assert_close(errors, [0.1775292, 0.0757110, 0.0927266, 0.3270878], 3e-6, 1e-7)
     X, y, rows = column(*range(6)), [0, 0, 1, 0, 1, 1], {"sample_weight": [3, 1, 1, 4, 0, 1]}
+    rows["weights"] = "frequency"
     table = summary(sl.fit(sl.LogisticRegression(), X, y, **rows), X, y, **rows)
     assert_close(table.se, [2.5066502, 0.7720798], 3e-6, 1e-7)
 

@@ -18,6 +18,9 @@ rng = np.random.default_rng(0)
 FRAME = pd.DataFrame({"a": pd.Categorical(rng.integers(30, size=N)), "t": 1.7e9 + np.arange(N)})
 FRAME = FRAME.assign(b=rng.choice(list("pqrstu"), N), x=rng.normal(size=N))
 DENSE = read_table(FRAME)[0]
+EVERY_LEVEL = pd.get_dummies(FRAME, dtype=float)[
+    [*(f"a_{k}" for k in range(30)), "t", *(f"b_{k}" for k in "pqrstu"), "x"]
+].to_numpy()
 SCORE = FRAME["x"].to_numpy() + np.sin(FRAME["a"].to_numpy(int)) / 2 + rng.logistic(size=N)
 COUNTS = rng.poisson(np.exp(SCORE / 4))
 THREE = np.digitize(SCORE, [-1, 1])
@@ -51,9 +54,10 @@ def test_codes_give_the_fit_of_indicators(name):
     model, y = CASES[name]
     weight = np.arange(N) % 4
     gappy = FRAME.assign(b=FRAME["b"].where(weight > 0))
-    ours, theirs = (sl.fit(model, X, y, sample_weight=weight) for X in (gappy, DENSE))
-    assert_close(sl.decision_function(ours, FRAME), sl.decision_function(theirs, DENSE), 1e-3)
-    assert_close(sl.decision_function(ours, DENSE), sl.decision_function(ours, FRAME), 1e-5)
+    dense = DENSE if name in ("least squares", "poisson") else EVERY_LEVEL
+    ours, theirs = (sl.fit(model, X, y, sample_weight=weight) for X in (gappy, dense))
+    assert_close(sl.decision_function(ours, FRAME), sl.decision_function(theirs, dense), 1e-3)
+    assert_close(sl.decision_function(ours, dense), sl.decision_function(ours, FRAME), 1e-5)
 
 
 @pytest.mark.slow
@@ -79,7 +83,7 @@ def test_selection_and_nested_factors():
         lambda X: sl.selection.cross_validate(ridge, X, SCORE, splits, **options).scores,
         lambda X: sl.selection.leave_one_out(ridge, X, SCORE, **options).score,
     ):
-        assert_close(score(FRAME), score(DENSE))
+        assert_close(score(FRAME), score(EVERY_LEVEL))
     nested = FRAME.assign(c=pd.Categorical(FRAME["a"].to_numpy(int) // 10))
     ours, theirs = (
         sl.fit(sl.LinearRegression(), X, SCORE) for X in (nested, read_table(nested)[0])

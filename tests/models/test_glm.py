@@ -100,7 +100,8 @@ def test_families_match_statsmodels(dtype, loss, family, kind):
         tol=1e-14, tol_criterion="params"
     )
     result = sl.fit(sl.Linear(loss), X, y, sample_weight=weight)
-    table = summary(result, X, y, sample_weight=weight)
+    meaning = None if kind == "proportion" else "frequency"
+    table = summary(result, X, y, sample_weight=weight, weights=meaning)
     assert_close(table.coef, peer.params, 1e-5, 1e-9)
     assert_close(table.se, peer.bse, 2e-5, 1e-8, floor=0)
     assert_close(table.deviance, peer.deviance, 1e-5, 1e-9)

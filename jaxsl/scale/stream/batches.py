@@ -89,7 +89,7 @@ class BatchReader:
         dtype = working_dtype(X)
         live = np.ones(len(X), bool)
         classes = self.classes if classes is None else classes
-        order = declared.values if (declared := declared_order(y)) else None
+        order: Any = declared.values if (declared := declared_order(y)) else None
         order = order if classes is None else np.asarray(given_classes(classes).values)
         y = one_for_each_row("y", read_labels("y", y), len(X), max_ndim=2)
         if weight is not None:
