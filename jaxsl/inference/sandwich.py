@@ -11,7 +11,11 @@ from jaxsl.inference.information import Information, information_of
 from jaxsl.inference.inputs import Method
 from jaxsl.inference.leverage import deletions, is_near_one, leverages
 from jaxsl.inference.quantile import density_at_quantile, level_and_scale
-from jaxsl.inference.separation import informative_rows, without_lost_directions
+from jaxsl.inference.separation import (
+    has_finite_cutpoints,
+    informative_rows,
+    without_lost_directions,
+)
 from jaxsl.inputs.hyperparameters import in_domain
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.models.view import View
@@ -53,6 +57,8 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     lost = None
     if loss.score_names:
         information, lost, has_errors = without_lost_directions(view, information)
+    elif loss.has_cutpoints and view.n_own:
+        has_errors &= has_finite_cutpoints(view, information)
     df_residual = n_obs - n_parameters - view.n_absorbed
     usable_df = nan_unless(df_residual > epsilon(n_obs) ** 0.5, df_residual)
 

@@ -18,6 +18,8 @@ from jaxsl.solvers.newton.driver import LONG_STEP
 
 # In whitened coordinates, a direction with this share of the usual curvature has run off.
 _LEAST_CURVATURE = 1e-3
+# A cutpoint, or the log of a gap between two, with a larger error than this has run off.
+_LARGEST_ERROR = 10
 
 
 def informative_rows(view: View) -> tuple[Array | None, Array, Any]:
@@ -64,6 +66,12 @@ def without_lost_directions(
     )
     has_errors = (view.status == Status.CONVERGED.value) | (has_settled > 0)
     return information.replace(inverse=inverse), lost, has_errors
+
+
+def has_finite_cutpoints(view: View, information: Information) -> Array:
+    """`informative_rows` holds them still, so it cannot see them run off."""
+    variances = jnp.diag(information.inverse)[-view.n_own :] / view.weight.sum()
+    return (view.status == Status.CONVERGED.value) | (variances.max() < _LARGEST_ERROR**2)
 
 
 def _by_newton_step(view: View) -> tuple[Array, Array, Array]:

@@ -19,7 +19,7 @@ from jaxsl.linalg.sparse_design import SparseDesign
 from jaxsl.losses.base import FunctionLoss
 from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.piecewise import PiecewiseLinear
-from jaxsl.losses.unknowns import require_known, unknowns, values_at
+from jaxsl.losses.unknowns import filled, require_known, unknowns, values_at
 from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.linear import JointParams, Linear
 from jaxsl.models.robust_scale import with_robust_scale
@@ -66,7 +66,7 @@ def fit(model: Linear, data: Dataset, init: Any, key: Array | None) -> Solution:
     else:
         x, u, info = _solve_jointly(model, problem, start, model._first_guess(data, init))
         own = values_at(model.loss, u)
-        rows = problem.rows.replace(loss=problem.rows.loss.replace(**own))
+        rows = problem.rows.replace(loss=filled(problem.rows.loss, own))
         info = _with_flatness_checked(problem.replace(rows=rows), x, info)
     params, info, anchor = model.solution(problem, data, x, info)
     return Solution(JointParams(params.coef, params.intercept, own), info, anchor)

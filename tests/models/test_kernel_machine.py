@@ -10,7 +10,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.svm import SVC
 
 import jaxsl as sl
-from jaxsl.features import RBF, Nystroem, PolynomialKernel, RandomFourier, Standardize
+from jaxsl.features import RBF, Nystroem, PolynomialKernel, RandomFourier
 from jaxsl.losses import Hinge, Logistic, MulticlassHinge, Quantile, Softmax
 from jaxsl.solvers.auto import Plan
 from jaxsl.solvers.kernel import methods, smo, system, whitened
@@ -228,12 +228,14 @@ def test_landmarks_give_the_fit_within_their_span(rng, dtype, count, n_columns):
 
 
 @pytest.mark.slow
-def test_landmarks_take_over_where_the_matrix_would_pass_the_limit(rng):
+def test_landmarks_must_be_asked_for_where_the_matrix_would_pass_the_limit(rng):
     X, y = wavy(rng, 600)
     model = sl.KernelMachine(RIDGE)
     exact = sl.fit(model, X, y)
     with sl.scale.memory_limit(1e6):
-        approximate = sl.fit(model, X, y)
+        with pytest.raises(ValueError, match="pass n_components="):
+            sl.fit(model, X, y)
+        approximate = sl.fit(model.replace(n_components=100), X, y, key=KEY)
     assert exact.params.rows.shape[0] == 600 > approximate.params.rows.shape[0]
     assert 1 < approximate.info.objective / exact.info.objective < 1.01
 
@@ -271,12 +273,9 @@ def test_a_penalty_that_is_lost_in_rounding_is_not_called_converged(rng):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("step", [RBF(), Nystroem(20), RandomFourier(20)], ids=type)
-def test_a_default_bandwidth_that_misses_the_units_draws_a_warning(rng, step):
+def test_a_default_bandwidth_follows_the_units(rng, step):
     X, y = wavy(rng)
     model = sl.Pipeline([step], RIDGE)
-    for unit, value in [(255, "zero"), (1e-3, "one")]:
-        with pytest.warns(UserWarning, match=f"all but {value}"):
-            sl.fit(model, unit * X, y, key=KEY)
-    sl.fit(model, X, y, key=KEY)
-    sl.fit(sl.Pipeline([step.replace(bandwidth=2.0)], RIDGE), 255 * X, y, key=KEY)
-    sl.fit(sl.Pipeline([Standardize(), step], RIDGE), 255 * X, y, key=KEY)
+    plain = sl.predict(sl.fit(model, X, y, key=KEY), X)
+    for unit in (256, 1 / 1024):
+        assert_close(sl.predict(sl.fit(model, unit * X, y, key=KEY), unit * X), plain)

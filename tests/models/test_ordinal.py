@@ -71,7 +71,7 @@ def test_the_order_comes_from_classes_or_a_categorical():
         result = sl.fit(MODEL, X, y, classes=classes)
         np.testing.assert_array_equal(result.params.cutpoints, desired.params.cutpoints)
         np.testing.assert_array_equal(sl.predict(result, X), result.classes[sl.predict(desired, X)])
-    with pytest.warns(UserWarning, match="alphabetical order"):
+    with pytest.raises(ValueError, match="text with no order"):
         sl.fit(MODEL, X, names[Y])
 
 
@@ -105,7 +105,8 @@ def test_no_minimum_is_reported(case):
         y, classes = np.where((2 if case == "empty middle" else 4) == Y, 3, Y), np.arange(5)
     with pytest.warns(sl.SeparationWarning):
         result = sl.fit(MODEL, columns, y, classes=classes)
-    assert np.isnan(summary(result, columns, y).se).all()
+    is_blank = np.isnan(summary(result, columns, y).se)
+    assert is_blank.tolist() == [case != "indicator" or term == 1 for term in range(6)]
 
 
 @pytest.mark.slow

@@ -200,13 +200,17 @@ def test_zero_inflation_matches_statsmodels(dtype, count):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
-def test_an_inflation_that_is_not_there_has_no_errors(dtype, seed):
+def test_an_inflation_that_is_not_there_has_no_errors_and_the_count_has_its_own(dtype, seed):
     rng = np.random.default_rng(seed)
     X = rng.normal(size=(300, seed % 2))
     y = rng.binomial(4, 0.4, 300).astype(float)
     with pytest.warns(sl.SeparationWarning, match="fit the count alone"):
         result = sl.fit(ZIP, X, y)
-    assert np.isnan(summary(result, X, y).se).all()
+    se = summary(result, X, y).se
+    assert np.isnan(se[:, 1]).all()
+    assert_close(
+        se[:, 0], sm.Poisson(y, np.c_[np.ones(300), X]).fit(disp=False).bse, 1e-3, 1e-3, floor=0
+    )
 
 
 class Student(sl.losses.Loss):

@@ -93,7 +93,7 @@ def newton_with_an_offset_and_clusters_under_jit(n):
 
     @jax.jit
     def analyse(X, y, weight, offset):
-        given = {"sample_weight": weight, "offset": offset}
+        given = {"sample_weight": weight, "weights": "frequency", "offset": offset}
         result = sl.fit(sl.LogisticRegression(), X, y, **given)
         table = sl.inference.summary(result, X, y, **given, cov="cluster", groups=padded_groups)
         return result, table.se, sl.predict_proba(result, X, offset=offset)

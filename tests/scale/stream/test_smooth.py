@@ -28,6 +28,7 @@ def test_logistic_sorted_by_text_labels_with_an_off_centre_column(dtype, rng):
     assert_close(sl.predict_proba(result, X)[:, 1], peer.predict(), 1e-5, 1e-10)
     assert_close(result.info.objective, -peer.llf / len(y), 1e-6, 1e-12)
     in_memory = jax.eval_shape(lambda: sl.fit(LOGISTIC, X, np.where(y, "bought", "left")))
+    in_memory = in_memory.replace(_fingerprint=None)
     assert jax.tree.structure(result) == jax.tree.structure(in_memory)
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: a.shape == b.shape, result, in_memory)))
 
