@@ -158,7 +158,7 @@ def test_leave_one_out_is_exact_for_weighted_ridge(dtype):
     desired = np.array([without(row) for row in range(60)])
     for refit in (False, True):
         left_out = selection.leave_one_out(
-            RIDGE, X, Y, metric=MSE, sample_weight=weight, refit=refit
+            RIDGE, X, Y, metric=MSE, sample_weight=weight, weights="precision", refit=refit
         )
         assert left_out.exact
         assert_close(left_out.decision_function, desired, 1e-5, 1e-10)
