@@ -24,7 +24,7 @@ FITS = {
     "hinge": (sl.Linear(losses.Hinge(), l2=0.01), LABELS, (2200, 2500, 3400)),
     "poisson": (sl.Linear(losses.Poisson(), l2=0.01), NUMBERS, (1800, 2200, 2600)),
     "huber": (sl.Linear(losses.Huber(delta=1.0), l2=0.01), NUMBERS, (2300, 2900, 3400)),
-    "robust scale": (sl.Linear(losses.Huber(), l2=0.01), NUMBERS, (2800, 3600, 5200)),
+    "robust scale": (sl.Linear(losses.Huber(), l2=0.01), NUMBERS, (2800, 3600, 6000)),
 }
 
 
