@@ -357,8 +357,7 @@ def _crossed(a: Columns | None, b: Columns) -> Columns:
 
 def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
     """One factor, with a level for each combination of the sides' own."""
-    names = [name for name, count, _ in X.sources or () if count is not None]
-    factors = dict(zip(names, X.values.factors, strict=True))
+    factors = _by_factor_name(X, X.values.factors)
     codes = jnp.ones(X.shape[0], jnp.int32)
     is_on = jnp.array(True)
     is_gap = jnp.array(False)
@@ -375,10 +374,14 @@ def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
 
 def _shares(side: _Side, X: CodedColumns) -> Columns:
     """A factor's features, where a row may mix its levels."""
-    names = [name for name, count, _ in X.sources or () if count is not None]
-    others = dict(zip(names, X.shares or (), strict=True))[side.variable.expression.value]
+    others = _by_factor_name(X, X.shares or ())[side.variable.expression.value]
     every = jnp.hstack([1 - others.sum(axis=1, keepdims=True), others])
     return Columns(every[:, side.size - side.width :], jnp.zeros(side.width, X.dtype))
+
+
+def _by_factor_name(X: CodedColumns, parts: Sequence[Any]) -> dict[str, Any]:
+    names = [name for name, count, _ in X.sources or () if count is not None]
+    return dict(zip(names, parts, strict=True))
 
 
 def _numbers(X: CodedColumns) -> dict[str, Number]:
