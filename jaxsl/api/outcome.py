@@ -37,8 +37,8 @@ _EXPLANATIONS = {
     ),
     Status.INVALID_INPUT: (
         "a traced argument holds NaN or inf, an unknown label, only one class, a singular class, "
-        "too few rows, a column that is constant but for rounding, or a weight or hyperparameter "
-        "out of range. Fit it outside jit and vmap, which names or mends it."
+        "too few rows, or a weight or hyperparameter out of range. Fit it outside jit and vmap, "
+        "which names it."
     ),
     Status.SEPARATED: (
         "the data are separated, so the objective has no minimum and some parameters grow without "

@@ -35,6 +35,8 @@ class Model(Pytree):
 
     # Whether its coefficients are those of the powers of one column.
     takes_powers: ClassVar[bool] = False
+    # Whether it finds for itself, without a copy, the columns of a large X that are only rounding.
+    blanks_noise: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()

@@ -245,7 +245,10 @@ def _positions(y: Array, classes: Array) -> Array:
     with jax.numpy_dtype_promotion("standard"):
         matches = (y[:, None] == classes[None]).astype(jnp.int32)
     position = matches @ np.arange(len(classes), dtype=np.int32)
-    return where((matches.sum(axis=1) == 1) & jnp.isfinite(y), position, -1).astype(jnp.int32)
+    is_known = matches.sum(axis=1) == 1
+    if jnp.issubdtype(y.dtype, jnp.floating):
+        is_known &= jnp.isfinite(y)
+    return where(is_known, position, -1).astype(jnp.int32)
 
 
 def _preview(labels: Labels) -> str:

@@ -26,7 +26,7 @@ from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.label_tables import is_label_table, read_label_table
 from jaxsl.inputs.labels import encode_labels, require_order, require_two_classes, warn_of_shares
-from jaxsl.inputs.noise import has_unlevelled_noise, without_noise
+from jaxsl.inputs.noise import without_noise
 from jaxsl.inputs.sharded import across_devices
 from jaxsl.inputs.vectors import (
     declared_order,
@@ -88,7 +88,7 @@ def prepare_inputs(
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(X), weight is None) if live is None else live
 
-    columns = as_columns(without_noise(X, live), dtype, live)
+    columns = as_columns(without_noise(model, X, live), dtype, live)
     finite = None
     if not is_traced(X):
         finite = find_finite_rows(X, columns)
@@ -121,9 +121,7 @@ def prepare_inputs(
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if is_traced((model, data)):
-        valid = _audit(model, data, finite, allow_one_class)
-        is_noisy = has_unlevelled_noise(X)
-        data = data.replace(valid=valid & ~is_noisy if is_traced(is_noisy) else valid)
+        data = data.replace(valid=_audit(model, data, finite, allow_one_class))
     return Prepared(model, data, labels, schema)
 
 

@@ -19,7 +19,7 @@ from jaxsl.runtime.shards import count_shards, scan_shards
 from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
 
 if TYPE_CHECKING:
-    from jaxtyping import Float
+    from jaxtyping import Bool, Float
 
 # A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
 # share a larger one between cores.
@@ -44,7 +44,7 @@ class Design(Pytree):
 
     With a centre, entries that are not finite read as zero. Only deleted rows hold them, and
     one NaN would spread through any product, whatever its weight. Each block takes the precision
-    of the centre, which may be more than that of the values.
+    of the centre, which may be more than the values have. A column that `is_blank` reads as zero.
     """
 
     values: Float[Array, "rows features"]
@@ -55,6 +55,7 @@ class Design(Pytree):
     accelerator_block_elements: int = static(default=_ACCELERATOR_BLOCK_ELEMENTS)
     # How many numbers a visitor makes of each row, which may call for shorter blocks.
     row_scratch: int = static(default=1)
+    is_blank: Bool[Array, "features"] | None = None
 
     @property
     def n_rows(self) -> int:
@@ -95,7 +96,7 @@ class Design(Pytree):
         if self.centre is None:
             return Doubled.of(high)
         low = Doubled.of(self.values, -self.centre[None]).low
-        low = where(jnp.isfinite(low), low, 0)
+        low = self._blanked(where(jnp.isfinite(low), low, 0))
         return Doubled(high, jnp.pad(low, ((0, 0), (int(self.intercept), 0))))
 
     def matvec(self, x: Float[Array, "columns K"]) -> Float[Array, "rows K"]:
@@ -272,7 +273,11 @@ class Design(Pytree):
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
 
     def _centred(self) -> Array:
-        return self.values if self.centre is None else _centred(self.values, self.centre)
+        matrix = self.values if self.centre is None else _centred(self.values, self.centre)
+        return self._blanked(matrix)
+
+    def _blanked(self, matrix: Array) -> Array:
+        return matrix if self.is_blank is None else where(self.is_blank[None], 0, matrix)
 
     def _contract(self, rows: Array, matrix: Array) -> Array:
         product = (rows.T @ matrix).T

@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import KW_ONLY, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -157,6 +157,8 @@ class Linear(LossBased, Viewable):
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
 
+    blanks_noise: ClassVar[bool] = True
+
     @property
     def takes_sparse(self) -> bool:
         return True
@@ -216,12 +218,12 @@ class Linear(LossBased, Viewable):
         info = report.plain().replace(history=translated(info.history, as_params))
         params = as_params(x)
         shape = problem.rows.score_shape
-        levels = jnp.zeros((2, *shape), x.dtype)
+        level = above = jnp.zeros(shape, x.dtype)
         if problem.centring is not None:
-            levels = jnp.stack([problem.centring.response, x[0]]).reshape(levels.shape)
+            level, above = problem.centring.response.reshape(shape), x[0].reshape(shape)
         remainder = self.unstack(report.remainder[: len(x)], shape).coef
         row = Columns(problem.design.centre, data.X.origin)  # type: ignore[arg-type]
-        return Solution(params, info, Anchor(row, levels[0], levels[1], remainder))
+        return Solution(params, info, Anchor(row, level, above, remainder))
 
     def _first_guess(self, data: Dataset, init: Any = None) -> Array:
         y, weights, given = lax.stop_gradient((self.target(data), data.normalised_weights, init))

@@ -13,6 +13,7 @@ from jaxsl.core.status import Info, Status, first_status, translated
 from jaxsl.linalg.coded import CodedColumns
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.linalg.design import Design
+from jaxsl.linalg.noise import MAX_COPIED, noise_columns
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.linalg.sparse import SparseColumns
 from jaxsl.linalg.sparse_design import SparseDesign
@@ -26,6 +27,7 @@ from jaxsl.models.robust_scale import with_robust_scale
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.closures import hoisted_for_float64_too
+from jaxsl.runtime.shards import count_shards
 from jaxsl.solvers.auto import Auto
 from jaxsl.solvers.base import Layout, Solver
 from jaxsl.solvers.dispatch import (
@@ -172,6 +174,8 @@ def problem_of(model: Linear, data: Dataset) -> LinearProblem:
         common = None if data.weight is None else pooled(weights, unless_batched=X.values)
         centre = _centre(X, common)
         design = kind(X.values, centre, intercept=True)
+        if kind is Design and (X.values.size > MAX_COPIED or count_shards(X.values) > 1):
+            design = design.replace(is_blank=noise_columns(X.values, common))
         level = jnp.zeros(shape, X.dtype)
         if loss.depends_on_residual:
             level = typical_row(y.reshape(len(y), -1), common).reshape(shape)

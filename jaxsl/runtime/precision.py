@@ -49,10 +49,10 @@ def nan_unless(is_valid: Array, tree: T) -> T:
     It multiplies, because `where` would leave a believable gradient of zero.
     """
 
+    factor = functools.cache(lambda dtype: where(is_valid, dtype.type(1), jnp.nan))
+
     def with_nan(leaf: Array) -> Array:
-        if not jnp.issubdtype(leaf.dtype, jnp.floating):
-            return leaf
-        return leaf * where(is_valid, leaf.dtype.type(1), jnp.nan)
+        return leaf * factor(leaf.dtype) if jnp.issubdtype(leaf.dtype, jnp.floating) else leaf
 
     return jax.tree.map(with_nan, tree)
 

@@ -1,7 +1,8 @@
 """The default solver: the methods for a linear problem, and the choice among them.
 
 Each method takes the solver, for its limits, the problem, and a start or None. A fallback also
-takes the answer of the method that failed. A method with a fallback converges only at full rank.
+takes the answer of the method that failed. A smooth method with a fallback converges only at full
+rank.
 """
 
 from collections.abc import Callable
@@ -25,6 +26,7 @@ from jaxsl.solvers.lbfgs import LBFGS
 from jaxsl.solvers.linear.least_squares import LeastSquares, factorised_side
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.newton import careful, proximal, quick, sampled
+from jaxsl.solvers.newton.careful_proximal import careful_proximal_newton
 from jaxsl.solvers.newton.checks import with_separation
 from jaxsl.solvers.newton.sampled_gram import break_even
 from jaxsl.solvers.newton.solver import Newton
@@ -47,6 +49,8 @@ _LEAST_SAMPLED_WORK = 2**21
 _LEAST_SAMPLED_EAGER_WORK = 2**26
 # Past this, even a sample that holds most of the rows is worth taking.
 _COSTLY_HESSIAN_WORK = 2**27
+# A lasso that needs more steps than this has a Gram matrix with too few digits.
+_MAX_PROXIMAL_STEPS = 100
 
 
 class Plan(NamedTuple):
@@ -59,7 +63,7 @@ class Plan(NamedTuple):
 def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bool = False) -> Plan:
     """How `Auto` solves a linear problem. It depends on shapes and structure alone."""
     if problem.penalty.nonsmooth is not None:
-        return Plan(proximal_newton)
+        return Plan(proximal_newton, None if proximal.goes_by_products(problem) else careful_lasso)
     if isinstance(problem.design, CodedDesign) and (plan := _plan_for_factors(problem, history)):
         return plan
     is_sparse = isinstance(problem.design, SparseDesign)
@@ -191,8 +195,7 @@ def careful_newton(solver: Iterative, problem: LinearProblem, start: Any, *_: An
 
 
 def careful_newton_onward(solver: Iterative, problem: LinearProblem, _: Any, last: Any) -> Answer:
-    x, info = problem.informed_start(last[0]), last[1]
-    run = Run(x, info.objective, info.optimality, jnp.int32(RUNNING), info.n_iter, info.history)
+    run = _resumed(problem, *last)
     return careful.careful_newton(problem, run, careful_tolerance(solver, problem), solver.max_iter)
 
 
@@ -223,8 +226,19 @@ def matrix_free_newton_if_unique(solver: Iterative, problem: LinearProblem, star
 def proximal_newton(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:
     run = _begun(solver, problem, start)
     tol = solver.tolerance(gradient_tolerance(run.x))
-    run = proximal.proximal_newton(problem, run, tol, solver.max_iter)
-    return run.x, run.report()
+    hands_over = problem.n_parameters <= MAX_DENSE_HESSIAN and not proximal.goes_by_products(
+        problem
+    )
+    max_iter = min(solver.max_iter, _MAX_PROXIMAL_STEPS) if hands_over else solver.max_iter
+    run = proximal.proximal_newton(problem, run, tol, max_iter)
+    gives_up = run.running & (max_iter < solver.max_iter), Status.STALLED
+    return run.x, run.replace(status=first_status(gives_up, otherwise=run.status)).report()
+
+
+def careful_lasso(solver: Iterative, problem: LinearProblem, _: Any, last: Any) -> Answer:
+    run = _resumed(problem, *last)
+    tol = careful_tolerance(solver, problem)
+    return careful_proximal_newton(problem, run, tol, solver.max_iter)
 
 
 def interior_point(solver: Iterative, problem: LinearProblem, start: Any, *_: Any) -> Answer:
@@ -254,6 +268,11 @@ def careful_tolerance(solver: Iterative, problem: LinearProblem) -> ArrayLike:
 def _begun(solver: Iterative, problem: LinearProblem, start: Array | None) -> Run:
     x = problem.informed_start(start)
     return solver.begin(x, problem.value(x))
+
+
+def _resumed(problem: LinearProblem, x: Array, info: Info) -> Run:
+    x = problem.informed_start(x)
+    return Run(x, info.objective, info.optimality, jnp.int32(RUNNING), info.n_iter, info.history)
 
 
 def _at_full_rank(problem: LinearProblem, run: Run, is_in_doubt: Any = False) -> Answer:

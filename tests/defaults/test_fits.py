@@ -53,14 +53,13 @@ def test_a_kernel_system_that_float32_cannot_solve_is_solved_in_float64(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("n_rows", [2**20 + 9, 2**21 + 9])
-def test_rounding_is_no_feature_of_a_large_traced_X(n_rows, rng):
+@pytest.mark.parametrize("model", [OLS, sl.Linear(sl.losses.Huber(delta=1.0))])
+def test_rounding_is_no_feature_of_a_large_traced_X(model, n_rows, rng):
     X = rng.standard_normal((n_rows, 2), np.float32)
     X[:, 1] = 1 + np.sign(X[:, 1]) * 2**-23
-    result = jax.jit(sl.fit)(OLS, X, X[:, 0] + rng.standard_normal(n_rows, np.float32))
-    if n_rows < 2**21:
-        assert_close(result.params.coef, [1, 0], 0.01)
-    else:
-        assert result.info.status == sl.Status.INVALID_INPUT
+    result = jax.jit(sl.fit)(model, X, X[:, 0] + rng.standard_normal(n_rows, np.float32))
+    assert_close(result.params.coef, [1, 0], 0.01)
+    assert result.params.coef[1] == 0
 
 
 @pytest.mark.slow

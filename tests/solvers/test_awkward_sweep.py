@@ -15,9 +15,7 @@ SHAPE = (1000, 9)
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["logistic", "poisson", "huber", "lasso", "quantile", "hinge"])
 def test_statuses_of_small_fits_can_be_believed(family):
-    verdicts = accuracy.verdicts("eager", family, range(20), SHAPE)
-    # The lasso alone has no method in float64 behind it.
-    _assert_believable(verdicts, may_give_up=2 * (family == "lasso"))
+    _assert_believable(accuracy.verdicts("eager", family, range(20), SHAPE))
 
 
 @pytest.mark.slow
@@ -39,11 +37,11 @@ def test_heavy_rows_on_their_kinks_are_fitted_whatever_the_rounding():
         assert accuracy.verdict("quantile", result, table) == "right"
 
 
-def _assert_believable(verdicts, may_give_up=0):
+def _assert_believable(verdicts):
     verdicts = list(verdicts)
     assert [each for each in verdicts if each[0].isupper()] == []
     counts = collections.Counter(each[0] for each in verdicts)
-    assert counts["gave up"] <= may_give_up
+    assert not counts["gave up"]
     assert counts["right"] >= 0.8 * len(verdicts)
 
 

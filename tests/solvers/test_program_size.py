@@ -20,7 +20,7 @@ FITS = {
     "softmax": (sl.SoftmaxRegression(l2=0.01), LABELS, (2600, 3400, 4200)),
     "descent": (sl.LogisticRegression(l2=0.01, solver=DESCENT), LABELS, (1100, 1500, 2200)),
     "ridge": (sl.LinearRegression(l2=0.01), NUMBERS, (1100, 1400, 2000)),
-    "lasso": (sl.LinearRegression(l1=0.01), NUMBERS, (1800, 2300, 2300)),
+    "lasso": (sl.LinearRegression(l1=0.01), NUMBERS, (2700, 3500, 3200)),
     "hinge": (sl.Linear(losses.Hinge(), l2=0.01), LABELS, (2200, 2500, 3400)),
     "poisson": (sl.Linear(losses.Poisson(), l2=0.01), NUMBERS, (1800, 2200, 2600)),
     "huber": (sl.Linear(losses.Huber(delta=1.0), l2=0.01), NUMBERS, (2300, 2900, 3400)),

@@ -103,7 +103,7 @@ class Proximal(Pytree):
         missed = jnp.abs(self.lasso.least_subgradient(x, gradient)).max(axis=1)
         spare = jnp.maximum(self.lasso.threshold() - jnp.abs(gradient).max(axis=1), 0)
         urgency = self.scale * where(missed > 0, missed, -spare)
-        return where((x != 0).any(axis=1) & ~self._is_crowded(x), jnp.inf, urgency)
+        return where((x != 0).any(axis=1) & ~self.is_crowded(x), jnp.inf, urgency)
 
     def working_set(self, urgency: Array) -> Any:
         size = working_size(self.problem)
@@ -166,11 +166,11 @@ class Proximal(Pytree):
             model = times, hessian.diagonal, x, hessian.centred(here.point.gradient), lasso
             return hessian.step_of(descend_in_orthants(*model, forcing=0.03, active=active))
 
-        if _goes_by_products(problem):
+        if goes_by_products(problem):
             return by_products(active)
         if problem.n_parameters <= MAX_DENSE_HESSIAN:
             return on_working_set(active)
-        outgrows, fits = active & self._is_crowded(x), active & ~self._is_crowded(x)
+        outgrows, fits = active & self.is_crowded(x), active & ~self.is_crowded(x)
         step = only_if(outgrows, lambda: by_products(outgrows), jnp.zeros_like(x))
         return only_if(fits, lambda: on_working_set(fits), step)
 
@@ -210,7 +210,7 @@ class Proximal(Pytree):
         )
         return x, criteria, trial
 
-    def _is_crowded(self, x: Array) -> Array:
+    def is_crowded(self, x: Array) -> Array:
         return (x != 0).any(axis=1).sum() >= _CROWDED * working_size(self.problem)
 
 
@@ -240,7 +240,7 @@ def with_centred_scores(problem: LinearProblem, x: Array) -> Array:
 
 
 def has_one_hessian(problem: LinearProblem) -> bool:
-    is_whole = working_size(problem) == problem.shape[0] and not _goes_by_products(problem)
+    is_whole = working_size(problem) == problem.shape[0] and not goes_by_products(problem)
     return problem.rows.loss.is_quadratic and is_whole
 
 
@@ -251,5 +251,5 @@ def working_size(problem: LinearProblem) -> int:
     return max(1, min(n_columns, enough, MAX_DENSE_HESSIAN // n_outputs))
 
 
-def _goes_by_products(problem: LinearProblem) -> bool:
+def goes_by_products(problem: LinearProblem) -> bool:
     return isinstance(problem.design, SparseDesign) and not problem.has_cheap_hessian()
