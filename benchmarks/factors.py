@@ -31,7 +31,7 @@ def pricing():
     model = sl.Linear(sl.losses.Poisson(), l2=1e-5)
 
     def glum_coef(tol):
-        options = {"family": "poisson", "alpha": 1e-5, "drop_first": True, "gradient_tol": tol}
+        options = {"family": "poisson", "alpha": 1e-5, "drop_first": False, "gradient_tol": tol}
         return GeneralizedLinearRegressor(**options).fit(frame, y).coef_
 
     error = largest_difference(glum_coef(1e-10))

@@ -26,7 +26,7 @@ SMOOTH = ("logistic", "lasso", "differentiable", "qda", "local")
 
 def rounded_products(function, *arguments):
     """The products that a GPU would be free to take in TF32."""
-    program = jax.jit(function).lower(*arguments).as_text()
+    program = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
     products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", program)
     return [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line]
 

@@ -76,7 +76,9 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     Where that is singular, the basis spans the solutions whose coefficients, the intercept
     apart, have the least norm.
     """
-    scaled, is_regular = cholesky_basis(design, weight, ridge)
+    ones = jnp.ones_like(ridge)
+    gram = design.for_gram().total(lambda block, w, _: block.scaled_gram(ones, w), weight)
+    scaled, is_regular = cholesky_basis(gram, ridge)
     eps = epsilon(design.values)
 
     def in_full(design: Design, weight: Array, ridge: Array) -> Basis:
@@ -90,15 +92,13 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     )
 
 
-def cholesky_basis(design: Design, weight: Array, ridge: Array) -> tuple[Basis, Array]:
+def cholesky_basis(gram: Array, ridge: Array) -> tuple[Basis, Array]:
     """A basis that only scales the columns, and whether they are regular enough for that."""
-    ones = jnp.ones_like(ridge)
-    gram = design.for_gram().total(lambda block, w, _: block.scaled_gram(ones, w), weight)
     factor = bare_inverse_root(plus_diagonal(gram, ridge))
     has_digits = factor.diagonal.min() > tiny(gram) / epsilon(gram)
     is_regular = has_digits & (factor.inflation <= _BENIGN_INFLATION)
     sizes = jnp.sqrt(factor.diagonal)
-    kept = jnp.ones(design.n_columns, bool)
+    kept = jnp.ones(len(gram), bool)
     basis = Basis(jnp.diag(1 / sizes), jnp.diag(sizes), factor.root.T, kept)
     return basis, is_regular
 

@@ -58,6 +58,9 @@ class CodedDesign(SparseDesign):
         scaled = self.replace(values=matrix.replace(filled=filled), centre=None)
         return others[:, None] * scaled.gram(weight) * others[None]
 
+    def normal_equations(self, weight: Array, y: Array) -> tuple[Array, Array]:
+        return self.gram(weight), self.rmatvec(weight[:, None] * y)
+
     def group_totals(self, rows: Array, groups: Array, count: int) -> Array:
         matrix = self._entries()
         group = Factor(groups, None, count - 1)

@@ -14,7 +14,7 @@ from jaxsl.core.pytree import Pytree, static
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.segments import segment_totals
 from jaxsl.runtime.placement import on_cpu
-from jaxsl.runtime.precision import where
+from jaxsl.runtime.precision import dot, where
 from jaxsl.runtime.shards import count_shards, scan_shards
 from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # A CPU block stays in cache between the two products of a gradient; a Gram matrix has the work to
 # share a larger one between cores.
-_CPU_BLOCK_ELEMENTS = 2**15
+_CPU_BLOCK_ELEMENTS = 2**17
 _CPU_GRAM_BLOCK_ELEMENTS = 2**18
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
@@ -96,7 +96,7 @@ class Design(Pytree):
         if self.centre is None:
             return Doubled.of(high)
         low = Doubled.of(self.values, -self.centre[None]).low
-        low = self._blanked(where(jnp.isfinite(low), low, 0))
+        low = where(jnp.isfinite(low) & (high[:, int(self.intercept) :] != 0), low, 0)
         return Doubled(high, jnp.pad(low, ((0, 0), (int(self.intercept), 0))))
 
     def matvec(self, x: Float[Array, "columns K"]) -> Float[Array, "rows K"]:
@@ -104,19 +104,19 @@ class Design(Pytree):
             return Design(self.dense()).matvec(x)
         # With x on the left, a batch of them stays the leading axis and needs no transposing.
         own = x[int(self.intercept) :]
-        product = lax.dot_general(own, self._centred(), (((0,), (1,)), ((), ()))).T
+        product = dot(self._blanked(own), self._centred(blanks=False), (0, 1)).T
         return x[:1] + product if self.intercept else product
 
     def rmatvec(self, rows: Float[Array, "rows K"]) -> Float[Array, "columns K"]:
         if self.basis is not None:
             return (rows.T @ self.dense()).T
-        return self._contract(rows, self._centred())
+        return self._contract(rows, self._centred(blanks=False))
 
     def absolute_moment(
         self, weight: Float[Array, "rows K"], power: float
     ) -> Float[Array, "columns K"]:
         """The sum of `weight * |entry|**power` down each column."""
-        return self._contract(weight, _capped(jnp.abs(self._centred()) ** power))
+        return self._contract(weight, _capped(jnp.abs(self._centred(blanks=False)) ** power))
 
     def largest_entries(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
         """Each column's largest magnitude on the rows of positive weight."""
@@ -159,6 +159,18 @@ class Design(Pytree):
         gram = matrix.T @ matrix
         ones = scale[0] * root
         return _bordered(gram, ones @ matrix, ones @ ones) if self.intercept else gram
+
+    def normal_equations(self, weight: Array, y: Array) -> tuple[Array, Array]:
+        """`X' W X` and `X' W y`, with no basis. y must be finite on every row."""
+        root = jnp.sqrt(weight)[:, None]
+        matrix = self._centred() * root
+        # Two columns or more make a product of matrices, which reads the block as it stands.
+        beside = jnp.hstack([root, y * root])
+        gram, both = matrix.T @ matrix, (beside.T @ matrix).T
+        if not self.intercept:
+            return gram, both[:, 1:]
+        top = root[:, 0] @ beside
+        return _bordered(gram, both[:, 0], top[0]), jnp.vstack([top[1:], both[:, 1:]])
 
     def block_gram(self, weight: Float[Array, "rows K K"]) -> Float[Array, "columns*K columns*K"]:
         """The sum of `kron(outer(x, x), weight)` over rows, for a (K, K) weight on each."""
@@ -272,15 +284,17 @@ class Design(Pytree):
         # Backwards, so that the repeated rows are last written by the block that owns them.
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
 
-    def _centred(self) -> Array:
-        matrix = self.values if self.centre is None else _centred(self.values, self.centre)
-        return self._blanked(matrix)
+    def _centred(self, blanks: bool = True) -> Array:
+        if self.centre is None:
+            return self.values
+        return _centred(self.values, self.centre, self.is_blank if blanks else None)
 
-    def _blanked(self, matrix: Array) -> Array:
-        return matrix if self.is_blank is None else where(self.is_blank[None], 0, matrix)
+    def _blanked(self, x: Array) -> Array:
+        """A product with a vector is quicker if the vector has the blanks."""
+        return x if self.is_blank is None else where(self.is_blank[:, None], 0, x)
 
     def _contract(self, rows: Array, matrix: Array) -> Array:
-        product = (rows.T @ matrix).T
+        product = self._blanked(dot(rows, matrix, (0, 0)).T)
         return jnp.concatenate([rows.sum(axis=0)[None], product]) if self.intercept else product
 
     def _device_rows(self) -> int:
@@ -316,10 +330,10 @@ class ByColumn(Design):
         return True
 
     def matvec(self, x: Array) -> Array:
-        return (x.T @ self.values).T
+        return dot(x, self.values, (0, 0)).T
 
     def rmatvec(self, rows: Array) -> Array:
-        return self.values @ rows
+        return dot(self.values, rows, (1, 0))
 
     def gram(self, weight: Array) -> Array:
         def of_run(values: Array, weight: Array) -> Array:
@@ -338,13 +352,14 @@ class ByColumn(Design):
     def rotated(self, basis: Array) -> ByColumn:
         return ByColumn(basis.T @ self.values)
 
-    def _centred(self) -> Array:
+    def _centred(self, blanks: bool = True) -> Array:
         return self.values.T
 
 
 @jax.jit
-def _centred(values: Array, centre: Array) -> Array:
-    return where(jnp.isfinite(values), values - centre[None], 0)
+def _centred(values: Array, centre: Array, is_blank: Array | None) -> Array:
+    is_read = jnp.isfinite(values) if is_blank is None else jnp.isfinite(values) & ~is_blank[None]
+    return where(is_read, values - centre[None], 0)
 
 
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:

@@ -15,7 +15,7 @@ from jaxsl.metrics.base import built_in
 
 
 @built_in("mean", greater_is_better=False)
-def mean_squared_error(scored: Scored) -> Array:
+def mean_squared_error(scored: Scored, per_output: bool = False) -> Array:
     r"""The weighted mean of the squared errors.
 
     $$
@@ -27,6 +27,7 @@ def mean_squared_error(scored: Scored) -> Array:
         prediction: The predicted means, in the shape of `y`.
         sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
         classes: Ignored, since a regression has none.
+        per_output: Whether to give `(outputs,)` values, and not their mean.
 
     Returns:
         A scalar, averaged over any outputs. Lower is better.
@@ -36,11 +37,11 @@ def mean_squared_error(scored: Scored) -> Array:
         >>> float(sl.metrics.mean_squared_error([1, 2, 3, 4], [1, 2, 4, 7]))
         2.5
     """
-    return scored.average(scored.residuals**2).mean()
+    return _of_outputs(scored.average(scored.residuals**2), per_output)
 
 
 @built_in("mean", greater_is_better=False)
-def mean_absolute_error(scored: Scored) -> Array:
+def mean_absolute_error(scored: Scored, per_output: bool = False) -> Array:
     r"""The weighted mean of the absolute errors.
 
     $$
@@ -52,6 +53,7 @@ def mean_absolute_error(scored: Scored) -> Array:
         prediction: The predicted means, in the shape of `y`.
         sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
         classes: Ignored, since a regression has none.
+        per_output: Whether to give `(outputs,)` values, and not their mean.
 
     Returns:
         A scalar, averaged over any outputs. Lower is better.
@@ -61,11 +63,11 @@ def mean_absolute_error(scored: Scored) -> Array:
         >>> float(sl.metrics.mean_absolute_error([1, 2, 3, 4], [1, 2, 4, 7]))
         1.0
     """
-    return scored.average(jnp.abs(scored.residuals)).mean()
+    return _of_outputs(scored.average(jnp.abs(scored.residuals)), per_output)
 
 
 @built_in("mean", greater_is_better=True)
-def r_squared(scored: Scored) -> Array:
+def r_squared(scored: Scored, per_output: bool = False) -> Array:
     r"""The share of the variance of y that the predictions explain.
 
     $$
@@ -79,6 +81,7 @@ def r_squared(scored: Scored) -> Array:
         prediction: The predicted means, in the shape of `y`.
         sample_weight: `(n,)` weights, which count as repeats of a row. None is all ones.
         classes: Ignored, since a regression has none.
+        per_output: Whether to give `(outputs,)` values, and not their mean.
 
     Returns:
         A scalar of at most 1, averaged over any outputs. It is negative for predictions that do
@@ -93,11 +96,11 @@ def r_squared(scored: Scored) -> Array:
     y += or_zero(scored.y_remainder)
     variance = scored.average((y - scored.average(y)[None]) ** 2)
     error = scored.average(scored.residuals**2)
-    return jnp.mean(1 - error / jnp.where(variance > 0, variance, jnp.nan))
+    return _of_outputs(1 - error / jnp.where(variance > 0, variance, jnp.nan), per_output)
 
 
 @built_in("mean", greater_is_better=False)
-def deviance(scored: Scored, loss: Loss | None = None) -> Array:
+def deviance(scored: Scored, loss: Loss | None = None, per_output: bool = False) -> Array:
     r"""The mean unit deviance of a family, which is twice its mean loss.
 
     $$
@@ -113,6 +116,7 @@ def deviance(scored: Scored, loss: Loss | None = None) -> Array:
         classes: Ignored, since a regression has none.
         loss: The family, such as `losses.Poisson()`. By default it is the model's own loss in
             `jaxsl.selection`, and `Squared()` elsewhere.
+        per_output: Whether to give `(outputs,)` values, and not their mean.
 
     Returns:
         A scalar, averaged over any outputs. Lower is better.
@@ -155,7 +159,11 @@ def deviance(scored: Scored, loss: Loss | None = None) -> Array:
     units = 2 * jax.vmap(family)(scores.ravel(), y.ravel()).reshape(y.shape)
     # A mean at the edge of its range has an infinite score, and may still be exactly right.
     is_exact = jnp.isinf(scores).reshape(y.shape) & (scored.residuals == 0)
-    return scored.average(jnp.where(is_exact, 0, units)).mean()
+    return _of_outputs(scored.average(jnp.where(is_exact, 0, units)), per_output)
+
+
+def _of_outputs(values: Array, per_output: bool) -> Array:
+    return values if per_output else values.mean()
 
 
 def _link(family: Loss, mean: Array) -> Array:

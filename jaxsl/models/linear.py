@@ -122,10 +122,10 @@ class Linear(LossBased, Viewable):
 
     Args:
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
-        l2: the ridge penalty: one number, or one for each feature. The intercept is never
-            penalised.
-        l1: the lasso penalty, likewise, or None. It sets some coefficients to exactly zero, and
-            needs a smooth loss and the default solver.
+        l2: the ridge penalty: one number, or one for each feature. For a regression's K outputs it
+            may be (1, K) or (d, K). The intercept is never penalised.
+        l1: the lasso penalty: one number, one for each feature, or None. It sets some coefficients
+            to exactly zero, and needs a smooth loss and the default solver.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`.
 
@@ -152,7 +152,7 @@ class Linear(LossBased, Viewable):
     loss: Loss
     _: KW_ONLY
     # A ridge on each padding column keeps the Hessian definite.
-    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=1, along=_PENALTY._replace(fill=1))
+    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=2, along=_PENALTY._replace(fill=1))
     l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1, along=_PENALTY)
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
@@ -266,6 +266,9 @@ class Linear(LossBased, Viewable):
         return mean_loss(whole, scores, self.target(data), data.normalised_weights) + penalty
 
     def penalty(self, params: LinearParams, data: Dataset) -> Array:
+        if jnp.ndim(self.l2) == 2:
+            ridge = jnp.sum(self.l2 * params.coef**2) / 2
+            return ridge + self.replace(l2=0.0).penalty(params, data)
         return self._penalty(data).value(params.coef)
 
     def view(self, params: Any, state: Anchor | None, data: Dataset) -> View:
@@ -336,9 +339,10 @@ class LinearRegression(Linear):
     they are (d, K) and (K,).
 
     Args:
-        l2: the ridge penalty: one number, or one for each feature. The intercept is never
-            penalised. For the `alpha` of scikit-learn's `Ridge`, take `alpha / n`.
-        l1: the lasso penalty, likewise, or None. It sets some coefficients to exactly zero.
+        l2: the ridge penalty: one number, or one for each feature, or (1, K) or (d, K) for K
+            outputs. The intercept is never penalised. It is `alpha / n` for scikit-learn's `Ridge`.
+        l1: the lasso penalty: one number, one for each feature, or None. It sets some coefficients
+            to exactly zero.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
 
@@ -500,6 +504,11 @@ def _exact_scores(is_shift_invariant: bool, X: Tiled, anchor: Anchor, coef: Arra
 
 
 def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp.dtype) -> Array:
+    if jnp.ndim(penalty) == 2:
+        raise ValueError(
+            f"{name} has shape {jnp.shape(penalty)}, which means a penalty for each output. Only "
+            "fit, objective and selection's searches take that; here, take one output at a time."
+        )
     if jnp.shape(penalty) not in ((), (n_features,)):
         raise ValueError(
             f"{name} has {jnp.size(penalty)} entries, but X has {n_features} columns. An array "

@@ -21,6 +21,7 @@ from jaxsl.losses.base import FunctionLoss
 from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.piecewise import PiecewiseLinear
 from jaxsl.losses.unknowns import filled, require_known, unknowns, values_at
+from jaxsl.models.each_output import solve_each_output
 from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.linear import JointParams, Linear
 from jaxsl.models.robust_scale import with_robust_scale
@@ -57,8 +58,12 @@ _DESIGNS: dict[type, Any] = {
 def fit(model: Linear, data: Dataset, init: Any, key: Array | None) -> Solution:
     if model.solver and model.solver.runs_epochs:
         return _in_epochs(model, data, init, key)
-    problem = model.problem(data)
+    has_own_ridges = jnp.ndim(model.l2) == 2
+    problem = (model.replace(l2=0.0) if has_own_ridges else model).problem(data)
     start = model.start(problem, data, init)
+    if has_own_ridges:
+        x, info = solve_each_output(_solve_outputs, model, problem, start)
+        return model.solution(problem, data, x, info)
     if not unknowns(model.loss):
         x, info = _solve_outputs(model, problem, start)
         return model.solution(problem, data, x, _with_flatness_checked(problem, x, info))

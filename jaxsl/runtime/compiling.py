@@ -20,8 +20,9 @@ from jax.experimental.serialize_executable import deserialize_and_load, serializ
 
 from jaxsl.runtime import keys, store
 from jaxsl.runtime.concrete import Axes, NotConcreteError, on_values, vmapped
+from jaxsl.runtime.contexts import is_for_cpu
 from jaxsl.runtime.effort import compiler_options
-from jaxsl.runtime.placement import where_data_lies
+from jaxsl.runtime.placement import on_cpu, where_data_lies
 from jaxsl.runtime.precision import full_precision
 
 T = TypeVar("T")
@@ -179,7 +180,8 @@ def _compiled(signature: _Signature, in_axes: Axes, types: Any, suffix: str) -> 
         jax.ShapeDtypeStruct(kind.shape, kind.dtype, sharding=sharding, weak_type=kind.weak_type)
         for kind, sharding in types
     ]
-    traced = jax.jit(whole).trace(*arguments)
+    with is_for_cpu(on_cpu()):
+        traced = jax.jit(whole).trace(*arguments)
     if len(traced.jaxpr.in_avals) > len(arguments):
         raise NotConcreteError  # A user's function has closed over something traced.
     options = compiler_options(traced.jaxpr.jaxpr, signature.structure)

@@ -15,5 +15,7 @@ is_incidental = jax.make_user_context(False)
 byte_limit = jax.make_user_context(None)
 # The device that a verb's data has been put on, if it has.
 data_device = jax.make_user_context(None)
+# Whether the program being traced is the library's own, for a CPU, and so cannot be exported.
+is_for_cpu = jax.make_user_context(False)
 
-ALL = fallbacks_left_out, for_one_eager_fit, is_incidental, byte_limit, data_device
+ALL = fallbacks_left_out, for_one_eager_fit, is_incidental, byte_limit, data_device, is_for_cpu

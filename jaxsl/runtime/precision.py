@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxsl.runtime.contexts import is_for_cpu
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -28,10 +30,25 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.default_matmul_precision("highest"):
+        with jax.default_matmul_precision("default" if is_for_cpu.value else "highest"):
             return function(*args, **kwargs)
 
     return wrapped
+
+
+def dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
+    """A product along one axis of each, for long loops in a program that may run on any device.
+
+    A CPU keeps every digit unasked. If asked, JAX 0.12 multiplies by a vector five times slower.
+    """
+    product = functools.partial(
+        lax.dot_general, dimension_numbers=(([axes[0]], [axes[1]]), ([], []))
+    )
+    if is_for_cpu.value:
+        return product(a, b)
+    return lax.platform_dependent(
+        a, b, cpu=functools.partial(product, precision="default"), default=product
+    )
 
 
 def where(condition: Any, if_true: Any, if_false: Any) -> Array:

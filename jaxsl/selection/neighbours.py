@@ -16,7 +16,7 @@ from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.selection.settings import Stack
 from jaxsl.selection.shared_data import SharedData
-from jaxsl.selection.splits import Splits
+from jaxsl.selection.splits import Splits, held_out_rows
 
 
 def has_nested_neighbours(model: Model) -> TypeGuard[KNN]:
@@ -48,15 +48,12 @@ def validate_every_k(
     """Scores and statuses, (models, splits). Only the held-out rows are searched for."""
     ks = np.array([model.k for model in models], np.int32)
     test = np.asarray(splits.test)
-    rows = np.argsort(test == 0, axis=1, kind="stable")[
-        :, : max(1, np.count_nonzero(test, axis=1).max())
-    ]
     widest = models[int(ks.argmax())]
     outcomes = [
         _validate_split(
             shared, metric, widest, ks, splits.train[split], test[split, held_out], held_out
         )
-        for split, held_out in enumerate(rows)
+        for split, held_out in enumerate(held_out_rows(splits))
     ]
     scores, status = (np.stack(part, axis=1) for part in zip(*outcomes, strict=True))
     return scores, status

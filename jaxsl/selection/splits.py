@@ -210,6 +210,13 @@ def read_splits(splits: Any, n_rows: int, dtype: np.dtype) -> Splits:
     return Splits(rounded(train, dtype), rounded(test, dtype))  # type: ignore[arg-type]
 
 
+def held_out_rows(splits: Splits) -> np.ndarray:
+    """Each split's test rows, and after them as many others as make the counts equal."""
+    test = np.asarray(splits.test)
+    most = max(1, np.count_nonzero(test, axis=1).max())
+    return np.argsort(test == 0, axis=1, kind="stable")[:, :most]
+
+
 def _held_out(folds: Any, k: int) -> Splits:
     _check_memory(k, len(folds))
     test = (folds if is_traced(folds) else np.asarray(folds))[None] == np.arange(k, dtype=np.int32)[

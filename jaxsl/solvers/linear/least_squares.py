@@ -67,10 +67,11 @@ class LeastSquares(Solver):
 
 
 def _solve(problem: LinearProblem) -> tuple[Array, Report]:
-    basis, is_regular = cholesky_basis(problem.design, problem.weights, problem.penalty.quadratic())
-    zero = jnp.zeros(problem.shape, problem.design.dtype)
+    gram, moments = problem.normal_equations()
+    basis, is_regular = cholesky_basis(gram, problem.penalty.quadratic())
     # Residuals in X's precision have given all that they can after one correction.
-    end, n_steps = refine(functools.partial(_corrected, _evaluation, problem, basis), zero, 2)
+    end = _corrected(_evaluation, problem, basis, basis.whitener @ (basis.whitener.T @ moments))
+    n_steps = jnp.int32(2)
     answer = end.x, Report.of(end.x, _report(end, n_steps, basis))
     return fallback_for_entries(problem.valid & ~is_regular, _solve_carefully, (problem,), answer)
 

@@ -202,6 +202,18 @@ class LinearProblem(Pytree):
         gradient += self.penalty.smooth_gradient(x)
         return Point(x, loss + penalty, gradient, size + penalty, typical)
 
+    def target(self) -> Float[Array, "rows K"]:
+        """For squared error: y less any offset, and zero on a deleted row."""
+        y = self.y.reshape(len(self.y), -1)
+        return where(self.weights[:, None] > 0, y if self.offset is None else y - self.offset, 0)
+
+    def normal_equations(self) -> tuple[Array, Array]:
+        """`X' W X` and `X' W target`, in one read of the design."""
+        design = self.design.for_gram()
+        return design.total(
+            lambda block, *rows: block.normal_equations(*rows), self.weights, self.target()
+        )
+
     def penalised(self, hessian: Array) -> Array:
         """The loss's Hessian, plus that of the smooth penalty."""
         return plus_diagonal(hessian, jnp.repeat(self.penalty.quadratic(), self.rows.n_outputs))

@@ -6,11 +6,14 @@ Its certificate is a short step from a Hessian that keeps half its digits. That 
 are nearly dependent or the minimum is at infinity, and then it is quick to give up.
 """
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
 from jaxsl.linalg.cholesky import bare_inverse_root
+from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.runtime.batching import select
 from jaxsl.runtime.precision import epsilon, tiny, where
 from jaxsl.solvers.base import Run
@@ -26,6 +29,12 @@ def quick_newton(problem: LinearProblem, x: Array, tol: ArrayLike, max_iter: int
     """Minimise from `x`. Any status but CONVERGED asks for the careful method."""
     problem = problem.replace(design=problem.design.for_gram().cached())
     eps = epsilon(x)
+    # The inverse keeps half its digits. Penalised factors need only two: every level has a column,
+    # so they are dependent but for the ridge, along directions that move no score.
+    most_inflation: Any = 2 / eps**0.5
+    if isinstance(problem.design, CodedDesign):
+        is_held = problem.penalty.is_penalised()[int(problem.design.intercept) :].all()
+        most_inflation = where(is_held, x.dtype.type(0.01 / eps), most_inflation)
 
     def method(run: Run, active: Array) -> tuple[Array, Criteria, SearchDirection]:
         last: SearchDirection = run.state
@@ -37,9 +46,9 @@ def quick_newton(problem: LinearProblem, x: Array, tol: ArrayLike, max_iter: int
         direction = -inverse.solve(point.gradient.ravel()).reshape(x.shape)
         direction = problem.rows.without_shifts(direction)
         change = sizes.largest_change(scores, problem.moves(direction), problem.weights)
-        # Its squares have not vanished, and its inverse keeps about half the digits.
+        # Its squares have not vanished.
         is_regular = inverse.diagonal.min() > tiny(x) / eps
-        is_regular &= inverse.inflation < 2 / eps**0.5
+        is_regular &= inverse.inflation < most_inflation
 
         is_accepted = last.accepts(point)
         onward = SearchDirection(point, direction, jnp.ones_like(change))

@@ -1,0 +1,62 @@
+"""Cross-validating many ridge penalties for many outputs, with one spectrum for each split."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array, lax
+
+from jaxsl.core.dataset import Columns, add_offset
+from jaxsl.core.model import Model
+from jaxsl.metrics.base import Metric
+from jaxsl.models.linear import Linear
+from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.placement import on_device
+from jaxsl.selection.shared_data import SharedData
+from jaxsl.selection.splits import Splits, held_out_rows
+from jaxsl.solvers.linear.spectral import has_spectrum, spectrum_of
+
+
+def validate_ridge(
+    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model]
+) -> np.ndarray | None:
+    """The scores of models that differ in `l2` alone, or None if a spectrum does not serve."""
+    model: Any = models[0]
+    is_plain = isinstance(model, Linear) and type(model).fit is Linear.fit and not model.solver
+    if not is_plain or metric.is_own or type(shared.data.X) is not Columns:
+        return None
+    if not has_spectrum(jax.eval_shape(Linear.problem, model, shared.data)):
+        return None
+    penalties = np.array([each.l2 for each in models], shared.data.X.dtype)  # type: ignore[attr-defined]
+    shared = on_device(shared.anonymous())
+    outcomes = [
+        _validate_split(shared, metric, model, penalties, train, np.asarray(test)[rows], rows)
+        for train, test, rows in zip(splits.train, splits.test, held_out_rows(splits), strict=True)
+    ]
+    scores, is_served = zip(*outcomes, strict=True)
+    return np.stack(scores, axis=1) if all(is_served) else None
+
+
+@compiled
+def _validate_split(
+    shared: SharedData,
+    metric: Metric,
+    model: Linear,
+    penalties: Array,
+    train: Array,
+    test: Array,
+    rows: Array,
+) -> tuple[Array, Array]:
+    problem = model.problem(shared.weighted(train))
+    spectrum = spectrum_of(problem)
+    held_out = shared.replace(data=shared.data.take(rows))
+    design = problem.design.take(rows)
+    rotated = design.matvec(spectrum.directions)
+    level = spectrum.level[:1] + problem.centring.response[None] if problem.centring else 0
+
+    def score(l2: Array) -> Array:
+        scores = add_offset(rotated @ spectrum.coordinates(l2) + level, held_out.data.offset)
+        return held_out.measure(metric, model, scores, test)
+
+    return lax.map(score, penalties), spectrum.serves(penalties)
