@@ -42,6 +42,7 @@ from .models.pipeline import Pipeline
 from .models.polynomial import PolynomialRegression
 from .models.qda import QDA
 from .runtime.cache import enable_cache
+from .selection.judging import score
 from .storage.files import load, save
 
 __version__: str
@@ -100,6 +101,7 @@ __all__ = [
     "sample",
     "save",
     "scale",
+    "score",
     "selection",
     "solvers",
     "transform",

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from jax import Array, lax
 
+from jaxsl.api.named import read_call
 from jaxsl.api.outcome import (
     mark_invalid,
     raise_if_invalid,
@@ -19,9 +20,10 @@ from jaxsl.core.padding import padded
 from jaxsl.core.status import Status, any_wants_fallback, is_usable
 from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.parameters import read_params
+from jaxsl.inputs.shares import level_shares
 from jaxsl.inputs.training import Prepared, prepare_inputs
 from jaxsl.inputs.weights import require_kind
-from jaxsl.models.on_features import innermost
+from jaxsl.models.on_features import behind_features, innermost
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.fallback import fallbacks_on_demand
@@ -38,6 +40,7 @@ def fit(
     weights: str | None = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     init: Any = None,
     key: Array | None = None,
 ) -> Fit:
@@ -57,7 +60,9 @@ def fit(
             unless JAX's x64 is on.
         y: (n,) labels, or (n,) or (n, K) responses. Labels are any values that sort, and the last
             of two classes is positive. For the `Softmax` loss y may be (n, K) probabilities, and
-            for `OneVsRest` (n, K) of 0 and 1, with many labels a row.
+            for `OneVsRest` (n, K) of 0 and 1, with many labels a row. For a data frame it may be a
+            column's name, or a formula such as `"y ~ a + b"`. The weights and offset may be names
+            too. Named columns are no features, and the fit keeps the names for later calls.
         sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds. In
             k-NN a positive weight multiplies the row's vote instead.
         weights: what `sample_weight` means: `"frequency"`, `"precision"`, `"trials"` or
@@ -66,6 +71,8 @@ def fit(
             predict.
         classes: every label, in order, where y may lack some. By default they have the order of
             a categorical y, or else are sorted. A K-class model needs them if y is traced.
+        missing: `"drop"` deletes each row that has a gap in a column that is used, and counts it in
+            `n_dropped`. The fit then predicts NaN for such rows.
         init: parameters, or an earlier `Fit`, to start from.
         key: the source of any randomness in the model, from `jax.random.key`.
 
@@ -93,12 +100,14 @@ def fit(
         >>> print(np.array(path.params.coef)[:, 0].round(2))
         [2.  0.8 0.5]
     """
-    require_kind(weights)
-    prepared = prepare_inputs(model, X, y, sample_weight, offset, classes)
+    require_kind(weights, getattr(behind_features(model), "loss", None))
+    call = read_call(model, X, y, sample_weight, offset, missing)
+    prepared = prepare_inputs(call.wrapped(model), *call.rows, classes)
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", wrapped(params), prepared.data.X.dtype)
-    result = fit_prepared(prepared, init, key).replace(_weights=weights)
+    shares = level_shares(prepared.data, prepared.schema)
+    result = call.told(fit_prepared(prepared, init, key)).replace(_weights=weights, _shares=shares)
     if is_traced(prepared.data.weight):
         result = _without_deleted_rows(result, prepared.data.weight)
     raise_if_invalid(result)

@@ -9,19 +9,23 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
+from jaxsl.core.model import Task
 from jaxsl.core.padding import padded
 from jaxsl.core.pytree import BY_ROW
-from jaxsl.inputs.arrays import is_sharded
+from jaxsl.core.status import is_usable
+from jaxsl.inputs.arrays import as_numbers, is_sharded, rounded
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.inputs.sharded import on_host
 from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.tracing import is_traced
 
-Reading = Callable[[Fit, Array], Any]
+Reading = Callable[[Fit, Array, Any], Any]
 
 
-def decision_function(result: Fit, X: Any, *, offset: Any = None) -> Array:
+def decision_function(
+    result: Fit, X: Any, *, offset: Any = None, unseen: str | None = None
+) -> Array:
     """Compute the scores that predictions are made from.
 
     A linear model's score is `X @ coef + intercept`: the log odds in logistic regression, and the
@@ -32,6 +36,7 @@ def decision_function(result: Fit, X: Any, *, offset: Any = None) -> Array:
         X: (n, d) rows to score. In an array, a row that holds NaN gets NaN.
         offset: a known part of their scores: a number, (n,) or (n, K). It is needed if the fit had
             one.
+        unseen: as for `predict`.
 
     Returns:
         The scores, (n,), or (n, K) for K classes or outputs, after any batch axes. A classifier's
@@ -45,21 +50,27 @@ def decision_function(result: Fit, X: Any, *, offset: Any = None) -> Array:
         >>> sl.decision_function(result, [[0], [1]]).tolist()
         [-1.0, 1.0]
     """
-    return _read(*prepare_queries(result, X, offset), _scores)
+    return _for_rows(result, X, offset, unseen, _scores)
 
 
-def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
+def predict(
+    result: Fit, X: Any, *, offset: Any = None, unseen: str | None = None, threshold: Any = None
+) -> Array | np.ndarray:
     """Predict the mean response, or the likeliest of your own labels.
 
-    No label stands for a NaN score, so for a classifier one is an error. A traced call cannot
-    raise: it gives NaN for float labels, and the first class for whole numbers. Prefer
-    `predict_index` there.
+    No label stands for a NaN score. If the fit drops gaps, `unseen` is given or an entry of a batch
+    has failed, such rows are NaN in an array of floats or objects. Otherwise they are an error. A
+    traced call gives NaN for float labels, and for whole numbers one that is no class.
 
     Args:
         result: a fit, or a batch of them.
         X: (n, d) rows. A data frame is encoded as the training rows were.
         offset: a known part of their scores: a number, (n,) or (n, K). It is needed if the fit had
-            one; pass 0 for rates.
+            one; pass 0 for rates. A column that was named as the offset is looked up in X.
+        unseen: what a level that training lacked stands for. `"nan"` gives its row NaN, and
+            `"average"` mixes the levels as the training rows did. By default it is refused.
+        threshold: for two classes, the probability from which a row is put in the later one; for
+            many labels a row, likewise for each.
 
     Returns:
         An (n,) array, or (n, K) for K outputs, after any batch axes. A fit to many labels a row
@@ -81,26 +92,27 @@ def predict(result: Fit, X: Any, *, offset: Any = None) -> Array | np.ndarray:
     """
     require_fit(result)
     labels = result._labels
-    queries = prepare_queries(result, X, offset)
-    if labels is None:
-        return _read(*queries, _mean)
-    index, label = _read(*queries, _index_and_label)
+    if labels is None and threshold is None:
+        return _for_rows(result, X, offset, unseen, _mean)
+    _require_classifier("threshold", result)
+    index, label = _for_rows(result, X, offset, unseen, _index_and_label, threshold)
     if not is_traced(index) and (not is_sharded(index) or index.min() < 0):
         on_rows = np.asarray(on_host(index))
-        _refuse_undecided(on_rows.min(axis=-1) if result.model.has_many_labels else on_rows)
+        if (on_rows < 0).any():
+            if not (unseen or (result._roles and result._roles.drops)):
+                _refuse_undecided(result, on_rows)
+            return with_nan_labels(
+                on_rows,
+                on_rows if result.model.has_many_labels else _labels_of(labels, on_rows, label),
+            )
     if result.model.has_many_labels:
         return index
-    if labels.numbers is not None:
-        return label
-    if is_traced(index):
-        raise TypeError(
-            "JAX cannot hold these labels, so predict cannot be traced. Use predict_index, and "
-            "look its answer up in result.classes afterwards."
-        )
-    return labels.values[np.asarray(on_host(index))]
+    return label if labels.numbers is not None else _labels_of(labels, index, label)  # type: ignore[union-attr]
 
 
-def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
+def predict_index(
+    result: Fit, X: Any, *, offset: Any = None, unseen: str | None = None, threshold: Any = None
+) -> Array:
     """Predict each row's class, as its position in `result.classes`.
 
     Unlike `predict`, it can be traced whatever the labels are, and a NaN score is not an error.
@@ -109,6 +121,8 @@ def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
         result: a classifier's fit, or a batch of them.
         X: (n, d) rows to classify.
         offset: a known part of their scores. It is needed if the fit had one.
+        unseen: as for `predict`.
+        threshold: as for `predict`.
 
     Returns:
         An (n,) array of int32, after any batch axes, with -1 where a score is NaN. A fit to many
@@ -123,16 +137,17 @@ def predict_index(result: Fit, X: Any, *, offset: Any = None) -> Array:
         [0, 1, -1]
     """
     _require_classifier("predict_index", result)
-    return _read(*prepare_queries(result, X, offset), _index)
+    return _for_rows(result, X, offset, unseen, _index, threshold)
 
 
-def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
+def predict_proba(result: Fit, X: Any, *, offset: Any = None, unseen: str | None = None) -> Array:
     """Predict the probability of each class.
 
     Args:
         result: a classifier's fit, or a batch of them.
         X: (n, d) rows to score.
         offset: a known part of their scores. It is needed if the fit had one.
+        unseen: as for `predict`.
 
     Returns:
         An (n, K) array, also for two classes, after any batch axes. It has a column for each of
@@ -153,10 +168,12 @@ def predict_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
          [0.33 0.67]]
     """
     _require_classifier("predict_proba", result)
-    return _read(*prepare_queries(result, X, offset), _probabilities)
+    return _for_rows(result, X, offset, unseen, _probabilities)
 
 
-def predict_log_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
+def predict_log_proba(
+    result: Fit, X: Any, *, offset: Any = None, unseen: str | None = None
+) -> Array:
     """Predict the logarithm of each class's probability.
 
     It is `log(predict_proba(result, X))`, taken from the scores, so that it does not round to -inf.
@@ -165,6 +182,7 @@ def predict_log_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
         result: a classifier's fit, or a batch of them.
         X: (n, d) rows to score.
         offset: a known part of their scores. It is needed if the fit had one.
+        unseen: as for `predict`.
 
     Returns:
         An (n, K) array, after any batch axes, with a column for each of `result.classes`.
@@ -180,12 +198,49 @@ def predict_log_proba(result: Fit, X: Any, *, offset: Any = None) -> Array:
         -500.0
     """
     _require_classifier("predict_log_proba", result)
-    return _read(*prepare_queries(result, X, offset), _log_probabilities)
+    return _for_rows(result, X, offset, unseen, _log_probabilities)
+
+
+def with_nan_labels(index: np.ndarray, labels: Any) -> np.ndarray:
+    """With NaN wherever a row has no class, in floats if they hold the labels and else objects."""
+    labels = np.asarray(labels)
+    is_exact = labels.dtype.kind in "iuf" and np.all(np.abs(labels[index >= 0]) < 2**53)
+    return np.where(index < 0, np.nan, labels.astype(float if is_exact else object))
+
+
+def _labels_of(labels: Any, index: Any, numbers: Any) -> Any:
+    if labels.numbers is not None:
+        return on_host(numbers)
+    if is_traced(index):
+        raise TypeError(
+            "JAX cannot hold these labels, so predict cannot be traced. Use predict_index, and "
+            "look its answer up in result.classes afterwards."
+        )
+    return labels.values[np.asarray(on_host(index))]
+
+
+def _for_rows(
+    result: Fit, X: Any, offset: Any, unseen: str | None, reading: Reading, threshold: Any = None
+) -> Any:
+    require_fit(result)
+    if unseen == "average" and result.info.status.ndim:  # Each entry has its own average.
+        return result.map(lambda entry: _for_rows(entry, X, offset, unseen, reading, threshold))
+    if threshold is not None:
+        if (
+            result.model.task is not Task.BINARY
+            and not result.model.has_many_labels
+            and getattr(result._labels, "count", 0) != 2
+        ):
+            raise TypeError("threshold is for two classes, or for many labels a row.")
+        threshold = rounded(as_numbers("threshold", threshold), np.dtype(result._origin.dtype))
+        if threshold.ndim or not (is_traced(threshold) or 0 <= threshold <= 1):
+            raise ValueError(f"threshold must be one probability, from 0 to 1, not {threshold}.")
+    return _read(*prepare_queries(result, X, offset, unseen), threshold, reading)
 
 
 @padded(columns=True, queries=("X", "offset"), gives=BY_ROW)
 @compiled_with("reading")
-def _read(result: Fit, X: Columns, offset: Array | None, reading: Reading) -> Any:
+def _read(result: Fit, X: Columns, offset: Array | None, threshold: Any, reading: Reading) -> Any:
     def read_one(result: Fit) -> Any:
         scores = result._scores(X, offset)
         if not result._has_seen_X:
@@ -193,33 +248,37 @@ def _read(result: Fit, X: Columns, offset: Array | None, reading: Reading) -> An
         work = "The rows would have {} scores"
         remedy = "pass them in batches"
         check_row_memory(work, scores.shape, X, remedy, varies_with=scores)
-        return reading(result, scores)
+        return reading(result, scores, threshold)
 
     return result.map(read_one)
 
 
-def _scores(result: Fit, scores: Array) -> Array:
+def _scores(result: Fit, scores: Array, _: None) -> Array:
     return scores
 
 
-def _mean(result: Fit, scores: Array) -> Array:
+def _mean(result: Fit, scores: Array, _: None) -> Array:
     return result.model.mean(scores)
 
 
-def _probabilities(result: Fit, scores: Array) -> Array:
+def _probabilities(result: Fit, scores: Array, _: None) -> Array:
     return result.model.probabilities(scores)
 
 
-def _log_probabilities(result: Fit, scores: Array) -> Array:
+def _log_probabilities(result: Fit, scores: Array, _: None) -> Array:
     return result.model.log_probabilities(scores)
 
 
-def _index(result: Fit, scores: Array) -> Array:
-    return result.model.positions(scores)
+def _index(result: Fit, scores: Array, threshold: Array | None) -> Array:
+    if threshold is None:
+        return result.model.positions(scores)
+    chances = result.model.probabilities(scores)
+    chances = chances if result.model.has_many_labels else chances[:, 1]
+    return jnp.where(jnp.isnan(chances + threshold), -1, (chances >= threshold).astype(jnp.int32))
 
 
-def _index_and_label(result: Fit, scores: Array) -> tuple[Array, Array | None]:
-    index = _index(result, scores)
+def _index_and_label(result: Fit, scores: Array, threshold: Any) -> tuple[Array, Array | None]:
+    index = _index(result, scores, threshold)
     classes = None if result._labels is None else result._labels.numbers
     if classes is None or result.model.has_many_labels:
         return index, None
@@ -236,7 +295,11 @@ def _index_and_label(result: Fit, scores: Array) -> tuple[Array, Array | None]:
     return index, jnp.where(index < 0, jnp.where(classes.min() > least, least, most), label)
 
 
-def _refuse_undecided(index: np.ndarray) -> None:
+def _refuse_undecided(result: Fit, index: np.ndarray) -> None:
+    """An entry of a batch that failed does not stop the others."""
+    index = index.min(axis=-1) if result.model.has_many_labels else index
+    if result.info.status.ndim:
+        index = np.where(is_usable(np.asarray(result.info.status))[..., None], index, 0)
     if (index < 0).any():
         *entry, row = np.argwhere(index < 0)[0].tolist()
         raise ValueError(

@@ -33,8 +33,9 @@ def _measured(data: Dataset) -> tuple[Array, Array]:
     y = data.y.reshape(len(weights), -1)[:, 0].astype(weights.dtype)
 
     def standardised(values: Array, origin: Array) -> tuple[Array, Array, Array]:
-        top = values.max(where=is_live, initial=-jnp.inf)
-        values = where(is_live, values - top, 0)
+        is_known = is_live & (values == values)  # A gap may yet be imputed.
+        top = values.max(where=is_known, initial=-jnp.inf)
+        values = where(is_known, values - top, 0)
         values -= inner(weights, values)
         spread = inner(weights, jnp.abs(values))
         rounding = safe_divide(4 * epsilon(values) * (jnp.abs(top) + origin), spread)

@@ -14,7 +14,7 @@ from jaxsl.core.model import Model
 from jaxsl.core.modules import trained, unwrapped, wrapped
 from jaxsl.core.pickling import keeping_width
 from jaxsl.core.pytree import Axis, along, static
-from jaxsl.core.schema import Schema, Source, feature_names
+from jaxsl.core.schema import Roles, Schema, Source, feature_names
 from jaxsl.core.status import Info
 from jaxsl.core.tabular import Printable, Tabular
 from jaxsl.runtime.batching import over_batch
@@ -40,12 +40,13 @@ class Fit(Tabular):
 
     `fit` returns one, and `predict` and the other functions read it. It is an immutable pytree, and
     prints as a table. A batch comes from `jax.vmap`. Its shape is `info.status.shape`, `result[i]`
-    selects from it, and a loop runs over its first axis.
+    selects from it, and `len` and a loop go by its first axis.
 
     Attributes:
         model: the model that was fitted, with its hyperparameters.
         params: what was learned. Each model says what its own are.
         info: the solver's report, an `Info`.
+        n_dropped: how many rows `missing="drop"` deleted, or None without it.
 
     Examples:
         >>> import jax
@@ -76,6 +77,10 @@ class Fit(Tabular):
     # What the weights were said to mean, and for inference the fingerprint of the rows.
     _weights: str | None = static(default=None)
     _fingerprint: Array | None = None
+    _roles: Roles | None = static(default=None)
+    # Of each indicator among the training rows.
+    _shares: Array | None = None
+    n_dropped: Array | None = None
 
     # Its solver's loop is over, and adds nothing to the work of a verb that takes it.
     relative_work: ClassVar[int] = 1
@@ -167,8 +172,14 @@ class Fit(Tabular):
             return on_device(jax.tree.map(select, jax.device_get(self)))
         return jax.tree.map(select, self)
 
+    def __len__(self) -> int:
+        return self._batch_shape()[0]
+
+    def __bool__(self) -> bool:
+        return True
+
     def __iter__(self) -> Iterator[Self]:
-        return (self[index] for index in range(self._batch_shape()[0]))
+        return (self[index] for index in range(len(self)))
 
     def __getstate__(self) -> dict[str, Any]:
         return jax.tree.map(keeping_width, vars(self))
@@ -191,6 +202,8 @@ class Fit(Tabular):
 
         given = {"weights": self._used_weights, "an offset": self._used_offset}
         extras = tuple(name for name, is_used in given.items() if is_used)
+        if self.n_dropped is not None and (count := int(np.max(np.asarray(self.n_dropped)))):
+            extras += (f"less {count:,} {'row' if count == 1 else 'rows'} with gaps",)
         classes = class_names(self._labels)
         model, params = trained((self.model, self._wrapped_params))
         return FitReport(

@@ -87,6 +87,11 @@ class Model(Pytree):
         return None
 
     @property
+    def imputer(self) -> Any:
+        """The `features.Impute` that fills X's gaps, if there is one."""
+        return None
+
+    @property
     def shifts_with_y(self) -> bool:
         """Whether adding a number to y adds it to the scores, and changes nothing in the report."""
         return False
@@ -186,8 +191,8 @@ class Model(Pytree):
 def require_model(model: object, name: str = "model") -> None:
     if isinstance(model, str) or type(model).__name__ == "Formula":
         raise TypeError(
-            f"{name} must be a jaxsl model, such as LogisticRegression(). A formula goes before "
-            'one: Pipeline([features.Formula("a + b")], model).'
+            f"{name} must be a jaxsl model, such as LogisticRegression(). A formula takes the "
+            'place of y: fit(model, frame, "y ~ a + b").'
         )
     require_instance(name, model, Model, "a jaxsl model, such as LogisticRegression()")
 

@@ -15,6 +15,7 @@ class Source(NamedTuple):
         coding: how a formula codes it. "full_rank" is R's rule less any cell that the intercept
             implies, which "R" keeps. "without_first" never has the first level. "cells" is no
             column of the frame, but the combinations of the factors in `parts` that were seen.
+            "gap" is none either, but 1 where the column in `parts` has a gap.
     """
 
     name: str
@@ -49,6 +50,21 @@ class Request(NamedTuple):
     name: str
     kind: str = "either"
     reference: str | None = None
+
+
+class Roles(NamedTuple):
+    """The columns that a fit was told to use beside its features.
+
+    Attributes:
+        drops: whether a row with a gap is deleted.
+        is_computed: whether the response is an expression, such as `log(y)`.
+    """
+
+    response: str | None = None
+    weight: str | None = None
+    offset: str | None = None
+    drops: bool = False
+    is_computed: bool = False
 
 
 class Term(NamedTuple):

@@ -20,6 +20,7 @@ class Table(Pytree):
         codes: for each factor, positions in its levels, or one past the last for a gap.
         is_named: whether a formula is to read it, and so needs the names.
         shares: each factor's indicators, in place of its codes, if a row may mix levels.
+        averages: for each factor, any indicators that its code two past the last stands for.
     """
 
     numbers: Any
@@ -27,6 +28,7 @@ class Table(Pytree):
     schema: Schema = static()
     is_named: bool = static(default=False)
     shares: tuple[Any, ...] | None = None
+    averages: tuple[Any, ...] | None = None
 
     @classmethod
     def of_encoded(cls, X: Any, schema: Schema, *, can_mix: bool = False) -> Self:
@@ -90,7 +92,8 @@ class Table(Pytree):
         return self.replace(numbers=stacked.T, codes=codes)
 
     def take(self, rows: Any) -> Self:
-        return jax.tree.map(lambda column: column[rows], self)
+        taken = jax.tree.map(lambda column: column[rows], self.replace(averages=None))
+        return taken.replace(averages=self.averages)
 
     def written_out(self) -> Any:
         """The matrix itself. A factor's gap is NaN in all its indicators."""
@@ -113,6 +116,22 @@ class Table(Pytree):
             block[column[rows] - 1, rows] = 1
             block[:, is_gap] = np.nan
         if is_traced(self.numbers):
-            return jnp.asarray(features.T).at[:, np.array(numeric)].set(self.numbers)
+            return self._with_averages(
+                jnp.asarray(features.T).at[:, np.array(numeric)].set(self.numbers)
+            )
         features[numeric] = self.numbers.T
-        return features.T
+        return self._with_averages(features.T)
+
+    def _with_averages(self, matrix: Any) -> Any:
+        if self.averages is None:
+            return matrix
+        backend = jnp if is_traced((matrix, self.averages)) else np
+        blocks = backend.split(matrix, first_features(self.schema)[1:], axis=1)
+        factors = (place for place, source in enumerate(self.schema) if source.levels is not None)
+        for place, codes, average in zip(factors, self.codes, self.averages, strict=True):
+            if average is not None:
+                is_average = codes[:, None] == len(average) + 2
+                blocks[place] = backend.where(
+                    is_average, average[None].astype(blocks[place].dtype), blocks[place]
+                )
+        return backend.hstack(blocks)

@@ -1,6 +1,7 @@
 from .formula import Formula
 from .function import Function
 from .gram import PolynomialKernel
+from .impute import Impute
 from .kernels import RBF, Nystroem, RandomFourier
 from .polynomial import Polynomial
 from .spline import Spline
@@ -10,6 +11,7 @@ __all__ = [
     "RBF",
     "Formula",
     "Function",
+    "Impute",
     "Nystroem",
     "Polynomial",
     "PolynomialKernel",

@@ -4,9 +4,20 @@ import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxsl.features.grammar import FUNCTIONS, Node
+from jaxsl.features.syntax import FUNCTIONS, Node
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.runtime.zeros import keeping_zeros
+
+_ELEMENTWISE = {
+    "pmin": "minimum",
+    "pmax": "maximum",
+    "<": "less",
+    "<=": "less_equal",
+    ">": "greater",
+    ">=": "greater_equal",
+    "==": "equal",
+    "!=": "not_equal",
+}
 
 
 class Number(NamedTuple):
@@ -42,7 +53,22 @@ def evaluate(node: Node, columns: Mapping[str, Number], backend: Any) -> Number:
         return functools.reduce(_product, operands)
     if node.kind == "^":
         return _power(first, operands[1], backend)
+    if node.kind == "compare":
+        a, b = (operand.whole for operand in operands)
+        holds = getattr(backend, _ELEMENTWISE[node.value])(a, b)
+        return Number(backend.where(backend.isnan(a) | backend.isnan(b), backend.nan, holds), 0.0)
+    if node.value in _ELEMENTWISE:
+        return _extreme(getattr(backend, _ELEMENTWISE[node.value]), operands)
     return _mapped(getattr(backend, node.value), first) if node.value in FUNCTIONS else first
+
+
+def _extreme(function: Any, operands: list[Number]) -> Number:
+    """Measured from the origin of a column among them, whose digits it keeps."""
+    origin = next((each.origin for each in operands if each.values is not None), None)
+    if origin is None:
+        return Number(None, functools.reduce(function, (each.origin for each in operands)))
+    moved = (Number(each.values, each.origin - origin).whole for each in operands)
+    return Number(functools.reduce(function, moved), origin)
 
 
 def _product(a: Number, b: Number) -> Number:

@@ -18,11 +18,13 @@ from jaxsl.core.schema import Outline, Request, Schema, Term, outline
 from jaxsl.core.table import Table
 from jaxsl.features.arithmetic import Number, evaluate
 from jaxsl.features.base import Transform
-from jaxsl.features.grammar import Node, Product, Terms, Variable, expand, named_columns
+from jaxsl.features.derived import Reader, derive
+from jaxsl.features.grammar import Product, Terms, Variable, derived_columns, expand, named_columns
 from jaxsl.features.orthogonal import OrthogonalPolynomial
-from jaxsl.features.spline import Spline
+from jaxsl.features.spline import Spline, at_knots
+from jaxsl.features.syntax import Node
 from jaxsl.linalg.coded import CodedColumns, Factor
-from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.limits import check_memory, check_row_memory
 
 # A solver holds about this many vectors as long as the features.
 _VECTORS = 64
@@ -35,18 +37,20 @@ _BASES: dict[str, Any] = {"spline": Spline, "poly": OrthogonalPolynomial}
 class Formula(Transform):
     """Features by name, from a formula in R's manner: `"spline(age, 4) + sex * area | firm"`.
 
-    It is the first step of a `Pipeline`, and X must be a data frame.
+    It is the first step of a `Pipeline`, after any `Impute`, and X must be a data frame.
+    `fit(model, frame, "y ~ a + b")` makes that pipeline for you.
 
-    - `a + b` has both terms, `a:b` is their product, and `a * b` is `a + b + a:b`.
+    - `a + b` has both terms, `a:b` is their product, `a * b` is `a + b + a:b`, and `a / b` is
+      `a + a:b`.
     - `-` removes a term, and `.` is the other columns.
     - Factors are coded as R codes them. Those after `|` are absorbed: each level has an effect,
       which is fitted but is not among the coefficients.
-    - The functions are `log`, `sqrt`, `exp`, `I(arithmetic)`, `C(x, ref=level)`, `poly(x, degree)`
-      and `spline(x, df)`.
+    - The functions are `log`, `log1p`, `sqrt`, `exp`, `abs`, `pmin`, `pmax`, `I(arithmetic or a
+      comparison)`, `C(x, ref=level)`, `cut(x, c(breaks))`, `poly(x, degree)`, `spline(x, df)`,
+      `spline(x, knots=c(...))` and `offset(x)`.
 
     Args:
-        formula: The right-hand side alone, since y is an argument of `fit`. It is parsed, and never
-            run as Python.
+        formula: The right-hand side alone. It is parsed, and never run as Python.
 
     Examples:
         >>> import jaxsl as sl, pandas as pd
@@ -79,6 +83,16 @@ class Formula(Transform):
     def named(self) -> list[str]:
         return named_columns(self.formula)
 
+    @property
+    def derived_names(self) -> tuple[list[str], list[str]]:
+        """Those of its comparisons and cuts, and of the columns that they are made of."""
+        nodes = derived_columns(self.formula)
+        return list(nodes), [name for node in nodes.values() for name in node.names()]
+
+    def derived(self, reader: Reader) -> dict[str, Any]:
+        """Its comparisons and cuts, which it then reads as columns."""
+        return {name: derive(node, reader) for name, node in derived_columns(self.formula).items()}
+
     def crossed(self, schema: Schema) -> Iterator[tuple[tuple[str, ...], bool]]:
         """The columns that are factors in each term, and whether the term is absorbed."""
         coding = _Coding.of(self, schema)
@@ -93,7 +107,9 @@ class Formula(Transform):
             if name not in columns:
                 _refuse_name(name, columns)
         terms = expand(self.formula, tuple(columns))
-        found = [request for v in _variables(terms.products) for request in _requests(v)]
+        columns = [*columns, *derived_columns(self.formula)]
+        variables = _variables((*terms.products, terms.offsets))
+        found = [request for variable in variables for request in _requests(variable)]
         found += [_requests(v)[0]._replace(kind="levels") for v in _variables(terms.absorbed)]
         if not (found or terms.has_intercept):
             raise ValueError(f"The formula {self.formula!r} uses no column of X.")
@@ -110,9 +126,10 @@ class Formula(Transform):
             with np.errstate(all="ignore"):
                 values = evaluate(variable.expression, columns, np).whole
             largest = np.finfo(jax.dtypes.canonicalize_dtype(np.result_type(table.dtype, "f"))).max
-            if (bad := required & ~(np.abs(values) <= largest)).any():
+            names = dict.fromkeys(variable.expression.names())
+            has_gap = np.any([np.isnan(columns[name].values) for name in names], axis=0)
+            if (bad := required & ~has_gap & ~(np.abs(values) <= largest)).any():
                 row = int(bad.argmax())
-                names = dict.fromkeys(variable.expression.names())
                 given = " and ".join(f"{name} is {columns[name].values[row]:g}" for name in names)
                 raise ValueError(
                     f"{variable.expression} is not finite in row {row}, where {given}. Change the "
@@ -132,13 +149,13 @@ class Formula(Transform):
         coding = self._coding(X)
         self._check_size(coding, X)
         numbers = _numbers(X)
-        return {
-            v.label: _BASES[v.kind](v.option).learn(
-                _column(v.expression, numbers, X), weights, None
-            )
-            for v in _variables(coding.terms.products)
-            if v.kind in _BASES
-        }
+
+        def basis(variable: Variable) -> Any:
+            column = _column(variable.expression, numbers, X)
+            found = _BASES[variable.kind](variable.option).learn(column, weights, None)
+            return at_knots(found, variable.knots) if variable.knots else found
+
+        return {v.label: basis(v) for v in _variables(coding.terms.products) if v.kind in _BASES}
 
     def apply(self, learned: dict[str, Any], X: Any) -> CodedColumns:
         coding = self._coding(X)
@@ -155,6 +172,12 @@ class Formula(Transform):
         blocks = [block for sides in coding.sides() for block in _blocks(sides, dense, X)]
         return CodedColumns.beside(blocks, X.shape[0], X.dtype)
 
+    def offset(self, X: Any) -> Array | None:
+        """The sum of its `offset` terms, if it has any."""
+        offsets = self._coding(X).terms.offsets
+        columns = [_column(variable.expression, _numbers(X), X).dense() for variable in offsets]
+        return jnp.hstack(columns).sum(axis=1) if columns else None
+
     def absorbed(self, X: Any) -> dict[str, Factor]:
         """Each factor after the bar, with a column for every level."""
         coding = self._coding(X)
@@ -167,7 +190,7 @@ class Formula(Transform):
             width = math.prod(side.width for side in sides)
             work = f"{_label(product)} would have {{}} levels"
             check_memory(work, (width,), X.dtype, "absorb its sides apart", copies=_VECTORS)
-            factors[_label(product)] = _joined(sides, X)
+            factors[_label(product)] = _with_no_effect_if_average(sides, X)
         return factors
 
     def feature_names(self, schema: Schema) -> tuple[str, ...]:
@@ -219,7 +242,9 @@ class Formula(Transform):
             raise TypeError("A Formula names the columns of a data frame, and must come first.")
         read = {name for name, *_ in sources}
         coding = _Coding.of_counts(self, sources)
-        for variable in _variables(coding.terms.products + coding.terms.absorbed):
+        for variable in _variables(
+            (*coding.terms.products, *coding.terms.absorbed, coding.terms.offsets)
+        ):
             if absent := [name for name in variable.expression.names() if name not in read]:
                 raise ValueError(
                     f"{self.formula!r} needs the column {absent[0]!r}. Formulas that are compared "
@@ -228,7 +253,11 @@ class Formula(Transform):
         return coding
 
     def _computed(self, coding: "_Coding") -> list[Variable]:
-        return [v for v in _variables(coding.terms.products) if v.expression.kind != "name"]
+        return [
+            v
+            for v in _variables((*coding.terms.products, coding.terms.offsets))
+            if v.expression.kind != "name"
+        ]
 
     def _check_size(self, coding: "_Coding", X: CodedColumns) -> None:
         n_arrays = 0
@@ -276,11 +305,14 @@ class _Coding(NamedTuple):
 
     @classmethod
     def of_counts(cls, formula: Formula, sources: Outline) -> "_Coding":
-        names = dict.fromkeys(name for name, _, coding in sources if coding != "cells")
+        names = dict.fromkeys(name for name, _, coding in sources if coding not in ("cells", "gap"))
         numeric = frozenset(name for name, count, _ in sources if count is None)
         levels = {name: count for name, count, _ in sources if count is not None}
         codings = {name: coding for name, count, coding in sources if count is not None}
-        return cls(expand(formula.formula, tuple(names)), numeric, levels, codings)
+        terms = expand(formula.formula, tuple(names))
+        flags = (name for name, _, coding in sources if coding == "gap")
+        products = (*terms.products, *((Variable(n, "column", Node("name", n)),) for n in flags))
+        return cls(terms._replace(products=products), numeric, levels, codings)
 
     def n_levels(self, variable: Variable) -> int | None:
         name = variable.expression.value
@@ -335,7 +367,11 @@ def _blocks(
     if not factors:
         assert numbers is not None
         return [numbers]
-    if X.shares is not None:
+    if X.shares is not None or any(_average_of(side, X) is not None for side in factors):
+        shape = X.shape[0], math.prod(side.width for side in sides)
+        check_row_memory(
+            "Mixed levels would make {} features", shape, X, "pass fewer rows at a time"
+        )
         mixed = functools.reduce(_crossed, [_shares(side, X) for side in factors])
         mixed = mixed if numbers is None else _crossed(mixed, numbers)
         return [jax.tree.map(lambda part: part[..., sides[0].n_aliased :], mixed)]
@@ -374,9 +410,28 @@ def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
 
 def _shares(side: _Side, X: CodedColumns) -> Columns:
     """A factor's features, where a row may mix its levels."""
-    others = _by_factor_name(X, X.shares or ())[side.variable.expression.value]
+    name = side.variable.expression.value
+    if X.shares is None:
+        others = _by_factor_name(X, X.values.factors)[name].written_out(
+            X.dtype, _average_of(side, X)
+        )
+    else:
+        others = _by_factor_name(X, X.shares)[name]
     every = jnp.hstack([1 - others.sum(axis=1, keepdims=True), others])
     return Columns(every[:, side.size - side.width :], jnp.zeros(side.width, X.dtype))
+
+
+def _average_of(side: _Side, X: CodedColumns) -> Array | None:
+    return X.averages and _by_factor_name(X, X.averages)[side.variable.expression.value]  # type: ignore[return-value]
+
+
+def _with_no_effect_if_average(sides: list[_Side], X: CodedColumns) -> Factor:
+    """An absorbed factor, whose effects have a mean of zero. It is read from one source."""
+    factor = _joined(sides, X)
+    if (average := _average_of(sides[0], X)) is None:
+        return factor
+    is_average = _by_factor_name(X, X.values.factors)[sides[0].variable.expression.value].is_average
+    return factor.replace(codes=jnp.where(is_average & ~jnp.isnan(average).any(), 0, factor.codes))
 
 
 def _by_factor_name(X: CodedColumns, parts: Sequence[Any]) -> dict[str, Any]:
@@ -386,8 +441,8 @@ def _by_factor_name(X: CodedColumns, parts: Sequence[Any]) -> dict[str, Any]:
 
 def _numbers(X: CodedColumns) -> dict[str, Number]:
     names = [name for name, count, _ in X.sources or () if count is None]
-    origin = X.origin[X.values.filled_columns]
-    return {name: Number(X.values.filled[:, j], origin[j]) for j, name in enumerate(names)}
+    numbers = X.numbers()
+    return {name: Number(numbers.values[:, j], numbers.origin[j]) for j, name in enumerate(names)}
 
 
 def _column(expression: Node, numbers: dict[str, Number], X: CodedColumns) -> Columns:

@@ -85,6 +85,20 @@ class Spline(Transform):
         )
 
 
+def at_knots(found: Knots, knots: tuple[float, ...]) -> Knots:
+    """One column's ends, with the given inner knots. An end gives way to a knot beyond it."""
+    # In two parts, as the column is.
+    leading = np.array(knots, found.extent.dtype)
+    rest = (np.array(knots) - leading).astype(leading.dtype)
+    places = (leading - found.low.origin) + rest - found.low.values
+    margin = _INWARD * found.extent
+    low = jnp.where(places[:1] > 0, 0, places[:1] - margin)
+    extent = jnp.where(places[-1:] < found.extent, found.extent, places[-1:] + margin) - low
+    return Knots(
+        found.low.replace(values=found.low.values + low), extent, ((places - low) / extent)[None]
+    )
+
+
 def _inner_knots(shares: Array, counts: Array, df: int) -> Array:
     """R's default quantiles, which interpolate between the order statistics."""
     places = (counts.sum() - 1) * np.arange(1, df, dtype=shares.dtype) / df

@@ -25,25 +25,26 @@ from jaxsl.inference.inputs import (
     require_own_rows,
     with_reference_placed,
 )
+from jaxsl.inference.likelihood_ratio import is_least_squares, require_likelihood
 from jaxsl.inference.linearised import Chart, reported
 from jaxsl.inference.names import coefficient_names
 from jaxsl.inference.sandwich import sandwich_of
-from jaxsl.inference.table import Summary
+from jaxsl.inference.summary_table import Summary
 from jaxsl.inference.view import served_model, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.models.view import View
-from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import nan_unless
 
-_BY_TERM = ("coef", "se", "_test_se", "_statistic")
+_BY_TERM = ("coef", "se", "_test_se", "_statistic", "_conf_int")
 _RANK = Along(counts=Axis.COLUMNS)
 
 
 def summary(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     sample_weight: Any = None,
     offset: Any = None,
@@ -54,11 +55,13 @@ def summary(
     information: str = "expected",
     dispersion: Any = None,
     level: Any = 0.95,
+    interval: str | None = None,
     reference: Any = None,
 ) -> Summary:
     """Test each coefficient of a fit, given the rows that it was fitted to.
 
-    A `Fit` does not hold its rows, so pass them again, with the same weights and offset. It serves
+    A `Fit` does not hold its rows, so pass them again, with the same weights and offset. Columns
+    that `fit` was given by name are found again, and then X is all that it needs. It serves
     linear, polynomial, ordinal and `Differentiable` models with a smooth loss, linear quantile
     regressions, and pipelines that end in one. The covariance of the coefficients is
 
@@ -74,14 +77,15 @@ def summary(
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
         sample_weight: The weights that were fitted, if there were any.
         offset: The offset that was fitted, if there was one.
         classes: All the labels. By default they are the fit's.
         cov: `"classical"`, `"HC0"` to `"HC3"`, or `"cluster"` with `groups`. For a quantile
             regression, `"classical"` is quantreg's `"nid"`. With sampling weights it becomes
             `"survey"`, which is HC0 times n / (n - 1).
-        groups: Each row's cluster, as one label or as two for two-way clustering.
+        groups: Each row's cluster, as one label or as two for two-way clustering, or the names of
+            such columns.
         weights: What `sample_weight` is. `"frequency"` counts a row that many times. `"precision"`
             counts it once, with a variance inversely proportional to its weight, as R does, and
             `"trials"` is the same for a `Binomial`'s proportions. `"sampling"` is for a survey, and
@@ -91,6 +95,9 @@ def summary(
             that is not canonical.
         dispersion: A known value, or `"pearson"` to estimate it for a family that fixes it at 1.
         level: The coverage of `conf_int`.
+        interval: `"wald"` for `coef` plus and minus a multiple of `se`, or `"profile"` for the
+            values that a likelihood-ratio test would accept, which needs classical errors. None is
+            `"profile"` for Firth's regression, and otherwise `"wald"`.
         reference: For a softmax, the class to measure the others against.
 
     Returns:
@@ -126,22 +133,28 @@ def summary(
         fitted, data, method = prepare_training_rows(
             result, X, y, **rows, **choices, **placed, level=level
         )
-        figures = fallbacks_on_demand(_summary, fitted, data, method)
+        is_firth = hasattr(served_model(result.model), "log_prior") and _is_plain(method)
+        if profiles := interval == "profile" or (interval is None and is_firth):
+            require_likelihood("Profile intervals", result, method)
+        profiles = profiles and not is_least_squares(result)
+        figures = fallbacks_on_demand(_summary, fitted, data, method, profiles)
         require_own_rows(result, figures["status"])
         return _named(result, data, figures, method, placed["reference"])
 
     require_fit(result)
+    if interval not in (None, "wald", "profile"):
+        raise ValueError(f'interval must be "wald" or "profile", not {interval!r}.')
     placed = with_reference_placed(result, {"reference": reference})
     return result.map(for_one)
 
 
-def covariance(result: Fit, X: Any, y: Any, **options: Any) -> Array:
+def covariance(result: Fit, X: Any, y: Any = None, **options: Any) -> Array:
     """The covariance matrix of `summary(result, X, y, **options).coef`.
 
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
         **options: Those of `summary`, such as `sample_weight=` and `cov=`.
 
     Returns:
@@ -188,19 +201,16 @@ def _covariance(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Array
 
 
 @padded(columns=True, gives=(dict.fromkeys(_BY_TERM, BY_COLUMN) | {"rank": _RANK},))
-@compiled
-def _summary(result: Fit, data: Dataset, method: Method) -> tuple[dict[str, Any], Array]:
+@compiled_with("profiles")
+def _summary(
+    result: Fit, data: Dataset, method: Method, profiles: bool
+) -> tuple[dict[str, Any], Array]:
     view = without_factors(view_of(result, data), method)
-    figures = view.per_output(functools.partial(_figures, method=method))
+    log_prior = getattr(served_model(result.model), "log_prior", None)
+    figures = view.per_output(
+        functools.partial(_figures, method=method, profiles=profiles, log_prior=log_prior)
+    )
     figures |= {"level": jnp.asarray(method.level), "status": view.status}
-    model = served_model(result.model)
-    if (
-        hasattr(model, "signed_roots")
-        and method.cov == "classical"
-        and not method.pearson
-        and method.dispersion is None
-    ):
-        figures["_statistic"] = model.signed_roots(view, figures["coef"] / figures["_test_se"])
     if view.absorption:
         figures["set_aside"] = view.absorption.set_aside
     return figures, needs_fallback(view, figures["se"])
@@ -222,11 +232,14 @@ def _named(
     )
 
 
-def _figures(view: View, method: Method) -> dict[str, Any]:
+def _is_plain(method: Method) -> bool:
+    return method.cov == "classical" and not method.pearson and method.dispersion is None
+
+
+def _figures(view: View, method: Method, profiles: bool, log_prior: Any) -> dict[str, Any]:
     sandwich = sandwich_of(view, method)
-    coef, loadings, distribution, is_penalised, *_ = reported(
-        view, sandwich.distribution, method.contrast
-    )
+    whole = reported(view, sandwich.distribution, method.contrast)
+    coef, loadings, distribution, is_penalised, *_ = whole
     se = distribution.standard_errors(loadings)
     if view.problem.rows.n_outputs == 1 or view.nonlinearity is not None:
         coef = coef[:, 0]
@@ -234,6 +247,18 @@ def _figures(view: View, method: Method) -> dict[str, Any]:
     figures = nan_unless(
         view.status != Status.INVALID_INPUT.value, goodness(view, sandwich, method)
     )
+    if profiles or log_prior:
+        from jaxsl.inference import profile  # It imports the solvers.
+
+        # A reference class changes what is reported, and not the coordinates of the fit.
+        surface = profile.Surface(
+            view, whole._replace(distribution=sandwich.distribution), sandwich.dispersion, log_prior
+        )
+        if profiles:
+            ends = profile.profile_intervals(surface, jnp.asarray(method.level))
+            figures["_conf_int"] = ends.reshape(*coef.shape, 2)
+        if log_prior and _is_plain(method):
+            figures["_statistic"] = profile.signed_roots(surface)
     if view.own is not None and not view.loss.has_cutpoints:
         figures["own"] = *_own_estimates(view, distribution), distribution.df
     return figures | {

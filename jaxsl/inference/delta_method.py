@@ -27,7 +27,9 @@ from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
 
 
-def delta(result: Fit, X: Any, y: Any, *, of: Callable[[Fit], Any], **options: Any) -> Estimates:
+def delta(
+    result: Fit, X: Any, y: Any = None, *, of: Callable[[Fit], Any], **options: Any
+) -> Estimates:
     r"""Estimate any function of a fit, with a standard error by the delta method.
 
     JAX takes the function's gradient `g` in the parameters, whose covariance is `V`:
@@ -39,7 +41,7 @@ def delta(result: Fit, X: Any, y: Any, *, of: Callable[[Fit], Any], **options: A
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
         of: A traceable function of one `Fit`, which gives numbers as an array or any pytree.
         **options: Those of `summary`, such as `cov=` and `level=`, but not `reference=`.
 

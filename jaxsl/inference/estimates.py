@@ -1,26 +1,36 @@
-"""The table of estimates that `delta` and `effects` return."""
+"""The table of estimates that `contrast`, `delta` and `effects` return."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
-from jaxsl.inference.figures import precise, t_cells, t_headings, t_interval, t_p_value, t_statistic
+from jaxsl.inference.figures import (
+    derived,
+    precise,
+    t_cells,
+    t_headings,
+    t_interval,
+    t_p_value,
+    t_statistic,
+)
 from jaxsl.inference.student import two_sided_p_on_host
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import entries_of
 
 _MAX_ROWS = 120
 _FIGURES = ("estimate", "se", "statistic", "p_value", "conf_low", "conf_high")
+_exp = functools.partial(derived, np.exp, jnp.exp, 0)
 
 
 class Estimates(Tabular):
-    """Functions of a fit with their standard errors, as `delta` and `effects` return them.
+    """Functions of a fit with their standard errors, as `contrast` and `effects` return them.
 
     It prints as a table. `se`, `statistic` and `p_value` are each shaped as `estimate` is.
 
@@ -55,6 +65,8 @@ class Estimates(Tabular):
     method: str = static(default="")
     # `se`, but NaN for an estimate that a penalty biases.
     _test_se: Any = None
+    # After `exp`, the estimates that the tests and intervals come from.
+    _logarithms: Any = None
 
     @property
     def statistic(self) -> Any:
@@ -69,12 +81,27 @@ class Estimates(Tabular):
     @property
     def conf_int(self) -> Any:
         """The lower and upper ends at `level`, on a last axis."""
-        return self._each(t_interval, self.df, self.level)
+        ends = self._each(t_interval, self.df, self.level)
+        return ends if self._logarithms is None else jax.tree.map(_exp, ends)
+
+    def exp(self) -> "Estimates":
+        """Odds ratios or rate ratios: `exp(estimate)`, with the ends of `conf_int` likewise.
+
+        Returns:
+            An `Estimates` with the same tests, whose `se` is by the delta method.
+        """
+        if self._logarithms is not None:
+            raise TypeError("These estimates are ratios already.")
+        ratios = jax.tree.map(_exp, self.estimate)
+        se = jax.tree.map(functools.partial(derived, np.multiply, jnp.multiply, 0), ratios, self.se)
+        tested = self.se if self._test_se is None else self._test_se
+        return self.replace(estimate=ratios, se=se, _test_se=tested, _logarithms=self.estimate)
 
     def _each(self, function: Callable[..., Array], *common: Array) -> Any:
         of_leaf = functools.partial(function, self.status.ndim)
         se = self.se if self._test_se is None else self._test_se
-        return jax.tree.map(lambda *own: of_leaf(*own, *common), self.estimate, se)
+        estimate = self.estimate if self._logarithms is None else self._logarithms
+        return jax.tree.map(lambda *own: of_leaf(*own, *common), estimate, se)
 
     def _columns(self) -> dict[str, Any]:
         batch = self.status.shape
@@ -106,7 +133,12 @@ class Estimates(Tabular):
             )
             return [name, *(columns[axis][index] for axis in batch), f"{estimate:.5g}", *cells]
 
-        headings = ["", *batch, "estimate", *t_headings(self.df, self.level)]
+        headings = [
+            "",
+            *batch,
+            "estimate" if self._logarithms is None else "exp(estimate)",
+            *t_headings(self.df, self.level),
+        ]
         rows = sampled(len(columns["term"]), _MAX_ROWS, row)
         return Table(
             headings, rows, *([line] if line else [] for line in (self._title, self.method))

@@ -136,9 +136,9 @@ def _best_shift(view: View, y: Array, scores: Array) -> Array:
     rows = problem.rows
     weights = problem.weights
     mean = weighted(weights, scores).sum()
-    # Under an inverse link the scores have units, and must stay positive.
-    is_inverse = rows.loss.needs_positive_scores
-    unit = mean if is_inverse else 1
+    # Scores that must stay within a range, as under an inverse link, set their own unit.
+    is_bounded = rows.loss.score_range is not None
+    unit = jnp.abs(mean) if is_bounded else 1
 
     def is_moving(shift: _Shift) -> Array:
         return jnp.abs(shift.last_step) > epsilon(scores) ** 0.5 * unit
@@ -149,7 +149,7 @@ def _best_shift(view: View, y: Array, scores: Array) -> Array:
         step = step.clip(-_LONGEST_STEP * unit, _LONGEST_STEP * unit)
         return _Shift(shift.size + step, step, shift.n_steps + 1)
 
-    start = jnp.zeros_like(mean) if is_inverse else -weighted(weights, problem.offset).sum()  # type: ignore[arg-type]
+    start = jnp.zeros_like(mean) if is_bounded else -weighted(weights, problem.offset).sum()  # type: ignore[arg-type]
     first = _Shift(start, jnp.full_like(start, jnp.inf), jnp.int32(0))
     end = repeat_while(lambda s: is_moving(s) & (s.n_steps < _MAX_LEVEL_STEPS), improve, first)
     return nan_unless(~is_moving(end), end.size)

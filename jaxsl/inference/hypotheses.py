@@ -1,4 +1,6 @@
-"""Wald's tests of several coefficients at once."""
+"""Tests of several coefficients at once."""
+
+# ruff: noqa: PT028
 
 import collections
 from collections.abc import Callable, Sequence
@@ -9,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.schema import Term, first_features
 from jaxsl.inference.distribution import estimable_wald, wald
@@ -16,11 +19,13 @@ from jaxsl.inference.inputs import (
     Method,
     describe_method,
     prepare_training_rows,
+    require_one_response,
     require_own_rows,
     with_reference_placed,
 )
 from jaxsl.inference.joint_table import Tests
-from jaxsl.inference.linearised import Reported, linearised
+from jaxsl.inference.likelihood_ratio import is_least_squares, require_likelihood, term_tests
+from jaxsl.inference.linearised import Reported, for_each_output, linearised
 from jaxsl.inference.names import coefficient_names, coefficient_terms
 from jaxsl.inference.view import served_model
 from jaxsl.inputs.aligning import aligned
@@ -37,7 +42,9 @@ from jaxsl.runtime.tracing import is_traced
 Places = tuple[Any, Any]
 
 
-def test(result: Fit, X: Any, y: Any, *, terms: Any, value: Any = 0.0, **options: Any) -> Tests:  # noqa: PT028
+def test(
+    result: Fit, X: Any, y: Any = None, *, terms: Any, value: Any = 0.0, **options: Any
+) -> Tests:
     r"""Wald's joint test that some coefficients, or combinations of them, have a given value.
 
     For the coefficients `b` with covariance `V`, the test of `L b = v` is
@@ -52,7 +59,7 @@ def test(result: Fit, X: Any, y: Any, *, terms: Any, value: Any = 0.0, **options
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
         terms: A name or a list of them, each a term or one coefficient; or the matrix `L`, with a
             column for each entry of `summary(...).coef`, flattened.
         value: `v`, as one number, or one for each coefficient or row of `L`.
@@ -91,23 +98,29 @@ def test(result: Fit, X: Any, y: Any, *, terms: Any, value: Any = 0.0, **options
             )
         return _of_contrast(reported, contrast, goal), {"_title": title}
 
-    return _for_each_fit(of_fit, result, X, y, options)
+    require_fit(result)
+    options = with_reference_placed(result, options)
+    return result.map(
+        lambda one: _by_wald(of_fit, one, *prepare_training_rows(one, X, y, **options))
+    )
 
 
 # Not a test for pytest to collect, wherever it is imported.
 test.__test__ = False  # type: ignore[attr-defined]
 
 
-def anova(result: Fit, X: Any, y: Any, **options: Any) -> Tests:
-    """Wald's test of each term, given all the others but those that contain it (type II).
+def anova(result: Fit, X: Any, y: Any = None, *, test: str | None = None, **options: Any) -> Tests:
+    """Test each term, given all the others but those that contain it (type II).
 
     A factor's levels or a spline's columns are one term. For least squares these are the F tests of
-    R's `car::Anova`.
+    R's `car::Anova`, and with `test="LR"` they are its tests for a GLM.
 
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
+        test: `"Wald"`, or `"LR"` for the likelihood ratio, which refits without each term and needs
+            classical errors. None is `"LR"` for Firth's regression, and otherwise `"Wald"`.
         **options: Those of `summary`, such as `sample_weight=` and `cov=`.
 
     Returns:
@@ -130,11 +143,7 @@ def anova(result: Fit, X: Any, y: Any, **options: Any) -> Tests:
 
     def of_fit(result: Fit, reported: Reported, method: Method) -> tuple[Any, dict[str, Any]]:
         shape = reported.coef.shape[:2]
-        spans = _spans(result, shape[0])
-        if not spans:
-            raise ValueError(
-                "The model has no term but its intercept, so there is nothing to test."
-            )
+        spans = _tested_spans(result, shape[0])
         # Tests of one shape are compiled once.
         alike = collections.defaultdict(list)
         for number, (term, own) in enumerate(spans):
@@ -147,22 +156,55 @@ def anova(result: Fit, X: Any, y: Any, **options: Any) -> Tests:
         names = tuple(term.name for term, _ in spans)
         return figures, {"names": names, "_title": "Wald tests of type II"}
 
-    return _for_each_fit(of_fit, result, X, y, options)
-
-
-def _for_each_fit(of_fit: Callable[..., Any], result: Fit, X: Any, y: Any, options: Any) -> Tests:
     def for_one(result: Fit) -> Tests:
         fitted, data, method = prepare_training_rows(result, X, y, **options)
-        reported, _, status = fallbacks_on_demand(linearised, fitted, data, method)
-        require_own_rows(result, status)
-        figures, words = of_fit(result, reported, method)
-        statistic, df, denominator = figures
-        text = describe_method(result, data, method)
-        return Tests(statistic, df, denominator, status, method=text, **words)
+        is_firth = hasattr(served_model(result.model), "log_prior") and method.cov == "classical"
+        if test == "LR" or (test is None and is_firth):
+            require_likelihood("Likelihood-ratio tests", result, method)
+            if not is_least_squares(result):
+                return _by_likelihood_ratio(result, fitted, data, method)
+        return _by_wald(of_fit, result, fitted, data, method)
 
+    if test not in (None, "Wald", "LR"):
+        raise ValueError(f'test must be "Wald" or "LR", not {test!r}.')
     require_fit(result)
     options = with_reference_placed(result, options)
     return result.map(for_one)
+
+
+def _by_wald(
+    of_fit: Callable[..., Any], result: Fit, fitted: Fit, data: Dataset, method: Method
+) -> Tests:
+    reported, _, status = fallbacks_on_demand(linearised, fitted, data, method)
+    require_own_rows(result, status)
+    (statistic, df, denominator), words = of_fit(result, reported, method)
+    text = describe_method(result, data, method)
+    return Tests(statistic, df, denominator, status, method=text, **words)
+
+
+def _by_likelihood_ratio(result: Fit, fitted: Fit, data: Dataset, method: Method) -> Tests:
+    require_one_response("A likelihood-ratio test", data)
+    model = served_model(result.model)
+    n_slopes = len(result.params.coef)
+    n_others = (data.n_classes or 0) - 1 if model.orders_classes else model.fit_intercept
+    spans = _tested_spans(result, n_slopes + n_others)
+    places = np.arange(n_slopes) + spans[0][1].start
+    masks = []
+    for term, own in spans:
+        relatives = [j for other, span in spans if _contains(other, term) for j in span]
+        masks += [np.isin(places, relatives), np.isin(places, [*relatives, *own])]
+    left_out, pairs = np.unique(masks, axis=0, return_inverse=True)
+    pairs = pairs.reshape(-1, 2).astype(np.int32)
+    figures, status = fallbacks_on_demand(term_tests, fitted, data, method, left_out, pairs)
+    require_own_rows(result, status)
+    names, text = tuple(term.name for term, _ in spans), describe_method(result, data, method)
+    return Tests(*figures, status, names, "Likelihood-ratio tests of type II", text)  # type: ignore[call-arg]
+
+
+def _tested_spans(result: Fit, count: int) -> list[tuple[Term, range]]:
+    if not (spans := _spans(result, count)):
+        raise ValueError("The model has no term but its intercept, so there is nothing to test.")
+    return spans
 
 
 def _contains(larger: Term, smaller: Term) -> bool:
@@ -211,10 +253,6 @@ def _checked_contrast(terms: Any, count: int, dtype: np.dtype) -> Any:
     return contrast
 
 
-def _for_each_output(function: Callable[[Reported], Any], reported: Reported) -> Any:
-    return jax.vmap(function, -1, -1)(reported) if reported.coef.ndim > 2 else function(reported)
-
-
 def _flat(reported: Reported) -> tuple[Array, Array]:
     return reported.coef.ravel(), reported.loadings.reshape(reported.coef.size, -1)
 
@@ -241,7 +279,7 @@ def _of_contrast(reported: Reported, contrast: Array, goal: Array) -> Any:
         )
         return _figures(statistic, jnp.full_like(statistic, len(contrast)), reported)
 
-    return _for_each_output(for_output, reported)
+    return for_each_output(for_output, reported)
 
 
 @compiled
@@ -266,4 +304,4 @@ def _of_terms(reported: Reported, groups: list[Places], order: Array) -> Any:
         statistic, df = jax.tree.map(lambda *each: jnp.concatenate(each)[order], *parts)
         return _figures(statistic, df, reported)
 
-    return _for_each_output(for_output, reported)
+    return for_each_output(for_output, reported)

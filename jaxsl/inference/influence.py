@@ -120,7 +120,7 @@ class Diagnostics(Tabular):
         )
 
 
-def diagnostics(result: Fit, X: Any, y: Any, **options: Any) -> Diagnostics:
+def diagnostics(result: Fit, X: Any, y: Any = None, **options: Any) -> Diagnostics:
     r"""Leverage, residuals and influence for a model with one score a row and a smooth loss.
 
     For a row with Pearson residual `r` and leverage `h`, in a fit with dispersion `phi` and `p`
@@ -136,7 +136,7 @@ def diagnostics(result: Fit, X: Any, y: Any, **options: Any) -> Diagnostics:
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
         **options: Those of `summary`, such as `sample_weight=`. `cov=` bears on `vif` alone.
 
     Returns:

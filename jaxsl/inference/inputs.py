@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from jaxsl.api.named import looked_up, on_live_rows, rows_for
 from jaxsl.core.dataset import Dataset
 from jaxsl.core.fingerprint import TOLERANCE
 from jaxsl.core.fit import Fit
@@ -106,13 +107,16 @@ def prepare_training_rows(
         served_model(model)
     if choices.get("cov") == "nid" and not getattr(model, "loss", Squared()).smooth:
         choices["cov"] = "classical"
-    if result._used_weights and sample_weight is None:
+    is_unweighted = sample_weight is None and not (result._roles and result._roles.weight)
+    X, y, sample_weight, offset = rows_for(result, X, y, sample_weight, offset)
+    if result._used_weights and (is_unweighted or sample_weight is None):
         raise ValueError(
             "This model was fitted with weights, so it needs the same sample_weight= here."
         )
     require_dense("Inference", X)
-    ways = _ways_of(groups)
+    ways = _ways_of(looked_up(X, "groups", groups))
     require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset, **ways)
+    ways = {name: on_live_rows(name, way, sample_weight) for name, way in ways.items()}
     X = read_table(X, result._schema, sample_weight, result.model)[0]
     require_fitted_columns(result, arranged(result.model, X))
     require_fitted_offset(result, offset)

@@ -68,7 +68,14 @@ class Interval(Tabular):
 
 
 def confidence_interval(
-    result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
+    result: Fit,
+    X: Any,
+    y: Any = None,
+    X_new: Any = None,
+    *,
+    new_offset: Any = None,
+    unseen: str | None = None,
+    **options: Any,
 ) -> Interval:
     r"""An interval for each new row's mean response, or its chance of the later of two classes.
 
@@ -84,9 +91,10 @@ def confidence_interval(
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted. If the fit keeps their name, leave them out.
         X_new: The `m` rows to predict.
         new_offset: Their offset, which is required if the fit had one. 0 gives rates.
+        unseen: As for `predict`.
         **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
 
     Returns:
@@ -100,11 +108,18 @@ def confidence_interval(
         >>> print(f"{band.mean[0]:.1f}, from {band.lower[0]:.1f} to {band.upper[0]:.1f}")
         1.5, from -1.2 to 4.2
     """
-    return _for_each_fit(result, X, y, X_new, new_offset, options, with_noise=False)
+    return _for_each_fit(result, X, y, X_new, new_offset, unseen, options, with_noise=False)
 
 
 def prediction_interval(
-    result: Fit, X: Any, y: Any, X_new: Any, *, new_offset: Any = None, **options: Any
+    result: Fit,
+    X: Any,
+    y: Any = None,
+    X_new: Any = None,
+    *,
+    new_offset: Any = None,
+    unseen: str | None = None,
+    **options: Any,
 ) -> Interval:
     r"""An interval for one new observation, of weight 1, at each new row, under Gaussian noise.
 
@@ -118,9 +133,10 @@ def prediction_interval(
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted. If the fit keeps their name, leave them out.
         X_new: The `m` rows to predict.
         new_offset: Their offset, which is required if the fit had one. 0 gives rates.
+        unseen: As for `predict`.
         **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
 
     Returns:
@@ -137,24 +153,35 @@ def prediction_interval(
         >>> print(f"{band.mean[0]:.1f}, from {band.lower[0]:.1f} to {band.upper[0]:.1f}")
         1.5, from -4.6 to 7.6
     """
-    return _for_each_fit(result, X, y, X_new, new_offset, options, with_noise=True)
+    return _for_each_fit(result, X, y, X_new, new_offset, unseen, options, with_noise=True)
 
 
 def _for_each_fit(
-    result: Fit, X: Any, y: Any, X_new: Any, offset: Any, options: Any, with_noise: bool
+    result: Fit,
+    X: Any,
+    y: Any,
+    X_new: Any,
+    offset: Any,
+    unseen: str | None,
+    options: Any,
+    with_noise: bool,
 ) -> Interval:
     def for_one(result: Fit) -> Interval:
-        if result._used_offset and offset is None:
+        if result._used_offset and offset is None and not (result._roles and result._roles.offset):
             raise ValueError(
                 "This model has an offset, so pass new_offset= for X_new; 0 gives rates."
             )
         training = prepare_training_rows(result, X, y, serves_local=True, **options)
-        queries = prepare_queries(result, X_new, offset)[1:]
+        queries = prepare_queries(result, X_new, offset, unseen)[1:]
         interval, status = fallbacks_on_demand(_interval, *training, *queries, with_noise)
         require_own_rows(result, status)
         return interval
 
     require_fit(result)
+    if X_new is None:
+        if y is None or not (result._roles and result._roles.response):
+            raise TypeError("Pass X_new, the rows to give intervals for, after X and y.")
+        y, X_new = None, y
     return result.map(for_one)
 
 
@@ -199,10 +226,7 @@ def _interval(
     is_wanted = needs_fallback(view, half_width)
     is_biased = jnp.any((rows != 0) & (view.problem.penalty.quadratic() > 0)[None], axis=1)
     half_width = jax.vmap(nan_unless)(~is_biased, half_width)
-    below = scores - half_width
-    ends = (
-        respond(below.clip(0) if loss.needs_positive_scores else below),
-        respond(scores + half_width),
-    )
+    limits = loss.score_range or (None, None)
+    ends = [respond((scores + sign * half_width).clip(*limits)) for sign in (-1, 1)]
     interval = Interval(respond(scores), jnp.minimum(*ends), jnp.maximum(*ends))
     return (interval, view.status), is_wanted

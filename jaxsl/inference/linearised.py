@@ -3,6 +3,7 @@
 It holds no rows, so the tests and the delta method share the one program that makes it.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -75,6 +76,10 @@ class Chart(NamedTuple):
             has_error &= jnp.all((by_own == 0) | ~is_held[None], axis=1)
             by_own = by_own[:, : distribution.coordinates.n_own]
         return jax.vmap(nan_unless)(has_error, distribution.of_gradients(by_x, by_own))
+
+
+def for_each_output(function: Callable[[Reported], Any], reported: Reported) -> Any:
+    return jax.vmap(function, -1, -1)(reported) if reported.coef.ndim > 2 else function(reported)
 
 
 def _moved(model: Any, params: Any, state: Any, change: Change) -> tuple[Any, Any]:

@@ -25,6 +25,7 @@ from jaxsl.inference.inputs import (
 )
 from jaxsl.inference.linearised import Chart
 from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.scenarios import groups_of, read_settings, values_of, with_columns_set
 from jaxsl.inference.view import view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.linalg.coded import CodedColumns
@@ -34,6 +35,7 @@ from jaxsl.reports.fits import class_names
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.placement import on_device
 from jaxsl.runtime.precision import inner
 from jaxsl.runtime.tracing import is_traced
 
@@ -64,7 +66,16 @@ class _Plan(NamedTuple):
     order: Any
 
 
-def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: Any) -> Estimates:
+def effects(
+    result: Fit,
+    X: Any,
+    y: Any = None,
+    *,
+    by: Any = None,
+    at: Any = None,
+    discrete: bool = True,
+    **options: Any,
+) -> Estimates:
     r"""The average effect of each of X's columns on the mean, or on each class's probability.
 
     For a number it is the mean slope of the prediction, through any splines and interactions:
@@ -79,7 +90,10 @@ def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: An
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted, which are averaged over with their weights.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
+        by: A column's name, or a label for each row. The effects are then averaged in each group.
+        at: Values to set columns to in every row, such as `{"age": [30, 50]}`. There are effects
+            for each combination.
         discrete: False gives a column of 0 and 1 its slope, as a traced X always does.
         **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
 
@@ -99,26 +113,106 @@ def effects(result: Fit, X: Any, y: Any, *, discrete: bool = True, **options: An
     """
 
     def for_one(result: Fit) -> Estimates:
-        fitted, data, method = prepare_training_rows(result, X, y, **options)
+        training = prepare_training_rows(result, X, y, **options)
+        data = training[1]
         require_one_response("effects", data)
-        names, plan = _planned(result, data, discrete)
-        (estimate, se, test_se), df, status = fallbacks_on_demand(
-            _effects, fitted, data, method, plan
-        )
-        require_own_rows(result, status)
-        level = jax.device_put(method.level)
-        classes = labels if result.model.task is Task.MULTICLASS else None
-        text = describe_method(result, data, method)
-        return Estimates(estimate, se, df, level, status, names, classes, title, text, test_se)
+        terms, plan = _planned(result, data, discrete)
+        if by is None and not settings:
+            return _estimated(result, training, plan, [None], terms, title, labels)
+        groups = groups_of(result, X, data, by)
+        places = {
+            ", ".join(filter(None, [group, setting])): rows.replace(weight=weight)
+            for setting, rows in with_columns_set(result, X, data, settings)
+            for group, weight in groups
+        }
+        names = tuple(f"{term} | {place}" for place in places for term in terms)
+        return _estimated(result, training, plan, places.values(), names, title, labels)
 
     require_fit(result)
+    settings = read_settings(result, at)
     labels = class_names(result._labels)
-    outcome = "the mean" if labels is None else "each class's probability"
-    if labels and result.model.task is Task.BINARY:
-        later = "the later class" if is_traced(result._labels) else repr(labels[1])
-        outcome = f"the probability of {later}"
-    title = f"Average effects on {outcome}"
+    title = f"Average effects on {_outcome(result)}"
     return result.map(for_one)
+
+
+def means(
+    result: Fit, X: Any, y: Any = None, *, by: Any = None, at: Any = None, **options: Any
+) -> Estimates:
+    r"""The average prediction if every row had each level: adjusted means, or predictive margins.
+
+    $$
+    \frac{1}{\sum_i w_i} \sum_i w_i \, \mu(x_i \text{ with that level})
+    $$
+
+    The other columns keep their values, so the levels are compared on the same rows, and their
+    differences are `effects`. Errors are by the delta method, with the rows held fixed.
+
+    Args:
+        result: A `Fit`, or a batch of them.
+        X: The inputs that were fitted, which are averaged over with their weights.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
+        by: A column's name or a list of them, to set to each of its values. None gives one mean.
+        at: Values to set other columns to, such as `{"age": [30, 50]}`.
+        **options: Those of `summary`, such as `sample_weight=`, `cov=` and `level=`.
+
+    Returns:
+        An `Estimates`, with an entry for each combination, shaped as those of `effects` are.
+
+    Examples:
+        >>> import jaxsl as sl, numpy as np, pandas as pd
+        >>> frame = pd.DataFrame({"diet": list("aabbcc"), "gain": [1, 2, 4, 5, 2, 4]})
+        >>> result = sl.fit(sl.LinearRegression(), frame, "gain ~ diet")
+        >>> found = sl.inference.means(result, frame, by="diet")
+        >>> found.names, np.array(found.estimate).round(1).tolist()
+        (('diet=a', 'diet=b', 'diet=c'), [1.5, 4.5, 3.0])
+
+    References:
+        Graubard and Korn (1999), "Predictive margins with survey data", *Biometrics*.
+    """
+
+    def for_one(result: Fit) -> Estimates:
+        training = prepare_training_rows(result, X, y, **options)
+        data = training[1]
+        require_one_response("means", data)
+        every = {name: values_of(result, X, data, name) for name in columns}
+        names, places = zip(*with_columns_set(result, X, data, every | settings), strict=True)
+        return _estimated(
+            result, training, None, places, names if any(names) else ("mean",), title, labels
+        )
+
+    require_fit(result)
+    columns = [] if by is None else [by] if isinstance(by, str) else list(by)
+    settings = read_settings(result, at)
+    labels = class_names(result._labels)
+    title = f"Average predictions of {_outcome(result)}"
+    return result.map(for_one)
+
+
+def _outcome(result: Fit) -> str:
+    if (labels := class_names(result._labels)) is None:
+        return "the mean"
+    if result.model.task is not Task.BINARY:
+        return "each class's probability"
+    return (
+        f"the probability of {'the later class' if is_traced(result._labels) else repr(labels[1])}"
+    )
+
+
+def _estimated(
+    result: Fit, training: Any, plan: _Plan | None, places: Any, names: Any, title: str, labels: Any
+) -> Estimates:
+    """One table for all the `places`, which are rows to average over. With no plan, of means."""
+    _, data, method = training
+    found = [fallbacks_on_demand(_effects, *training, plan, rows) for rows in places]
+    parts = [each[0] for each in found]
+    _, df, status = found[0]
+    require_own_rows(result, status)
+    join = jnp.concatenate if is_traced(parts) else np.concatenate
+    estimate, se, test_se = on_device(jax.tree.map(lambda *each: join(each), *parts))
+    level = jax.device_put(method.level)
+    classes = labels if result.model.task is Task.MULTICLASS else None
+    text = describe_method(result, data, method)
+    return Estimates(estimate, se, df, level, status, names, classes, title, text, test_se)
 
 
 def _planned(result: Fit, data: Dataset, discrete: bool) -> tuple[tuple[str, ...], _Plan]:
@@ -172,9 +266,7 @@ def _used_columns(model: Model, schema: Schema) -> set[str]:
 
 
 def _numbers(X: Columns) -> Columns:
-    if isinstance(X, CodedColumns):
-        return Columns(X.values.filled, X.origin[X.values.filled_columns])
-    return X
+    return X.numbers() if isinstance(X, CodedColumns) else X
 
 
 def _indicators(data: Dataset) -> np.ndarray:
@@ -200,15 +292,18 @@ def _indicators(data: Dataset) -> np.ndarray:
 
 @padded()
 @compiled
-def _effects(result: Fit, data: Dataset, method: Method, plan: _Plan) -> tuple[Any, Array]:
+def _effects(
+    result: Fit, data: Dataset, method: Method, plan: _Plan | None, over: Dataset | None
+) -> tuple[Any, Array]:
     whole = view_of(result, data)
     view = without_factors(whole, method)
     distribution = sandwich_of(view, method).distribution
     chart = Chart.of(whole)
-    shape = (len(plan.order) * (data.n_classes or 1), whole.x.size)
+    shape = ((len(plan.order) if plan else 1) * (data.n_classes or 1), whole.x.size)
     remedy = "use delta for the few that you need"
     check_memory("The effects would have {} derivatives", shape, whole.x.dtype, remedy, copies=4)
 
+    data = over or data
     weights = data.normalised_weights
     is_deleted = weights == 0
     X = data.X
@@ -247,13 +342,17 @@ def _effects(result: Fit, data: Dataset, method: Method, plan: _Plan) -> tuple[A
         return lax.map(of_one, items)
 
     parts = []
-    if len(plan.slopes) and isinstance(result.model, Linear) and not whole.problem.rows.score_shape:
+    is_plain = isinstance(result.model, Linear) and not whole.problem.rows.score_shape and not over
+    if plan is None:
+        parts.append(with_gradients(lambda fit, _: average(fit, X), np.zeros(1, np.int32)))
+    elif len(plan.slopes) and is_plain:
         parts.append(_linear_slopes(result.model, whole, _columns_of(X, plan.slopes)))
     elif len(plan.slopes):
         parts.append(with_gradients(slope, plan.slopes))
-    if len(plan.changes.on):
+    if plan and len(plan.changes.on):
         parts.append(with_gradients(difference, plan.changes))
-    estimate, *gradients = jax.tree.map(lambda *each: jnp.concatenate(each)[plan.order], *parts)
+    order = plan.order if plan else slice(None)
+    estimate, *gradients = jax.tree.map(lambda *each: jnp.concatenate(each)[order], *parts)
     flat = [gradient.reshape(estimate.size, *gradient.shape[2:]) for gradient in gradients]
     se = distribution.standard_errors(chart.loadings(distribution, *flat)).reshape(estimate.shape)
     is_biased = distribution.is_biased(flat[0]).reshape(estimate.shape)
@@ -263,7 +362,7 @@ def _effects(result: Fit, data: Dataset, method: Method, plan: _Plan) -> tuple[A
     return (figures, distribution.df, view.status), needs_fallback(view, se)
 
 
-def _linear_slopes(model: Linear, view: View, columns: Array) -> tuple[Array, Array, Array]:
+def _linear_slopes(model: Any, view: View, columns: Array) -> tuple[Array, Array, Array]:
     """With the mean `g(score)`, all the slopes are `mean(g') * coef`, from one pass."""
     problem = view.problem
 

@@ -23,15 +23,17 @@ from jaxsl.inference.inputs import (
     require_own_rows,
 )
 from jaxsl.inference.joint_table import Tests
+from jaxsl.inference.likelihood_ratio import rise_in_loss
 from jaxsl.inference.sandwich import Sandwich, sandwich_of
 from jaxsl.inference.view import served_model, view_of
 from jaxsl.inputs.queries import require_fit
+from jaxsl.inputs.sharded import on_host
 from jaxsl.linalg.sparse_design import curvature_gram, in_dense_blocks
 from jaxsl.losses.base import Loss
 from jaxsl.losses.families import NegativeBinomial, Poisson
 from jaxsl.losses.inflated import ZeroInflated
 from jaxsl.losses.regression import Squared
-from jaxsl.losses.unknowns import Likelihood, unknowns
+from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.firth import FirthRegression
 from jaxsl.models.view import View
 from jaxsl.reports.text import describe
@@ -45,7 +47,7 @@ from jaxsl.solvers.linear.rows import weighted
 Training = tuple[Fit, Dataset, Method]
 
 
-def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
+def compare(smaller: Fit, larger: Fit, X: Any, y: Any = None, **options: Any) -> Tests:
     r"""Test a fit against a larger one that contains it, by their likelihood ratio.
 
     $$
@@ -64,7 +66,7 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
         larger: An unpenalised fit to the same rows.
         X: A data frame that has the columns of both, or a tuple of each one's own X. Of one array,
             the smaller fit takes the first columns.
-        y: The responses or labels that both were fitted to.
+        y: The responses or labels that both were fitted to, unless the fit keeps their name.
         **options: Those of `summary`, such as `sample_weight=` and `cov=`.
 
     Returns:
@@ -102,6 +104,7 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
         pairs = zip(fits, own_rows, strict=True)
         small, large = (prepare_training_rows(fit, rows, y, **options) for fit, rows in pairs)
         require_one_response("compare", large[1])
+        _require_same_rows(small[1].weight, large[1].weight)
         by_ratio = _has_likelihood_ratio(fits[1], large[2])
         figures, statuses, is_nested = fallbacks_on_demand(_compare, small, large, by_ratio)
         for fit, status in zip(fits, statuses, strict=False):
@@ -118,6 +121,17 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any, **options: Any) -> Tests:
 
     larger._require_precision()
     return over_batch(for_one, len(batch))((smaller, larger))
+
+
+def _require_same_rows(*weights: Any) -> None:
+    if is_traced(weights):
+        return
+    small, large = (True if own is None else np.asarray(on_host(own)) > 0 for own in weights)
+    if np.any(small != large):
+        raise ValueError(
+            'The fits are to different rows, as when missing="drop" finds gaps in a column that '
+            "only one uses. Drop those rows from the table, and fit both again."
+        )
 
 
 def _rows_of_each(smaller: Fit, X: Any) -> tuple[Any, Any]:
@@ -181,7 +195,7 @@ def _compare(small: Training, large: Training, by_ratio: bool) -> tuple[Any, Arr
         gap, is_spanned = _gap(views[0], views[1], information)
         is_nested &= is_spanned
     if by_ratio:
-        statistic = 2 * _rise_in_loss(*wholes).clip(0) / sandwich.dispersion
+        statistic = 2 * rise_in_loss(*wholes).clip(0) / sandwich.dispersion
     elif is_plain and views[0].n_own == views[1].n_own:
         statistic = _wald_of_addition(gap, sandwiches[0].information, views[1], sandwich)
     else:
@@ -219,18 +233,6 @@ def _have_one_loss(small: View, large: View) -> Array:
     is_fixed = large.own is None and not large.loss.has_robust_scale
     pairs = zip(*(jax.tree.leaves(view.loss) for view in (small, large)), strict=False)
     return jnp.array([jnp.all(a == b) for a, b in pairs if is_fixed], bool).all()
-
-
-def _rise_in_loss(small: View, large: View) -> Array:
-    """Row by row, since the totals may agree in all of float32's digits."""
-
-    def losses(view: View) -> Array:
-        rows = view.problem.rows
-        rows = rows if large.own is None else rows.replace(loss=Likelihood(rows.loss))
-        return jax.vmap(rows)(*view.usable_rows())
-
-    rises = losses(small) - losses(large)
-    return inner(large.weight, jnp.where(large.weight > 0, rises, 0))
 
 
 def _gap(small: View, large: View, information: Information) -> tuple[Array, Array]:

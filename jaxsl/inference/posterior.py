@@ -88,7 +88,13 @@ class Posterior(Pytree):
         return _sample(self, key, n_draws)
 
     def predict_proba(
-        self, X: Any, *, offset: Any = None, key: Array | None = None, n_draws: int = 1000
+        self,
+        X: Any,
+        *,
+        offset: Any = None,
+        unseen: str | None = None,
+        key: Array | None = None,
+        n_draws: int = 1000,
     ) -> Array:
         """Class probabilities averaged over the posterior.
 
@@ -97,6 +103,7 @@ class Posterior(Pytree):
         Args:
             X: The `n` rows to predict.
             offset: What is added to each row's score.
+            unseen: As for `predict`.
             key: A random key, which a model of K classes needs.
             n_draws: How many draws such a model is averaged over.
 
@@ -109,7 +116,10 @@ class Posterior(Pytree):
         if task is Task.MULTICLASS and key is None:
             raise ValueError("K classes are averaged over draws, so pass key=jax.random.key(0).")
         require_count("n_draws", n_draws, least=1)
-        result, columns, offset = prepare_queries(self._fit, X, offset)
+        if unseen == "average" and self._batch_ndim:  # Each entry has its own average.
+            options: Any = {"offset": offset, "unseen": unseen, "key": key, "n_draws": n_draws}
+            return jax.vmap(lambda entry: entry.predict_proba(X, **options))(self)
+        result, columns, offset = prepare_queries(self._fit, X, offset, unseen)
         return _predict_proba(self.replace(_fit=result), columns, offset, key, n_draws)
 
     @property
@@ -124,7 +134,7 @@ class Posterior(Pytree):
 def laplace(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     sample_weight: Any = None,
     offset: Any = None,
@@ -148,7 +158,7 @@ def laplace(
     Args:
         result: A `Fit`, or a batch of them.
         X: The inputs that were fitted.
-        y: The responses or labels that were fitted.
+        y: The responses or labels that were fitted, unless the fit keeps their name.
         sample_weight: The weights that were fitted, which count as repeats of a row.
         offset: The offset that was fitted, if there was one.
         classes: All the labels. By default they are the fit's.

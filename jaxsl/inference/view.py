@@ -46,17 +46,17 @@ def view_of(result: Fit, data: Dataset) -> View:
     state = result._state
     factors: list[Factor] = []
     given = data
+    explained = None
     while isinstance(model, Pipeline):
         factors += [factor.finite() for factor in model.absorbed(data.X).values()]
+        explained = model.effects_on(params, data.X.finite()) if model.absorbs else explained
         data = model.features_and_effects(params, data)
         model = model.model
         params = params.model
     model = served_model(model)
     model = model.replace(fit_intercept=True) if factors else model
     view = model.view(params, state, data).replace(factors=tuple(factors))
-    if factors and view.response is not None:
-        explained: Any = data.offset
-        explained = explained if given.offset is None else explained - given.offset
+    if explained is not None and view.response is not None:
         view = view.replace(response=view.response + explained[:, None])
     matches = data.valid & (not view.has_same_objective or _has_objective(view, result))
     is_other_data = ~given.valid | (result.info.converged & ~matches)

@@ -43,8 +43,8 @@ def require_dense(subject: str, X: Any) -> None:
 def refuse_formula(name: str, value: Any) -> None:
     if isinstance(value, str) or type(value).__name__ == "Formula":
         raise TypeError(
-            f"{name} must be data, not {str(value)[:60]!r}. A formula is a Pipeline's first step: "
-            'fit(Pipeline([features.Formula("a + b")], model), frame, frame["y"]).'
+            f"{name} must be data, not {str(value)[:60]!r}. Names and formulas are for fit and "
+            'its like, as in fit(model, frame, "y ~ a + b").'
         )
 
 

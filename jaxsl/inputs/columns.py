@@ -91,10 +91,22 @@ def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
         return np.asarray(on_host(finite_rows(columns.values)))
 
 
+def without_gaps(columns: Columns) -> Columns:
+    """Its numbers with zero for NaN, so that a check sees only infinities."""
+
+    def zeroed(values: Any) -> Any:
+        return (jnp if is_traced(values) else np).where(values != values, 0, values)
+
+    if not isinstance(columns, CodedColumns):
+        return columns.replace(values=zeroed(columns.values))
+    return Columns(zeroed(columns.values.filled), columns.origin)
+
+
 def refuse_row(X: Any, columns: Any, row: int, names: tuple[str, ...] | None) -> None:
     if isinstance(X, Table):  # Its gaps have been refused already.
         names = tuple(source.name for source in X.schema if source.levels is None)
-        refuse_row(X.numbers, Columns(columns.values.filled, columns.origin), row, names)
+        numbers = getattr(columns.values, "filled", columns.values)
+        refuse_row(X.numbers, Columns(numbers, columns.origin), row, names)
     with jax.ensure_compile_time_eval():
         held = np.ravel(columns.take(jnp.array([row])).values)
         given = held if isinstance(X, SparseColumns) else np.ravel(_given_row(X, row))
@@ -102,7 +114,7 @@ def refuse_row(X: Any, columns: Any, row: int, names: tuple[str, ...] | None) ->
     raise ValueError(
         f"X must be finite, but row {row}, column {repr(names[column]) if names else column} is "
         f"{describe(given[column], working_dtype(X))}. Fill it in, drop the row, or give the row "
-        "a sample_weight of 0."
+        'a sample_weight of 0. For NaN there are also missing="drop" and features.Impute.'
     )
 
 
@@ -150,7 +162,9 @@ def _coded_columns(
     whole_origin[numeric] = filled.origin
     matrix = CodedMatrix(filled.values, factors, starts)
     shares = X.shares and tuple(block.astype(dtype) for block in X.shares)
-    return CodedColumns(matrix, whole_origin, outline(X.schema) if X.is_named else None, shares)
+    averages = jax.tree.map(lambda average: average.astype(dtype), X.averages)
+    sources = outline(X.schema) if X.is_named else None
+    return CodedColumns(matrix, whole_origin, sources, shares, averages)
 
 
 def _cast(X: SparseColumns, dtype: np.dtype) -> SparseColumns:

@@ -7,7 +7,6 @@ import numpy as np
 from jaxsl.core.model import Model
 from jaxsl.core.schema import NO_LEVEL, Schema, Source, count_features
 from jaxsl.inputs.hyperparameters import vector_lengths
-from jaxsl.inputs.levels import level_positions
 from jaxsl.inputs.series import Coded, Column, brief
 
 
@@ -16,8 +15,7 @@ def coded_for(model: Model | None, schema: Schema, *, is_penalised: bool = False
     if model is None:
         return schema
     formula = model.formula
-    crossed = formula.crossed(schema) if formula else ()
-    absorbed = {name for names, is_absorbed in crossed if is_absorbed for name in names}
+    absorbed = absorbed_names(model, schema)
     chosen = [s for s in schema if s.coding == "full_rank" and s.levels and s.name not in absorbed]
     if not (is_penalised or model.penalises_levels):
         # A formula sees to its own intercept.
@@ -47,10 +45,15 @@ def cells_for(model: Model, schema: Schema, vectors: list[Any], live: np.ndarray
     return tuple(found.values())
 
 
-def cell_positions(cells: Source, schema: Schema, vectors: list[Any], required: Any) -> np.ndarray:
-    column = Column(f"X's interaction {brief(cells.name)}", None)  # type: ignore[arg-type]
-    coded = _cells(cells.parts, schema, vectors)[0]
-    return level_positions(column, coded, cells.levels or (), required)
+def cell_column(cells: Source, schema: Schema, vectors: list[Any]) -> Column:
+    title = f"X's interaction {brief(cells.name)}"
+    return Column(title, None, _cells(cells.parts, schema, vectors)[0])  # type: ignore[arg-type]
+
+
+def absorbed_names(model: Model | None, schema: Schema) -> set[str]:
+    """Of the factors after a formula's bar, and of their crossings."""
+    crossed = model.formula.crossed(schema) if model and model.formula else ()
+    return {n for names, is_absorbed in crossed if is_absorbed for n in (*names, ":".join(names))}
 
 
 def _cells(names: tuple[str, ...], schema: Schema, vectors: list[Any]) -> tuple[Coded, int]:
@@ -60,9 +63,10 @@ def _cells(names: tuple[str, ...], schema: Schema, vectors: list[Any]) -> tuple[
     codes = np.zeros(len(positions[0]), np.int64)
     n_possible = 1
     for own, position in zip(levels[::-1], positions[::-1], strict=True):
-        _, rows, codes = np.unique(codes * (len(own) + 1) + position, True, True)
+        _, rows, codes = np.unique(codes * (len(own) + 1) + position.clip(-1), True, True)
         n_possible *= len(own)
     values = [
-        repr(tuple(own[p[row]] for own, p in zip(levels, positions, strict=True))) for row in rows
+        repr(tuple(own[max(p[row], 0)] for own, p in zip(levels, positions, strict=True)))
+        for row in rows
     ]
     return Coded(np.where(np.min(positions, axis=0) < 0, -1, codes), values), n_possible

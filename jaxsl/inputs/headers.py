@@ -76,6 +76,17 @@ def select(columns: dict[str, Column], names: list[str]) -> dict[str, Column]:
     )
 
 
+def column_named(frame: nw.DataFrame[Any], argument: str, name: str) -> Any:
+    """As the frame's own library holds it."""
+    labels = {str(label): label for label in frame.columns}
+    if name not in labels:
+        require_separated("X", columns_of("X", frame).values())
+        raise ValueError(
+            f"{argument} is the column {brief(name)}, which X lacks. It has {listed(labels)}."
+        )
+    return frame.get_column(labels[name]).to_native()
+
+
 def first_repeat(names: Iterable[str]) -> str | None:
     return next((name for name, count in collections.Counter(names).items() if count > 1), None)
 

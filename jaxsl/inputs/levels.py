@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxsl.inputs.series import DATE_ADVICE, Coded, Column, as_coded, brief
 
+UNSEEN = -2
 MAX_CATEGORIES = 1_000_000
 # Text with more levels than this must repeat as a factor does: with this many rows for a level on
 # average, and at most this share of the rows alone in theirs.
@@ -103,22 +104,15 @@ def with_reference(column: Column, levels: tuple[str, ...], named: set[str]) -> 
     return levels
 
 
-def level_positions(
-    column: Column, coded: Coded, levels: tuple[str, ...], required: np.ndarray
-) -> np.ndarray:
-    """Each row's position in `levels`; -1 if it is missing, or unseen in a row not `required`."""
-    unseen = -2
+def level_positions(coded: Coded, levels: tuple[str, ...]) -> np.ndarray:
+    """Each row's position in `levels`; -1 if it is missing, and else perhaps `UNSEEN`."""
     spellings = _spellings(coded.values)
     if tuple(spellings) == levels:
         table = np.arange(len(levels), dtype=np.int32)
     else:
         known = {level: at for at, level in enumerate(levels)} | {"": -1}
-        table = np.array([known.get(level, unseen) for level in spellings], np.int32)
-    positions = coded.spread(table, np.int32(-1))
-    if (bad := (positions == unseen) & required).any():
-        row = int(bad.argmax())
-        _refuse_unseen(column, coded.values[coded.codes[row]], row, levels)
-    return positions.clip(-1)
+        table = np.array([known.get(level, UNSEEN) for level in spellings], np.int32)
+    return coded.spread(table, np.int32(-1))
 
 
 def refuse_text(column: Column, coded: Coded, alternative: str = "") -> NoReturn:
@@ -236,11 +230,12 @@ def _require_few(column: Column, coded: Coded, count: int, most: int, remedy: st
         )
 
 
-def _refuse_unseen(column: Column, value: Any, row: int, levels: tuple[str, ...]) -> NoReturn:
+def unseen_level(column: Column, value: Any, row: int, levels: tuple[str, ...]) -> str:
+    """In words. One that is only misspelled is refused here, as it has no other remedy."""
     start = f"{column.title} has {brief(value)} in {column.row(row)}, a level unseen in training."
     if twins := [level for level in levels if folded(level) == folded(spelling(value))]:
         raise ValueError(f"{start} Spell it {brief(twins[0])}, in that letter case and spacing.")
-    raise UnseenLevelError(
+    return (
         f"{start} Replace it with one of {listed(filter(None, levels))}, drop the row, or fit "
         "again with rows that have it."
     )

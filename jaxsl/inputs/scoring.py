@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxsl.core.labels import Labels
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import (
     FINITE,
@@ -46,6 +47,7 @@ class Scored(Pytree):
     remainder: Array | None = along(Axis.ROWS, default=None)
     linked: Array | None = along(Axis.ROWS, default=None)
     has_many_labels: bool = static(default=False)
+    labels: Labels | None = None
 
     def by_class(self, labels: Array) -> Array:
         """Positions as a table of 0 and 1. A table stays as it is."""
@@ -100,10 +102,10 @@ def prepare_scored(
         )
         return Scored(y, guess, weights, y.shape[1], has_many_labels=True)  # type: ignore[arg-type]
     if needs == "labels":
-        truth, guess, n_classes = _encode_both(
+        truth, guess, labels = _encode_both(
             y, prediction, weight, classes, counts_classes, declared
         )
-        return Scored(truth, guess, weights, n_classes)
+        return Scored(truth, guess, weights, labels.count, labels=labels)
     held: Any = rounded(prediction, dtype)
     lost: Any = remainder(prediction, held)
     if needs == "mean":
@@ -139,10 +141,14 @@ def _encode_both(
     classes: Any,
     counts_classes: bool,
     declared: Any,
-) -> tuple[Any, Any, int]:
+) -> tuple[Any, Any, Labels]:
     if classes is None and is_traced((y, prediction)):
         if not counts_classes:
-            return jnp.zeros(len(y), jnp.int32), jnp.int32(jnp.not_equal(y, prediction)), 2
+            return (
+                jnp.zeros(len(y), jnp.int32),
+                jnp.int32(jnp.not_equal(y, prediction)),
+                Labels(None, (0, 1), "int32"),
+            )
         raise ValueError("The labels are traced, so their number is unknown; pass classes=.")
     if classes is None:
         parts = [
@@ -170,11 +176,11 @@ def _encode_both(
                 f"Only the label {classes[0].item()!r} occurs; pass classes= to list them all."
             )
         if len(classes) == 1:
-            return *2 * [np.zeros(len(y), np.int32)], 1  # type: ignore[return-value]
+            return *2 * [np.zeros(len(y), np.int32)], Labels(None, (0,), "int32")  # type: ignore[return-value]
     (index, labels), (guess, _) = (
         encode_labels(a, classes, Task.MULTICLASS, weight) for a in (y, prediction)
     )
-    return index, guess, labels.count
+    return index, guess, labels
 
 
 def _encode_columns(

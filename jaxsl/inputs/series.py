@@ -39,13 +39,16 @@ class Coded(NamedTuple):
 
 
 class Column(NamedTuple):
-    """A series, and what messages call it."""
+    """A series, or `cells` that have been read already, and what messages call it."""
 
     title: str
     series: nw.Series[Any]
+    cells: Any = None
 
     def read(self, *, as_levels: bool = False) -> np.ndarray | Coded:
         """Numbers, with NaN for a missing one, or codes for anything else. Dates can be levels."""
+        if self.cells is not None:
+            return self.cells
         dtype = self.series.dtype
         if dtype.is_numeric() or dtype == nw.Boolean:
             return _numbers(self.series)

@@ -21,7 +21,7 @@ from jaxsl.inputs.arrays import (
     rounded,
     working_dtype,
 )
-from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row
+from jaxsl.inputs.columns import as_columns, find_finite_rows, finite_rows, refuse_row, without_gaps
 from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.hyperparameters import checked, in_domain
 from jaxsl.inputs.label_tables import is_label_table, read_label_table
@@ -91,29 +91,15 @@ def prepare_inputs(
     columns = as_columns(without_noise(model, X, live), dtype, live)
     finite = None
     if not is_traced(X):
-        finite = find_finite_rows(X, columns)
+        known = without_gaps(columns) if model.imputer else columns
+        finite = find_finite_rows(X, known)
         if (bad := required & ~finite).any():
-            refuse_row(X, columns, int(bad.argmax()), feature_names(schema or ()))
+            refuse_row(X, known, int(bad.argmax()), feature_names(schema or ()))
         model.check_rows(X, required)
 
-    labels = None
-    y_remainder = None
-    if model.task is Task.REGRESSION:
-        if classes is not None:
-            raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
-        y, y_remainder = _read_response(y, model.support, required, dtype)
-    elif is_label_table(given := read_labels("y", y, are_classes=classes is None)):
-        y, labels = read_label_table(y, classes, _table_support(model, given), required, dtype)
-    else:
-        given = one_for_each_row("y", given, len(X))
-        declared = declared_order(y)
-        y, labels = encode_labels(given, classes, model.task, weight, declared=declared)
-        if model.orders_classes and classes is None:
-            require_order(labels, declared)
-        if not is_traced(y) and not allow_one_class:
-            require_two_classes(np.asarray(y), labels, live)
-        if classes is None:
-            warn_of_shares(labels)
+    y, y_remainder, labels = read_outcome(
+        model, y, classes, weight, required, dtype, allow_one_class
+    )
     if offset is not None:
         given = read_offset(offset, len(X))
         offset = model.arrange_offset(within(FINITE, "offset", given, dtype, required))
@@ -123,6 +109,39 @@ def prepare_inputs(
     if is_traced((model, data)):
         data = data.replace(valid=_audit(model, data, finite, allow_one_class))
     return Prepared(model, data, labels, schema)
+
+
+def read_outcome(
+    model: Model,
+    y: Any,
+    classes: Any,
+    weight: Any,
+    required: np.ndarray,
+    dtype: np.dtype,
+    allow_one_class: bool,
+) -> tuple[Any, Any, Labels | None]:
+    """y as a `Dataset` holds it, what rounding took off it, and any labels."""
+    labels = None
+    y_remainder = None
+    if model.task is Task.REGRESSION:
+        if classes is not None:
+            raise TypeError(f"classes= is for classifiers, not for this {type(model).__name__}.")
+        y, y_remainder = _read_response(y, model.support, required, dtype)
+    elif is_label_table(given := read_labels("y", y, are_classes=classes is None)):
+        y, labels = read_label_table(y, classes, _table_support(model, given), required, dtype)
+    else:
+        given = one_for_each_row("y", given, len(required))
+        declared = declared_order(y)
+        y, labels = encode_labels(given, classes, model.task, weight, declared=declared)
+        if model.orders_classes and classes is None:
+            require_order(labels, declared)
+        if not is_traced(y) and not allow_one_class:
+            require_two_classes(
+                np.asarray(y), labels, None if weight is None or is_traced(weight) else required
+            )
+        if classes is None:
+            warn_of_shares(labels)
+    return y, y_remainder, labels
 
 
 def read_offset(offset: Any, n_rows: int) -> AnyArray:
@@ -183,7 +202,9 @@ def within(
 
 def audit(model: Model, data: Dataset, finite: AnyArray | None, allow_one_class: bool) -> Any:
     """The rules above, as one flag. It is traceable, and stays in NumPy if its arguments are."""
-    is_valid = finite_rows(data.X.values) if finite is None else finite
+    is_valid = finite
+    if is_valid is None:
+        is_valid = finite_rows((without_gaps(data.X) if model.imputer else data.X).values)
     holds_positions = data.n_classes is not None and data.y.ndim == 1
     support: Any = model.support if data.n_classes is None else model.table_support
     response = data.y >= 0 if holds_positions else support.contains(data.y)

@@ -108,6 +108,7 @@ def require_apart(X: Any, y: Any, formula: Any = None) -> None:
     used = frame.columns
     if formula:
         used = [request.name for request in formula.requests(list(map(str, used)))]
+        used += formula.derived_names[1]
     for name, series in ((response.series.name, response.series) for response in responses):
         if name in used and name in frame.columns and _are_equal(frame.get_column(name), series):
             raise ValueError(

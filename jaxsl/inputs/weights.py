@@ -11,15 +11,20 @@ from jaxsl.runtime.tracing import is_traced
 KINDS = ("frequency", "precision", "trials", "sampling")
 
 
-def require_kind(kind: Any) -> None:
+def require_kind(kind: Any, loss: Any = None) -> None:
     if kind is not None and not (isinstance(kind, str) and kind in KINDS):
         given = repr(kind) if isinstance(kind, str) else "numbers, which go in sample_weight="
         raise ValueError(f"weights must be one of {KINDS}, not {given}.")
+    if kind in ("precision", "trials") and getattr(loss, "has_one_dispersion", False):
+        raise ValueError(
+            f"A power is estimated from rows of one dispersion, which {kind} weights deny. Fit "
+            "totals with an offset of log(exposure), or give the power a number."
+        )
 
 
 def kind_of_weights(given: str | None, loss: Any, data: Dataset) -> str:
     """The kind that was given, or the only one that these weights can be."""
-    require_kind(given)
+    require_kind(given, loss)
     if given or data.weight is None:
         return given or "frequency"
     takes_shares = getattr(loss, "takes_shares", False)

@@ -34,7 +34,8 @@ def is_worth_coding(n_rows: int, n_indicators: int) -> bool:
 class Factor(Pytree):
     """`width` columns, of which a row has at most one: the first for a code of 1, and so on.
 
-    A code of 0 has none, and one past the last is a gap, which reads as NaN.
+    A code of 0 has none, and one past the last is a gap, which reads as NaN. So does the code
+    after that, except where it is written out as an average level.
 
     Attributes:
         values: each row's entry, or None for 1.
@@ -49,6 +50,10 @@ class Factor(Pytree):
     @property
     def is_gap(self) -> Array:
         return self.codes > self.width
+
+    @property
+    def is_average(self) -> Array:
+        return self.codes == self.width + 2
 
     def times(self, x: Array, entrywise: Entrywise = jnp.positive) -> Array:
         """(width, K) to (rows, K)."""
@@ -74,10 +79,15 @@ class Factor(Pytree):
         sizes = jnp.abs(self.values) * is_live
         return jnp.zeros(1 + self.width, sizes.dtype).at[self.codes].max(sizes)[1:]
 
-    def written_out(self, dtype: jnp.dtype) -> Array:
+    def written_out(self, dtype: jnp.dtype, average: Array | None = None) -> Array:
         is_on = self.codes[:, None] == jnp.arange(1, 1 + self.width, dtype=self.codes.dtype)[None]
         entries = is_on * self._entries(jnp.positive, dtype)
-        return jnp.where(self.is_gap[:, None], jnp.nan, entries)
+        entries = jnp.where(self.is_gap[:, None], jnp.nan, entries)
+        return (
+            entries
+            if average is None
+            else jnp.where(self.is_average[:, None], average[None], entries)
+        )
 
     def finite(self) -> Self:
         values = None if self.values is None else zero_unless_finite(self.values)
@@ -145,8 +155,9 @@ class CodedMatrix(PartlyFilled):
     def take(self, rows: Array) -> Array:
         return jax.tree.map(lambda column: jnp.asarray(column)[rows], self).written_out()
 
-    def written_out(self) -> Array:
-        by_factor = [factor.written_out(self.dtype) for factor in self.factors]
+    def written_out(self, averages: Sequence[Array | None] | None = None) -> Array:
+        pairs = itertools.zip_longest(self.factors, averages or ())
+        by_factor = [factor.written_out(self.dtype, average) for factor, average in pairs]
         return self.merged(self.filled, by_factor, axis=1)
 
     def merged(self, filled: Array, by_factor: Sequence[Array], axis: int = 0) -> Array:
@@ -159,11 +170,12 @@ class CodedMatrix(PartlyFilled):
 
 
 class CodedColumns(SparseColumns):
-    """`sources` names a frame's columns for a formula, and `shares` is as in `Table`."""
+    """`sources` names a frame's columns for a formula, and the others are as in `Table`."""
 
     values: CodedMatrix = along(Axis.ROWS)  # type: ignore[assignment]
     sources: Outline | None = static(default=None)
     shares: tuple[Array, ...] | None = along(Axis.ROWS, default=None)
+    averages: tuple[Array | None, ...] | None = None
 
     pads_rows: ClassVar[bool] = True
 
@@ -180,10 +192,14 @@ class CodedColumns(SparseColumns):
         matrix = CodedMatrix(filled.values, factors, starts)
         return cls(matrix, matrix.spread(filled.origin))
 
+    def numbers(self) -> Columns:
+        """The columns that are no factor's."""
+        return Columns(self.values.filled, self.origin[self.values.filled_columns])
+
     def written_out(self) -> Columns:
         remedy = "merge rare levels, or fit a linear model straight after the formula"
         check_row_memory("X and its indicators would be {} numbers", self.shape, self, remedy)
-        return Columns(self.values.written_out(), self.origin)
+        return Columns(self.values.written_out(self.averages), self.origin)
 
     def dense(self) -> Array:
         return self.written_out().dense()

@@ -79,9 +79,13 @@ class Loss(Pytree):
         return FINITE
 
     @property
-    def needs_positive_scores(self) -> bool:
-        """Whether the loss is NaN elsewhere, so that a solver cannot start from zero."""
-        return False
+    def score_range(self) -> tuple[float, float] | None:
+        """The ends outside which the loss is NaN, so that a solver cannot start from zero."""
+        return None
+
+    def for_fitting(self) -> "Loss":
+        """The loss that a model holds for this one."""
+        return self
 
     def mean(self, score: Array) -> Array:
         """The prediction that a score stands for, elementwise."""
@@ -197,7 +201,7 @@ def as_loss(loss: Any) -> Loss:
         raise TypeError(f"loss must be an instance: write {loss.__name__}(), with brackets.")
     if not callable(loss):
         raise TypeError(f"loss must be one of jaxsl.losses or a loss(score, y), not {loss!r}.")
-    return loss if isinstance(loss, Loss) else FunctionLoss(Partial(loss))
+    return loss.for_fitting() if isinstance(loss, Loss) else FunctionLoss(Partial(loss))
 
 
 def row_loss(loss: Loss, score: Array, y: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,8 @@ _PROPORTION = Domain(
 # Below this `alpha * count`, the negative binomial's derivatives in alpha would be rounding.
 _NEAR_POISSON = 0.1
 _LARGEST_LOG = 80.0
+# Terms of the compound Poisson density, which span at least eight standard deviations each way.
+_N_COUNTS = 48
 _POWER = Domain("at least 1 and finite", lambda power: (power >= 1) & (power < np.inf))
 
 
@@ -57,6 +59,9 @@ _BINOMIAL_LINKS = {
         lambda z: -jnp.expm1(-jnp.exp(z)),
         lambda p: jnp.log(-jnp.log1p(-p)),
     ),
+    # These two are NaN for a probability outside its range, which a line search backs away from.
+    "log": _BinomialLink(jnp.positive, lambda z: jnp.log(-expm1(z)), jnp.exp, jnp.log),
+    "identity": _BinomialLink(jnp.log, lambda z: jnp.log1p(-z), jnp.positive, jnp.positive),
 }
 
 
@@ -72,7 +77,9 @@ class Binomial(Loss):
 
     Args:
         link: `"logit"`, `"probit"` or `"cloglog"`, for a mean of `1 / (1 + exp(-score))`,
-            `Phi(score)` or `1 - exp(-exp(score))`.
+            `Phi(score)` or `1 - exp(-exp(score))`. `"log"` gives risk ratios and `"identity"` risk
+            differences. With those, every training row's mean must stay between 0 and 1, and a fit
+            whose best one would not is `STALLED`.
 
     Examples:
         One success in 10 trials, and 15 in 20:
@@ -111,8 +118,15 @@ class Binomial(Loss):
     def constant_score(self, y: Array, weights: Array) -> Array:
         return _BINOMIAL_LINKS[self.link].score(_average(y, weights))
 
-    def margins(self, score: Array, y: Array) -> Array:
-        return jnp.stack([jnp.where(y > 0, score, -score), jnp.where(y < 1, -score, score)]).ravel()
+    @property
+    def score_range(self) -> tuple[float, float] | None:
+        return {"log": (-np.inf, 0), "identity": (0, 1)}.get(self.link)
+
+    def margins(self, score: Array, y: Array) -> Array | None:
+        if self.link == "identity":
+            return None
+        rising = -score if self.link == "log" else jnp.where(y < 1, -score, score)
+        return jnp.stack([jnp.where(y > 0, score, -score), rising]).ravel()
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
         parts = factorial_excess(weight * y) + factorial_excess(weight * (1 - y))
@@ -245,10 +259,12 @@ class Tweedie(_LogLinked):
     \ell = \frac{y^{2-p}}{(1-p)(2-p)} - \frac{y \mu^{1-p}}{1-p} + \frac{\mu^{2-p}}{2-p}
     $$
 
-    The density has no closed form, so a summary's `log_likelihood` and `aic` are NaN.
+    The density has no closed form, so for a given power a summary's
+    `log_likelihood` and `aic` are NaN.
 
     Args:
-        power: `p`, which is at least 1.
+        power: `p`, which is at least 1. None estimates it, from 1.01 to 1.99, and the dispersion by
+            maximum likelihood, as `result.params.power` and `result.params.dispersion`.
 
     Examples:
         A score of 0 is a mean of 1.
@@ -264,9 +280,12 @@ class Tweedie(_LogLinked):
     """
 
     _: KW_ONLY
-    power: ArrayLike = number(_POWER, default=1.5)
+    power: Any = number(_POWER, default=1.5)
 
     has_dispersion: ClassVar[bool] = True
+
+    def for_fitting(self) -> Loss:
+        return CompoundPoisson() if self.power is None else self
 
     def __call__(self, score: Array, y: Array) -> Array:
         log_y = _log_or_zero(y)
@@ -284,13 +303,53 @@ class Tweedie(_LogLinked):
         def contains(y: Array) -> Array:
             if is_traced(self.power) and not is_traced(y):
                 return NON_NEGATIVE.contains(y)
-            return POSITIVE.contains(y) | ((y == 0) & (2 - self.power > 0))  # type: ignore[operator]
+            return POSITIVE.contains(y) | ((y == 0) & (2 - self.power > 0))
 
         return Domain("finite and positive, or zero with a power below 2", contains)
 
     def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
         """The density has no closed form."""
         return jnp.full_like(y, jnp.nan)
+
+
+class CompoundPoisson(_LogLinked):
+    """Tweedie's likelihood for powers between 1 and 2: a Poisson count of gamma amounts.
+
+    The density is a sum over that count (Dunn and Smyth, Statistics and Computing 15, 2005).
+    """
+
+    _: KW_ONLY
+    power: ArrayLike | None = estimated("between 1 and 2", start=1.5)
+    dispersion: ArrayLike | None = estimated("positive")
+
+    has_orthogonal_estimates: ClassVar[bool] = True
+    has_one_dispersion: ClassVar[bool] = True
+
+    def __call__(self, score: Array, y: Array) -> Array:
+        require_known(self, "The loss alone")
+        return Tweedie(power=self.power)(score, y) / jnp.asarray(self.dispersion)
+
+    def saturated(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        power, log_y = jnp.asarray(self.power), _log_or_zero(y)[..., None]
+        shape = (2 - power) / (power - 1)
+        log_rate = (2 - power) * log_y - jnp.log((2 - power) * jnp.asarray(self.dispersion))
+        # The terms make a bell about the rate. A wide one is summed in strides, which is as exact.
+        rate = jax.lax.stop_gradient(jnp.exp(log_rate))
+        stride = jnp.floor(jax.lax.stop_gradient(jnp.sqrt(rate * (power - 1))) / 1.5).clip(1)
+        first = jnp.maximum(1, jnp.round(rate) - _N_COUNTS // 2 * stride)
+        counts = first + stride * jnp.expand_dims(
+            jnp.arange(_N_COUNTS, dtype=y.dtype), range(y.ndim)
+        )
+        terms = (
+            jnp.log(stride * counts * shape) - log_y - (1 + shape) * _count_loss(log_rate, counts)
+        )
+        terms -= factorial_excess(counts) + factorial_excess(counts * shape)
+        return weight * jnp.where(y > 0, jax.nn.logsumexp(terms, axis=-1), 0)
+
+    def first_guess(self, y: Array, weights: Array) -> dict[str, Array]:
+        weights = weights / weights.sum()
+        mean = _average(y, weights)[0]
+        return {"dispersion": _average((y - mean) ** 2, weights)[0] / mean**1.5 / 2}
 
 
 class Gamma(Loss):
@@ -338,8 +397,8 @@ class Gamma(Loss):
         return POSITIVE
 
     @property
-    def needs_positive_scores(self) -> bool:
-        return self.link == "inverse"
+    def score_range(self) -> tuple[float, float] | None:
+        return (0, np.inf) if self.link == "inverse" else None
 
     def mean(self, score: Array) -> Array:
         """Under the inverse link, a new row whose score is negative has no mean, and gets NaN."""

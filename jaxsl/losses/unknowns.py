@@ -24,6 +24,10 @@ _RANGES = {
     "positive": Range(jnp.exp, jnp.log),
     # A minimum at zero is then an ordinary one, which Newton's method reaches.
     "non-negative": Range(jnp.square, jnp.sqrt),
+    # Likewise at either end. Nearer to 1, a Tweedie's likelihood has a peak at every rounding of y.
+    "between 1 and 2": Range(
+        lambda u: 1.5 + 0.49 * jnp.sin(u), lambda p: jnp.arcsin((p - 1.5) / 0.49)
+    ),
 }
 
 

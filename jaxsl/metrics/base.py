@@ -5,13 +5,17 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from jaxsl.core.labels import Labels
 from jaxsl.core.padding import padded
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, static
+from jaxsl.inputs.levels import listed
 from jaxsl.inputs.scoring import Scored, prepare_scored
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.precision import nan_unless
+from jaxsl.runtime.tracing import is_traced
 
 _NEEDS = ("labels", "probabilities", "scores", "mean")
 
@@ -61,7 +65,9 @@ class Metric(Pytree):
             )
         counts_classes = self.formula.__name__ not in ("accuracy", "error_rate")
         scored = prepare_scored(self.needs, y, prediction, sample_weight, classes, counts_classes)
-        return _evaluate(self.using(**options), scored)
+        return _evaluate(
+            self.using(**options).for_classes(scored.labels), scored.replace(labels=None)
+        )
 
     def using(self, **options: Any) -> "Metric":
         """The same metric with options filled in, to pass as `metric=`.
@@ -82,6 +88,22 @@ class Metric(Pytree):
         return self.replace(
             options=tuple(sorted((dict(self.options) | options).items())), loss=loss
         )
+
+    def for_classes(self, labels: Labels | None) -> "Metric":
+        """With any `positive` label as its position among these."""
+        positive = dict(self.options).get("positive")
+        if positive is None or self.is_own or labels is None:
+            return self
+        if is_traced(labels):
+            raise TypeError(
+                "positive= needs to read the classes, so pass classes= that are not traced."
+            )
+        classes = np.asarray(labels.values).tolist()
+        if positive not in classes:
+            raise ValueError(
+                f"positive must be one of the classes {listed(classes)}, not {positive!r}."
+            )
+        return self.using(positive=classes.index(positive))
 
     def evaluate(self, scored: Scored) -> Array:
         """On encoded rows. It is NaN if a row that counts has no usable y or prediction."""

@@ -1,5 +1,7 @@
 """Measures of predicted labels."""
 
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array
 
@@ -112,7 +114,7 @@ def confusion_matrix(scored: Scored) -> Array:
 
 
 @built_in("labels", greater_is_better=True)
-def precision(scored: Scored, average: str | None = "auto") -> Array:
+def precision(scored: Scored, average: str | None = "auto", positive: Any = None) -> Array:
     r"""Of the rows predicted to be in a class, the share that are; 0 if there are none.
 
     From the weights of the true and false positives:
@@ -131,6 +133,7 @@ def precision(scored: Scored, average: str | None = "auto") -> Array:
             `"macro"` for more, or with many labels a row. `"macro"` is the mean over the classes
             that occur, `"weighted"` weighs each by its true rows, `"micro"` pools the counts, and
             None keeps the classes apart.
+        positive: The one class to measure, against all the others, in place of any average.
 
     Returns:
         A scalar from 0 to 1, or `(K,)` with `average=None`.
@@ -143,11 +146,11 @@ def precision(scored: Scored, average: str | None = "auto") -> Array:
         >>> sl.metrics.precision(y, guess, average=None).tolist()
         [1.0, 0.5]
     """
-    return _ratio(scored, average, predicted_part=1)
+    return _ratio(scored, average, positive, predicted_part=1)
 
 
 @built_in("labels", greater_is_better=True)
-def recall(scored: Scored, average: str | None = "auto") -> Array:
+def recall(scored: Scored, average: str | None = "auto", positive: Any = None) -> Array:
     r"""Of the rows in a class, the share predicted to be; 0 if there are none.
 
     From the weights of the true positives and false negatives:
@@ -166,6 +169,7 @@ def recall(scored: Scored, average: str | None = "auto") -> Array:
             `"macro"` for more, or with many labels a row. `"macro"` is the mean over the classes
             that occur, `"weighted"` weighs each by its true rows, `"micro"` pools the counts, and
             None keeps the classes apart.
+        positive: The one class to measure, against all the others, in place of any average.
 
     Returns:
         A scalar from 0 to 1, or `(K,)` with `average=None`.
@@ -175,11 +179,11 @@ def recall(scored: Scored, average: str | None = "auto") -> Array:
         >>> float(sl.metrics.recall([0, 0, 1, 1], [0, 0, 0, 1]))
         0.5
     """
-    return _ratio(scored, average, predicted_part=0)
+    return _ratio(scored, average, positive, predicted_part=0)
 
 
 @built_in("labels", greater_is_better=True)
-def f1(scored: Scored, average: str | None = "auto") -> Array:
+def f1(scored: Scored, average: str | None = "auto", positive: Any = None) -> Array:
     r"""The harmonic mean of a class's precision and recall.
 
     From the weights of the true positives, false positives and false negatives:
@@ -198,6 +202,7 @@ def f1(scored: Scored, average: str | None = "auto") -> Array:
             `"macro"` for more, or with many labels a row. `"macro"` is the mean over the classes
             that occur, `"weighted"` weighs each by its true rows, `"micro"` pools the counts, and
             None keeps the classes apart.
+        positive: The one class to measure, against all the others, in place of any average.
 
     Returns:
         A scalar from 0 to 1, or `(K,)` with `average=None`.
@@ -209,15 +214,21 @@ def f1(scored: Scored, average: str | None = "auto") -> Array:
         >>> print(f"{sl.metrics.f1([0, 0, 0, 1], [0, 0, 1, 1]):.3f}")
         0.667
     """
-    return _ratio(scored, average, predicted_part=0.5)
+    return _ratio(scored, average, positive, predicted_part=0.5)
 
 
-def _ratio(scored: Scored, average: str | None, predicted_part: float) -> Array:
+def _ratio(
+    scored: Scored, average: str | None, positive: int | None, predicted_part: float
+) -> Array:
     if average not in _AVERAGES:
         raise ValueError(f"average must be one of {_AVERAGES}, not {average!r}.")
     hits, true, predicted = _totals(scored)
     wholes = predicted_part * predicted + (1 - predicted_part) * true
     ratios = safe_divide(hits, wholes)
+    if positive is not None:
+        if average != "auto" or positive not in range(scored.n_classes):
+            raise ValueError("positive must name one class or column, and takes no average=.")
+        return ratios[positive]
     if average is None:
         return ratios
     if average == "auto" and scored.n_classes <= 2 and not scored.has_many_labels:

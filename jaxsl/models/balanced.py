@@ -56,6 +56,10 @@ class Balanced(OnFeatures):
         return self.model.formula
 
     @property
+    def imputer(self) -> Any:
+        return self.model.imputer
+
+    @property
     def pads_queries(self) -> bool:
         return self.model.pads_queries
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.model import Task
-from jaxsl.core.status import Info, Status, is_usable
+from jaxsl.core.status import Status, is_usable
 from jaxsl.losses.base import FunctionLoss
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.linear import Linear
@@ -19,7 +19,7 @@ from jaxsl.solvers.base import Report
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.spectral import has_spectrum, ridge_by_spectrum
 
-Answer = tuple[Array, Info]
+Answer = tuple[Array, Any]
 Solve = Callable[[Linear, LinearProblem, Any], Answer]
 
 
@@ -52,7 +52,7 @@ def solve_each_output(solve: Solve, model: Linear, problem: LinearProblem, start
         is_needed = problem.valid & (answer[1].status == Status.STALLED.value)
         return fallback(is_needed, lambda: apart(model, problem, None), answer)
 
-    together.defjvp(lambda at, toward: jax.jvp(lambda *a: apart(*a, None), at, toward))
+    together.defjvp(lambda at, toward: jax.jvp(functools.partial(apart, start=None), at, toward))
     return together(model, problem)
 
 

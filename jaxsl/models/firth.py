@@ -15,9 +15,7 @@ from jaxsl.losses.families import Binomial
 from jaxsl.models.linear import Linear, LinearParams
 from jaxsl.models.view import View
 from jaxsl.runtime.limits import check_matrix_memory
-from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.solvers.dispatch import minimize_tree
-from jaxsl.solvers.lbfgs import LBFGS
 from jaxsl.solvers.linear.problem import LinearProblem
 
 
@@ -95,34 +93,10 @@ class FirthRegression(Linear):
         """Its objective depends on the collinear columns dropped, and on the weights' scale."""
         return super().view(params, state, data).replace(has_same_objective=False)
 
-    def signed_roots(self, view: View, wald: Array) -> Array:
-        """Of each coefficient's penalised likelihood ratio, against holding it at zero."""
-        problem = view.problem
-        basis = _basis(problem)
-        total = view.weight.sum()
-
-        def objective(change: Array) -> Array:
-            x = view.x + basis.whitener @ change[:, None]
-            return problem.objective(x) - _log_prior(problem, basis, x) / total
-
-        zero = jnp.zeros_like(view.x[:, 0])
-        least = objective(zero)
-
-        def rise(term: tuple[Array, Array]) -> Array:
-            row, coef = term
-            length = jnp.linalg.norm(row)
-
-            def held(change: Array) -> Array:
-                along = row @ change / length
-                return objective(change - row / length * (along + coef / length)) + along**2 / 2
-
-            info = minimize_tree(held, zero, LBFGS(), problem.valid)[1]
-            return nan_unless(info.converged, info.objective - least)
-
-        rises = lax.map(rise, (view.to_user @ basis.whitener, view.coef[:, 0]))
-        # A rise that is lost in rounding is near enough to the minimum for Wald's statistic.
-        is_lost = rises < 1000 * epsilon(rises) * jnp.abs(least)
-        return jnp.where(is_lost, wald, jnp.sign(wald) * jnp.sqrt(2 * total * rises))
+    @staticmethod
+    def log_prior(problem: LinearProblem, x: Array) -> Array:
+        """For inference, which profiles the likelihood with it."""
+        return _log_prior(problem, _basis(problem), x)
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         plain = super().objective(params, data)

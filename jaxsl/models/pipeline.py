@@ -14,6 +14,7 @@ from jaxsl.core.pytree import along
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.features.base import Transform
 from jaxsl.features.formula import Formula
+from jaxsl.features.impute import Impute
 from jaxsl.linalg.coded import CodedColumns, Factor, is_worth_coding
 from jaxsl.models.on_features import OnFeatures, OuterParams
 from jaxsl.runtime.precision import nan_unless
@@ -58,8 +59,8 @@ class Pipeline(OnFeatures):
     parameters, whose `coef` and `intercept` can be read from `params` too.
 
     Args:
-        transforms: a list of transforms from `jaxsl.features`, which are applied in turn. A
-            `Formula` must be the first.
+        transforms: a list of transforms from `jaxsl.features`, which are applied in turn. An
+            `Impute` and a `Formula` must be the first, and are applied in that order.
         model: any model, which is fitted to the last transform's columns.
 
     Examples:
@@ -85,8 +86,13 @@ class Pipeline(OnFeatures):
                 f"{others[0]!r}."
             )
         require_model(self.model)
+        if [type(step) for step in transforms[:2]] == [Formula, Impute]:
+            transforms = (transforms[1], transforms[0], *transforms[2:])
         vars(self)["transforms"] = transforms
-        if self.model.formula or any(isinstance(step, Formula) for step in transforms[1:]):
+        if self.model.imputer or any(isinstance(step, Impute) for step in transforms[1:]):
+            raise TypeError("No other step can take gaps, so Impute must be the first.")
+        later = transforms[1 + bool(self.imputer) :]
+        if self.model.formula or any(isinstance(step, Formula) for step in later):
             raise TypeError("A Formula reads the data frame itself, so it must be the first step.")
         if self.absorbs:
             from jaxsl.models.absorbed import require_absorbing  # It imports the solvers.
@@ -102,7 +108,11 @@ class Pipeline(OnFeatures):
 
     @property
     def formula(self) -> Formula | None:
-        return next((step for step in self.transforms[:1] if isinstance(step, Formula)), None)
+        return next((step for step in self.transforms[:2] if isinstance(step, Formula)), None)
+
+    @property
+    def imputer(self) -> Impute | None:
+        return next((step for step in self.transforms[:1] if isinstance(step, Impute)), None)
 
     @property
     def absorbs(self) -> bool:
@@ -168,11 +178,11 @@ class Pipeline(OnFeatures):
 
     def apply(self, params: PipelineParams, X: Columns) -> Array:
         scores = self.model.apply(params.model, self.transform(params.transforms, X))
-        return add_offset(scores, self.effects_on(params, X))
+        return self._with_known_parts(scores, params, X)
 
     def apply_fitted(self, params: PipelineParams, state: Any, X: Columns) -> Array:
         scores = self.model.apply_fitted(params.model, state, self.transform(params.transforms, X))
-        return add_offset(scores, self.effects_on(params, X))
+        return self._with_known_parts(scores, params, X)
 
     def objective(self, params: PipelineParams, data: Dataset) -> Array:
         features = self.features_and_effects(params, data)
@@ -196,11 +206,18 @@ class Pipeline(OnFeatures):
 
     def features(self, learned: tuple[Any, ...], data: Dataset) -> Dataset:
         """The training rows as the model sees them; not valid if a live row overflows."""
-        X = self.transform(learned, self._usable(data, is_first=True))
+        rows = self._usable(data, is_first=True)
+        X = self.transform(learned, rows)
         if isinstance(X, CodedColumns):
             finite = jnp.isfinite(X.values @ jnp.full(X.shape[1], 0.25 / X.shape[1], X.dtype))
         else:
             finite = jnp.isfinite(X.dense()).all(axis=1)
+        if (offset := self._offset_on(learned, rows)) is not None:
+            finite &= jnp.isfinite(offset).reshape(len(offset), -1).all(axis=1)
+            parts = sorted(
+                (part for part in (offset, data.offset) if part is not None), key=jnp.ndim
+            )
+            data = data.replace(offset=add_offset(parts[-1], parts[0]) if parts[1:] else offset)
         return data.replace(X=X, valid=data.valid & jnp.all(finite | (data.row_weights == 0)))
 
     def features_and_effects(self, params: PipelineParams, data: Dataset) -> Dataset:
@@ -208,7 +225,7 @@ class Pipeline(OnFeatures):
         features = self.features(params.transforms, data)
         if (effects := self.effects_on(params, data.X.finite())) is None:
             return features
-        return features.replace(offset=add_offset(effects, data.offset))
+        return features.replace(offset=add_offset(effects, features.offset))
 
     def learn(self, data: Dataset, key: Array | None) -> tuple[tuple[Any, ...], Array | None]:
         """What each transform learns, and the key that is left for the model."""
@@ -221,6 +238,15 @@ class Pipeline(OnFeatures):
             data = data.replace(X=self._applied(step, learned[-1], X))
         return tuple(learned), model_key
 
+    def _offset_on(self, learned: tuple[Any, ...], X: Columns) -> Array | None:
+        X = self.imputer.apply(learned[0], X) if self.imputer and self.formula else X
+        offset = self.formula.offset(X) if self.formula else None
+        return None if offset is None else self.model.arrange_offset(offset)
+
+    def _with_known_parts(self, scores: Array, params: PipelineParams, X: Columns) -> Array:
+        scores = add_offset(scores, self._offset_on(params.transforms, X))
+        return add_offset(scores, self.effects_on(params, X))
+
     def _usable(self, data: Dataset, is_first: bool) -> Columns:
         X = data.mask_deleted_rows()
         if is_first and self.formula and data.weight is not None:
@@ -228,10 +254,11 @@ class Pipeline(OnFeatures):
         return X
 
     def _applied(self, step: Transform, learned: Any, X: Columns) -> Columns:
-        """A formula's factors stay codes if they are large and go straight to a linear model."""
+        """Factors stay codes if they are large and go straight to a linear model."""
         X = step.apply(learned, X)
-        if not isinstance(X, CodedColumns):
+        if not isinstance(X, CodedColumns) or (step is self.imputer and self.formula):
             return X
-        can_stay = len(self.transforms) == 1 and self.model.takes_sparse and not self.absorbs
+        can_stay = step is self.transforms[-1] and self.model.takes_sparse and not self.absorbs
+        can_stay = can_stay and X.averages is None
         n_indicators = X.shape[1] - X.values.filled.shape[1]
         return X if can_stay and is_worth_coding(X.shape[0], n_indicators) else X.written_out()

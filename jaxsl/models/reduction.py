@@ -101,6 +101,10 @@ class Reduction(Model):
             raise TypeError("A wrapper's members read X together, so they must share one formula.")
         return self.bases[0].formula
 
+    @property
+    def imputer(self) -> Any:
+        return self.bases[0].imputer if all(base.imputer for base in self.bases) else None
+
     def arrange(self, X: Any) -> Any:
         for base in self.bases:
             X = base.arrange(X)

@@ -7,6 +7,7 @@ import scipy
 from matplotlib.axes import Axes
 
 from jaxsl import inference
+from jaxsl.api.named import looked_up, rows_for
 from jaxsl.api.prediction import predict, predict_proba
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import POSITIVE, require_count
@@ -26,7 +27,7 @@ _FLOAT = np.dtype(float)
 def calibration(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     bins: int = 10,
     sample_weight: Any = None,
@@ -83,7 +84,9 @@ def calibration(
     return with_legend(ax, loc="upper left")
 
 
-def diagnostics(result: Fit, X: Any, y: Any, *, ax: Any = None, **options: Any) -> np.ndarray:
+def diagnostics(
+    result: Fit, X: Any, y: Any = None, *, ax: Any = None, **options: Any
+) -> np.ndarray:
     """Draw R's four panels: residuals, their normal quantiles, their spread, and their leverage.
 
     The three rows of largest Cook's distance are marked with their positions.
@@ -154,6 +157,8 @@ def _of_regression(
     label: str | None,
     ax: Axes | None,
 ) -> Axes:
+    exposure = looked_up(X, "exposure", exposure)
+    X, y, sample_weight, offset = rows_for(result, X, y, sample_weight, offset)
     mean, response, weight = read_rows(predict, result, X, y, sample_weight, offset=offset)
     if mean.ndim > 1 or response.ndim > 1:
         raise ValueError("calibration draws one response; fit each column of y.")

@@ -18,7 +18,7 @@ _MAX_TICKS = 40
 def roc(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     sample_weight: Any = None,
     offset: Any = None,
@@ -69,7 +69,7 @@ def roc(
 def confusion_matrix(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     normalize: bool = False,
     sample_weight: Any = None,

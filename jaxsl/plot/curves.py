@@ -35,7 +35,7 @@ _POINTS = 300
 def fitted_curve(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     band: str | None = "auto",
     level: float = 0.95,
@@ -79,7 +79,7 @@ def fitted_curve(
     curves, names = _curves(result, grid)
     band = _chosen_band(result, band)
     options |= {"level": level, "sample_weight": sample_weight, "new_offset": rate_offset(result)}
-    interval = _BANDS[band](result, X, y, grid, **options) if band else None
+    interval = _BANDS[band](result, X, y, X_new=grid, **options) if band else None
 
     ax = axes_for(ax, len(curves))
     classes = class_names(result._labels)
@@ -102,7 +102,7 @@ def fitted_curve(
 def residuals(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     kind: str = "response",
     sample_weight: Any = None,

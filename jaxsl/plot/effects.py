@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.axes import Axes
 
+from jaxsl.api.named import rows_for
 from jaxsl.api.transforming import transform
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import may_be_positive
@@ -42,7 +43,7 @@ class _Estimates(NamedTuple):
 def terms(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     terms: str | Sequence[str] | None = None,
     band: bool = True,
@@ -93,8 +94,9 @@ def terms(
         raise TypeError("terms needs a Linear model with one score a row; try fitted_curve.")
     every = column_terms(result.model, result._schema, result._inputs(), len(result.params.coef))
     chosen = _chosen(every, terms)
-    table = as_table(X, result._schema, sample_weight)
-    weight = read_weight(sample_weight, len(table), np.dtype(float))
+    weight = rows_for(result, X, y, sample_weight, options.get("offset")).sample_weight
+    table = as_table(X, result._schema, weight, result.model)
+    weight = read_weight(weight, len(table), np.dtype(float))
     weight = np.ones(len(table)) if weight is None else np.asarray(weight)
     table = table.take(weight > 0)
 
@@ -183,16 +185,18 @@ def _draw(ax: Axes, result: Fit, table: Table, term: Term, own: slice, fitted: _
 
 def _grid(source: Source, column: np.ndarray) -> np.ndarray:
     if source.levels is None:
-        return np.linspace(column.min(), column.max(), _POINTS)
+        return np.linspace(np.nanmin(column), np.nanmax(column), _POINTS)
     return np.arange(source.first_code, len(source.levels), dtype=np.int32)
 
 
 def _settings(source: Source, column: np.ndarray) -> dict[Any, dict[Source, Any]]:
     """A term's second column at a few values, by their labels: for levels, the commonest."""
     if source.levels is None:
-        values = np.unique(np.quantile(column, [0.25, 0.5, 0.75], method="nearest"))
+        values = np.unique(np.nanquantile(column, [0.25, 0.5, 0.75], method="nearest"))
         return {literal(f"{source.name} = {value:.4g}"): {source: value} for value in values}
-    codes = np.sort(np.argsort(-np.bincount(column), kind="stable")[:_MAX_CURVES]).astype(np.int32)
+    codes = np.sort(
+        np.argsort(-np.bincount(column)[: len(source.levels)], kind="stable")[:_MAX_CURVES]
+    ).astype(np.int32)
     return {
         literal(f"{source.name} = {source.levels[code]}"): {source: code}
         for code in codes[codes >= source.first_code]

@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import require_count
-from jaxsl.inference.table import Summary
+from jaxsl.inference.summary_table import Summary
 from jaxsl.inputs.queries import require_fit
 from jaxsl.plot.canvas import GUIDE, axes_for, broken, caption, literal, scale_for, with_legend
 from jaxsl.plot.inputs import require_one

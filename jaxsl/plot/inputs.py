@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxsl.api.named import rows_for
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Task
 from jaxsl.core.pytree import FINITE
@@ -60,7 +61,9 @@ def read_rows(
     verb: Callable[..., Any], result: Fit, X: Any, y: Any, sample_weight: Any, **options: Any
 ) -> Rows:
     """Pair `verb(result, X, **options)` with y."""
-    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=options.get("offset"))
+    X, y, sample_weight, offset = rows_for(result, X, y, sample_weight, options.get("offset"))
+    options |= {"offset": offset} if "offset" in options else {}
+    require_aligned(X=X, y=y, sample_weight=sample_weight, offset=offset)
     if result._schema is not None:  # Encoded here, where deleted rows may have gaps.
         X = read_table(X, result._schema, sample_weight, result.model)[0]
     values = np.asarray(verb(result, X, **options))

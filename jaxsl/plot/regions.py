@@ -17,7 +17,7 @@ from jaxsl.plot.inputs import input_names, rate_offset, read_inputs, read_rows, 
 def decision_regions(
     result: Fit,
     X: Any,
-    y: Any,
+    y: Any = None,
     *,
     sample_weight: Any = None,
     levels: Sequence[float] = (),

@@ -3,6 +3,7 @@
 import html
 import itertools
 import math
+import numbers
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -66,9 +67,30 @@ def of_columns(columns: Mapping[str, Any], *above: str) -> Table:
 
     def row(index: int) -> list[str]:
         cells = (column[index] for column in columns.values())
-        return [cell if isinstance(cell, str) else f"{cell:.5g}" for cell in cells]
+        return [f"{cell:.5g}" if isinstance(cell, numbers.Real) else str(cell) for cell in cells]
 
     return Table(list(columns), sampled(len(next(iter(columns.values()))), 30, row), above)
+
+
+def by_row(batch: tuple[int, ...], figures: Mapping[str, Any], classes: Any) -> dict[str, Any]:
+    """Columns of (*batch, rows) figures. One with a last axis has a column for each class."""
+    columns: dict[str, Any] = {}
+    for name, figure in figures.items():
+        if figure is not None:
+            values = np.asarray(figure)
+            n_rows = values.shape[len(batch)]
+            parts = values.reshape(math.prod(batch) * n_rows, -1).T
+            is_table = values.ndim > len(batch) + 1
+            names = [f"{name}[{k}]" for k in classes or range(len(parts))] if is_table else [name]
+            columns |= {own: _plain(part) for own, part in zip(names, parts, strict=True)}
+    return crossed(positions(batch), {"row": range(n_rows)}) | columns
+
+
+def _plain(values: np.ndarray) -> Any:
+    """Every library takes None for a gap among text."""
+    return (
+        values if values.dtype.kind in "biuf" else [v if v == v else None for v in values.tolist()]
+    )
 
 
 def sampled(

@@ -10,6 +10,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxsl.api.fitting import fit
+from jaxsl.api.named import read_call
 from jaxsl.api.outcome import warn_unless_converged
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
@@ -26,8 +27,9 @@ from jaxsl.reports.text import describe
 from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.precision import nan_unless
 from jaxsl.runtime.tracing import is_traced
-from jaxsl.selection.settings import setting, with_settings
-from jaxsl.selection.shared_data import SharedData, require_metric, with_loss_of
+from jaxsl.selection.measures import require_metric
+from jaxsl.selection.settings import path_within, setting, with_settings
+from jaxsl.selection.shared_data import SharedData, with_loss_of
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.solvers.base import Solver, require_solver
 from jaxsl.solvers.dispatch import minimize_tree
@@ -70,7 +72,7 @@ def tune(
     model: Model,
     X: Any,
     y: Any,
-    splits: Splits,
+    splits: Any = 5,
     *,
     over: str | Sequence[str],
     metric: Metric | None = None,
@@ -78,6 +80,7 @@ def tune(
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     key: Array | None = None,
 ) -> Tuned:
     """Improve the mean held-out score by gradient steps on the logarithms of hyperparameters.
@@ -89,7 +92,7 @@ def tune(
     Args:
         model: The model, whose hyperparameters are the start.
         X: The inputs, with `n` rows, as for `fit`.
-        y: The responses or labels, as for `fit`.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
         splits: The training and test weights, such as `kfold(n, 5)`.
         over: The path of a positive number or array in the model, such as `"l2"`, or a list of
             paths.
@@ -98,6 +101,7 @@ def tune(
         sample_weight: `(n,)` weights, which multiply both the training and the test weights.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         key: A random key, for a model that needs one.
 
     Returns:
@@ -117,18 +121,25 @@ def tune(
         l2 0.7, loss 1.60
     """
     require_solver(solver)
-    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
-    paths = (over,) if isinstance(over, str) else tuple(over)
+    call = read_call(model, X, y, sample_weight, offset, missing)
+    given = model
+    model, shared = SharedData.prepare(call.wrapped(model), *call.rows, classes, key)
+    named = (over,) if isinstance(over, str) else tuple(over)
+    paths = tuple(path_within(model, given, path) for path in named)
     _require_tunable(model, paths, metric)
     dtype = shared.data.X.dtype
     solver = checked(solver or LBFGS(max_iter=100, tol=1e-2), dtype)
     # The starting loss judges every step, since a family that is tuned changes its own scale.
     metric = metric and with_loss_of(model, metric)
-    splits = read_splits(splits, shared.n_rows, dtype)
+    splits = read_splits(splits, shared.data)
     tuned, score, info = _tune(shared.centred_for(model), splits, model, metric, solver, paths)
     warn_unless_converged(info)
-    rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
-    return Tuned(tuned, fit(tuned, X, y, **rows), score, info)
+    if call.formula:
+        tuned = with_settings(
+            given, {n: setting(tuned, p) for n, p in zip(named, paths, strict=True)}
+        )
+    rows: Any = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
+    return Tuned(tuned, fit(tuned, X, y, **rows, missing=missing), score, info)
 
 
 def influence(
@@ -140,6 +151,7 @@ def influence(
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     key: Array | None = None,
 ) -> Any:
     r"""The change in `on(fit)` if each training row were deleted, to first order.
@@ -153,12 +165,13 @@ def influence(
     Args:
         model: The model to fit.
         X: The inputs, with `n` rows, as for `fit`.
-        y: The responses or labels, as for `fit`.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
         on: `f`, any differentiable function of the `Fit`, such as a prediction or a held-out loss.
             It may return an array or a pytree.
         sample_weight: `(n,)` weights, which count as repeats of a row.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         key: A random key, for a model that needs one.
 
     Returns:
@@ -178,7 +191,8 @@ def influence(
         Koh and Liang (2017), "Understanding black-box predictions via influence functions",
         *International Conference on Machine Learning*.
     """
-    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
+    call = read_call(model, X, y, sample_weight, offset, missing)
+    model, shared = SharedData.prepare(call.wrapped(model), *call.rows, classes, key)
     return _influence(shared, model, Partial(on))
 
 

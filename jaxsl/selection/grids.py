@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.api.named import read_call
 from jaxsl.core.dataset import Columns, Dataset
 from jaxsl.core.model import Model, require_model
 from jaxsl.core.padding import padded
@@ -42,6 +43,7 @@ def penalties(
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     key: Array | None = None,
 ) -> Array:
     r"""A grid of `l1` values that suits the data, as glmnet makes it.
@@ -58,12 +60,13 @@ def penalties(
         model: A linear model with a smooth loss, an ordinal one, or a pipeline that ends in either
             and absorbs no factors. Its penalties are ignored.
         X: The inputs, as for `fit`.
-        y: The responses or labels, as for `fit`.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
         n: How many values.
         ratio: `r`, the last over the first. By default 1e-4, or 0.01 with more columns than rows.
         sample_weight: A weight for each row, which counts as repeats of it.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         key: A random key, for a model that needs one.
 
     Returns:
@@ -91,9 +94,8 @@ def penalties(
             "penalties needs a model that takes l1, with no absorbed factors: a linear one with a "
             "smooth loss, or an ordinal one."
         )
-    model, data, _, _ = prepare_inputs(
-        model, X, y, sample_weight, offset, classes, is_penalised=True
-    )
+    call = read_call(model, X, y, sample_weight, offset, missing)
+    model, data, _, _ = prepare_inputs(call.wrapped(model), *call.rows, classes, is_penalised=True)
     largest, is_wide = fallbacks_on_demand(_largest, model, fittable(model, data), key)
     if is_traced(largest):
         least = jnp.where(is_wide, _WIDE_RATIO, _TALL_RATIO) if ratio is None else ratio

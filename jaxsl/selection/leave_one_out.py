@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.api.named import read_call
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import Pytree, static
 from jaxsl.core.status import any_wants_fallback, is_usable
@@ -30,8 +31,9 @@ from jaxsl.runtime.precision import epsilon, nan_unless
 from jaxsl.runtime.tiles import map_rows
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
+from jaxsl.selection.measures import read_metrics
 from jaxsl.selection.neighbours import can_skip_itself, left_out_scores
-from jaxsl.selection.shared_data import SharedData, needs_fallback, require_metric
+from jaxsl.selection.shared_data import SharedData, needs_fallback
 
 # Each row has a few vectors as long as the parameters.
 _ROWS_AT_ONCE = 4096
@@ -71,13 +73,14 @@ def leave_one_out(
     X: Any,
     y: Any,
     *,
-    metric: Metric,
+    metric: Any = None,
     refit: bool = False,
     every_k: bool = False,
     sample_weight: Any = None,
     weights: str | None = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     key: Array | None = None,
     memory: float = DEFAULT_MEMORY,
 ) -> LeaveOneOut:
@@ -95,8 +98,8 @@ def leave_one_out(
     Args:
         model: The model to assess.
         X: The inputs, with `n` rows, as for `fit`.
-        y: The responses or labels, as for `fit`.
-        metric: What scores the left-out predictions, all together.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
+        metric: What scores the left-out predictions, all together, as for `cross_validate`.
         refit: Refit for each row even where there is a shortcut.
         every_k: For k-NN with a fixed distance and no shortlist, score every k from 1 to the
             model's.
@@ -105,6 +108,7 @@ def leave_one_out(
             one repeat of a row is left out, and otherwise all of it.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         key: A random key, for a model that needs one.
         memory: About how many bytes of scratch a chunk of refits may take.
 
@@ -121,8 +125,9 @@ def leave_one_out(
         >>> print(np.array(found.decision_function).round(2), f"{found.score:.2f}", found.exact)
         [3. 1. 7. 5.] 4.00 True
     """
-    require_metric(metric)
-    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, key)
+    call = read_call(model, X, y, sample_weight, offset, missing)
+    model, shared = SharedData.prepare(call.wrapped(model), *call.rows, classes, key)
+    metric = read_metrics(metric, shared.labels)
     shared = shared.for_resampling(model, weights).centred_for(model).anonymous()
     is_searched = can_skip_itself(model) and not (refit or shared.has_repeats)
     exact = True

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxsl.api.fitting import fit
+from jaxsl.api.named import read_call
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.modules import wrapped
@@ -16,13 +17,21 @@ from jaxsl.core.padding import padded
 from jaxsl.inputs.batches import read_batch
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.inputs.labels import encode_labels, require_order
+from jaxsl.inputs.shares import level_shares
 from jaxsl.inputs.vectors import declared_order
 from jaxsl.runtime.batching import any_entry, select
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits
-from jaxsl.selection.settings import Stack, is_l1_path, most_penalised, read_grid, with_settings
+from jaxsl.selection.settings import (
+    Stack,
+    is_l1_path,
+    most_penalised,
+    read_candidates,
+    read_grid,
+    with_settings,
+)
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
 
 
@@ -125,10 +134,11 @@ def path(
     X: Any,
     y: Any,
     *,
-    grid: Mapping[str, Any],
+    grid: Any,
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     key: Array | None = None,
 ) -> Fit:
     """Fit a model at each value along `grid`, starting each fit from the one before.
@@ -139,12 +149,14 @@ def path(
     Args:
         model: The model whose hyperparameters the grid replaces.
         X: The inputs, with `n` rows, as for `fit`.
-        y: The responses or labels, as for `fit`.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
         grid: The values for each hyperparameter, by its path in the model, such as
             `{"l1": penalties}`. Several names move together, so each needs as many values.
+            Or it is a list, with a dict of settings for each step.
         sample_weight: `(n,)` weights, which count as repeats of a row.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         key: A random key, for a model that needs one.
 
     Returns:
@@ -159,24 +171,31 @@ def path(
         >>> print(np.array(results.params.coef[:, 0]).round(2))
         [0.5 1.  2. ]
     """
-    lists = read_grid(grid)
-    if len({len(values) for values in lists.values()}) > 1:
-        raise ValueError(
-            "The names of a path move together, so each needs the same number of values."
-        )
-    steps = [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
-    models = [with_settings(model, settings) for settings in steps]
-    _, shared = SharedData.prepare(
-        most_penalised(models), X, y, sample_weight, offset, classes, key
+    steps = (
+        read_candidates(model, grid) if isinstance(grid, list | tuple) else _steps(read_grid(grid))
     )
+    models = [with_settings(model, settings) for settings in steps]
+    call = read_call(most_penalised(models), X, y, sample_weight, offset, missing)
+    models = list(map(call.wrapped, models))
+    _, shared = SharedData.prepare(most_penalised(models), *call.rows, classes, key)
     stack = Stack.of(checked(models, shared.data.X.dtype))
     program = _at_once if is_l1_path(stack) else _follow
     results = fallbacks_on_demand(program, shared.anonymous(), stack, np.arange(len(models)))
-    results = results.replace(_schema=shared.schema)
+    shares = level_shares(shared.data, shared.schema)
+    shares = None if shares is None else jnp.broadcast_to(shares, (len(models), len(shares)))
+    results = call.told(results).replace(_schema=shared.schema, _shares=shares)
     if shared.labels and shared.labels.numbers is None:
         results = results.replace(_labels=shared.labels)
     warn_of_failures(results.info)
     return results
+
+
+def _steps(lists: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    if len({len(values) for values in lists.values()}) > 1:
+        raise ValueError(
+            "The names of a path move together, so each needs the same number of values."
+        )
+    return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
 
 
 def _stack_models(model: Any, axis: int) -> Stack:

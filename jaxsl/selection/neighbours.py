@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, TypeGuard
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -10,7 +11,6 @@ from jax import Array, lax
 from jaxsl.core.model import Model
 from jaxsl.core.pytree import structure_of
 from jaxsl.distances.base import Distance
-from jaxsl.metrics.base import Metric
 from jaxsl.models.neighbours import KNN
 from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.limits import check_row_memory
@@ -43,8 +43,8 @@ def one_search_serves(shared: SharedData, splits: Splits, models: Sequence[Model
 
 
 def validate_every_k(
-    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Any]
-) -> tuple[np.ndarray, np.ndarray]:
+    shared: SharedData, splits: Splits, metric: Any, models: Sequence[Any]
+) -> tuple[Any, np.ndarray]:
     """Scores and statuses, (models, splits). Only the held-out rows are searched for."""
     ks = np.array([model.k for model in models], np.int32)
     test = np.asarray(splits.test)
@@ -55,14 +55,13 @@ def validate_every_k(
         )
         for split, held_out in enumerate(held_out_rows(splits))
     ]
-    scores, status = (np.stack(part, axis=1) for part in zip(*outcomes, strict=True))
-    return scores, status
+    return jax.tree.map(lambda *parts: np.stack(parts, axis=1), *outcomes)
 
 
 @compiled
 def _validate_split(
     shared: SharedData,
-    metric: Metric,
+    metric: Any,
     model: KNN,
     ks: Array,
     train: Array,

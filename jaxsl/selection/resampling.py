@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.api.named import looked_up, on_live_rows, read_call
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.modules import trained
@@ -128,6 +129,7 @@ def bootstrap_interval(
     weights: str | None = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     groups: Any = None,
     memory: float = DEFAULT_MEMORY,
 ) -> BootstrapInterval:
@@ -139,7 +141,7 @@ def bootstrap_interval(
     Args:
         model: The model to fit.
         X: The inputs, with `n` rows, as for `fit`.
-        y: The responses or labels, as for `fit`.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
         key: A random key, for the resamples and for a model that needs one.
         statistic: A traceable function of one `Fit`. By default it gives the `params`.
         n_resamples: How many resamples to fit.
@@ -150,6 +152,7 @@ def bootstrap_interval(
             each repeat is drawn apart: a row comes up a Poisson number of times.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         groups: A label for each row, which cannot be traced. Whole groups are then drawn, and not
             rows.
         memory: About how many bytes of scratch a chunk of fits may take.
@@ -173,9 +176,10 @@ def bootstrap_interval(
     if not 0 < level < 1:
         raise ValueError(f"level must be between 0 and 1, not {level}.")
     for_model = jax.random.fold_in(key, n_resamples)
-    model, shared = SharedData.prepare(model, X, y, sample_weight, offset, classes, for_model)
+    call = read_call(model, X, y, sample_weight, offset, missing)
+    model, shared = SharedData.prepare(call.wrapped(model), *call.rows, classes, for_model)
     shared = shared.for_resampling(model, weights) if groups is None or weights else shared
-    whole = shared.fit(model)
+    whole = call.told(shared.fit(model))
     # Each has a key and a report too.
     check_batch_memory(n_resamples, total_bytes(whole.info) + total_bytes(whole.info.objective) * 4)
     keys = jax.random.split(key, n_resamples)
@@ -184,7 +188,11 @@ def bootstrap_interval(
         model,
         whole._wrapped_params,
         jax.tree_util.Partial(statistic),
-        _clusters(groups, X, shared),
+        _clusters(
+            on_live_rows("groups", looked_up(X, "groups", groups), call.rows.sample_weight),
+            X,
+            shared,
+        ),
     )
     draws, info = map_fits(memory, _resample, common, keys)
     warn_of_failures(info)

@@ -9,7 +9,6 @@ from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, add_offset
 from jaxsl.core.model import Model
-from jaxsl.metrics.base import Metric
 from jaxsl.models.linear import Linear
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.placement import on_device
@@ -18,13 +17,13 @@ from jaxsl.selection.splits import Splits, held_out_rows
 from jaxsl.solvers.linear.spectral import has_spectrum, spectrum_of
 
 
-def validate_ridge(
-    shared: SharedData, splits: Splits, metric: Metric, models: Sequence[Model]
-) -> np.ndarray | None:
+def validate_ridge(shared: SharedData, splits: Splits, metric: Any, models: Sequence[Model]) -> Any:
     """The scores of models that differ in `l2` alone, or None if a spectrum does not serve."""
     model: Any = models[0]
     is_plain = isinstance(model, Linear) and type(model).fit is Linear.fit and not model.solver
     if not is_plain or metric.is_own or type(shared.data.X) is not Columns:
+        return None
+    if any(np.ndim(each.l2) for each in models):  # type: ignore[attr-defined]
         return None
     if not has_spectrum(jax.eval_shape(Linear.problem, model, shared.data)):
         return None
@@ -35,13 +34,13 @@ def validate_ridge(
         for train, test, rows in zip(splits.train, splits.test, held_out_rows(splits), strict=True)
     ]
     scores, is_served = zip(*outcomes, strict=True)
-    return np.stack(scores, axis=1) if all(is_served) else None
+    return jax.tree.map(lambda *parts: np.stack(parts, axis=1), *scores) if all(is_served) else None
 
 
 @compiled
 def _validate_split(
     shared: SharedData,
-    metric: Metric,
+    metric: Any,
     model: Linear,
     penalties: Array,
     train: Array,

@@ -23,13 +23,15 @@ class Search(Tabular):
 
     Attributes:
         candidates: Every combination of the grid, each as a dict, the last name varying fastest.
-        scores: `(candidates, splits)`, the metric on the test rows, never negated.
+        scores: `(candidates, splits)`, the metric on the test rows, never negated. With
+            `per_output`, it has a last axis for the outputs, as `mean` and `standard_error` have.
         status: `(candidates, splits)`, each fit's `Status` code.
-        best: The chosen candidate's position.
+        best: The chosen candidate's position, or with `per_output` one for each output.
         model: The chosen candidate.
         fit: That model fitted to all the rows, or None with `refit=False`.
         metric: The name of the score.
         rule: The name of the rule that chose.
+        others: The scores of any further metrics, by name.
 
     Examples:
         >>> import jaxsl as sl
@@ -46,11 +48,12 @@ class Search(Tabular):
     candidates: list[Settings]
     scores: np.ndarray
     status: np.ndarray
-    best: int
+    best: Any
     model: Model
     fit: Fit | None
     metric: str = static()
     rule: str = static()
+    others: dict[str, np.ndarray] | None = None
 
     @property
     def mean(self) -> np.ndarray:
@@ -69,40 +72,55 @@ class Search(Tabular):
 
     def _columns(self) -> dict[str, Any]:
         first_failure = self.status[np.arange(len(self.status)), (self.status != 0).argmax(axis=1)]
+        scores = _over_outputs(self.scores)
+        counts = np.bincount(np.ravel(self.best), minlength=len(scores))
+        others = {n: eligible(s, self.status) for n, s in (self.others or {}).items()}
         return self._settings() | {
-            "mean": self.mean,
-            "standard_error": self.standard_error,
+            "mean": eligible(scores, self.status).mean(axis=1),
+            "standard_error": standard_error(eligible(scores, self.status)),
+            **{
+                name: values.reshape(len(values), -1).mean(axis=1)
+                for name, values in others.items()
+            },
             "status": [Status(code).name for code in first_failure],
-            "chosen": np.arange(len(self.scores)) == self.best,
-            **{f"split_{split}": scores for split, scores in enumerate(self.scores.T)},
+            "chosen": counts if np.ndim(self.best) else counts > 0,
+            **{f"split_{split}": own for split, own in enumerate(scores.T)},
         }
 
     def _table(self) -> Table:
         columns = self._columns()
-        names = [*self.candidates[0], "mean", "standard_error", "status"]
+        names = [*self.candidates[0], "mean", "standard_error", *(self.others or ()), "status"]
+        names += ["chosen"] * np.ndim(self.best)
 
         def row(index: int) -> list[str]:
             values = (columns[name][index] for name in names)
             cells = (value if isinstance(value, str) else describe(value) for value in values)
-            return [f"{index} *" if index == self.best else str(index), *cells]
+            return [f"{index} *" if columns["chosen"][index] else str(index), *cells]
 
-        count, splits = self.scores.shape
+        count, splits = self.status.shape
         title = f"{self.metric} of {counted(count, 'candidate')} on {counted(splits, 'split')}"
         choice = f"* chosen by rule={self.rule!r}: {describe(self.model)}"
         # The best mean is one of the extremes, and another rule may not choose it.
-        keep = [self.best, int(np.nanargmin(self.mean)), int(np.nanargmax(self.mean))]
+        means = columns["mean"]
+        keep = [
+            int(at) for at in (columns["chosen"].argmax(), np.nanargmin(means), np.nanargmax(means))
+        ]
         return Table(["", *names], sampled(count, _MAX_ROWS, row, keep), [title], [choice])
 
 
 def eligible(scores: np.ndarray, status: np.ndarray) -> np.ndarray:
-    return np.where(is_usable(status) & np.isfinite(scores), scores, np.nan)
+    is_sound = np.expand_dims(is_usable(status), tuple(range(2, scores.ndim)))
+    return np.where(is_sound & np.isfinite(scores), scores, np.nan)
+
+
+def _over_outputs(scores: np.ndarray) -> np.ndarray:
+    """The mean of those that have a score."""
+    return scores if scores.ndim == 2 else np.ma.masked_invalid(scores).mean(axis=2).filled(np.nan)
 
 
 def standard_error(scores: np.ndarray) -> np.ndarray:
     n_splits = scores.shape[1]
-    return (
-        scores.std(axis=1) / np.sqrt(n_splits - 1) if n_splits > 1 else np.full(len(scores), np.nan)
-    )
+    return scores.std(axis=1) / np.sqrt(n_splits - 1) if n_splits > 1 else scores[:, 0] * np.nan
 
 
 def _of_one_kind(values: list[Any]) -> list[Any]:

@@ -3,13 +3,15 @@
 import collections
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
 from jaxsl.api.fitting import fit
+from jaxsl.api.named import read_call
 from jaxsl.core.model import Model, Task
 from jaxsl.core.pytree import structure_of
 from jaxsl.core.status import ConvergenceWarning, FitError, Status, is_usable
@@ -20,9 +22,16 @@ from jaxsl.runtime.contexts import is_incidental
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
-from jaxsl.selection.scoreboard import Search, Settings, eligible, standard_error
-from jaxsl.selection.settings import most_penalised, read_grid, with_settings
-from jaxsl.selection.shared_data import SharedData, require_metric, with_loss_of
+from jaxsl.selection.choosing import (
+    chosen,
+    chosen_for_each_output,
+    complexity_of,
+    with_ridge_for_each_output,
+)
+from jaxsl.selection.measures import Metrics, read_metrics, require_ranking
+from jaxsl.selection.scoreboard import Search, Settings, eligible
+from jaxsl.selection.settings import most_penalised, read_candidates, read_grid, with_settings
+from jaxsl.selection.shared_data import SharedData, with_loss_of
 from jaxsl.selection.splits import Splits, read_splits
 from jaxsl.selection.validation import validate_models
 
@@ -30,25 +39,24 @@ from jaxsl.selection.validation import validate_models
 _CANDIDATE_BYTES = 2000
 # Beside this many fits, one more that takes four times as long is hardly seen.
 _MANY_FITS = 64
-# Which way each hyperparameter makes a model more flexible.
-_FLEXIBILITY = dict.fromkeys(("l1", "l2", "k", "bandwidth", "span", "shrinkage"), -1)
-_FLEXIBILITY |= dict.fromkeys(("degree", "n_components"), 1)
 
 
 def grid_search(
     model: Model,
     X: Any,
     y: Any,
-    splits: Splits,
+    splits: Any = 5,
     *,
-    grid: Mapping[str, Any],
-    metric: Metric,
+    grid: Any,
+    metric: Any = None,
+    per_output: bool = False,
     rule: str = "best",
     complexity: Callable[[Settings], Any] | None = None,
     refit: bool = True,
     sample_weight: Any = None,
     offset: Any = None,
     classes: Any = None,
+    missing: str = "raise",
     key: Array | None = None,
     memory: float = DEFAULT_MEMORY,
 ) -> Search:
@@ -61,11 +69,15 @@ def grid_search(
     Args:
         model: The model whose hyperparameters the grid replaces.
         X: The inputs, with `n` rows, as for `fit`.
-        y: The responses or labels, as for `fit`.
-        splits: The training and test weights, such as `kfold(n, 5)`.
+        y: The responses or labels, a column's name or a formula, as for `fit`.
+        splits: As for `cross_validate`.
         grid: The values for each hyperparameter, by its path in the model, such as
-            `{"l2": [0.1, 1], "loss.delta": [1, 2]}`.
-        metric: What ranks the candidates, by its mean over the splits.
+            `{"l2": [0.1, 1], "loss.delta": [1, 2]}`. Or it is a list, with a dict of settings
+            for each candidate.
+        metric: What ranks the candidates, by its mean over the splits, with the default of
+            `cross_validate`. Of a list the first ranks them, and the others are reported.
+        per_output: Whether each column of y gets a ridge penalty of its own. The grid is then of
+            `l2` alone. For squared error, one eigendecomposition in each split serves them all.
         rule: `"best"`, or `"one_se"` for the simplest within one standard error of the best.
         complexity: For `"one_se"`, a function of a candidate's dict of settings that sorts the
             simplest first. By default larger penalties, `k`, bandwidths, spans and shrinkage are
@@ -74,6 +86,7 @@ def grid_search(
         sample_weight: `(n,)` weights, which multiply both the training and the test weights.
         offset: What is added to each row's score, as for `fit`.
         classes: All the labels, as for `fit`.
+        missing: As for `fit`.
         key: A random key, for a model that needs one.
         memory: About how many bytes of scratch a chunk of fits may take.
 
@@ -94,55 +107,78 @@ def grid_search(
         >>> print(search.mean.round(2), search.candidates[search.best])
         [4.   3.25 4.45] {'l2': 1.0}
     """
-    require_metric(metric)
-    if metric.greater_is_better is None:
-        raise TypeError(f"{metric} cannot rank models; use one that gives a number.")
     if rule not in ("best", "one_se"):
         raise ValueError(f'rule must be "best" or "one_se", not {rule!r}.')
+    candidates = read_candidates(model, grid) if isinstance(grid, list | tuple) else _crossed(grid)
+    paths = list(candidates[0])
+    ranks = list(map(complexity or complexity_of, candidates)) if rule == "one_se" else None
+    own = [with_settings(model, settings) for settings in candidates]
+    call = read_call(most_penalised(own), X, y, sample_weight, offset, missing)
+    models = list(map(call.wrapped, own))
+    _, shared = SharedData.prepare(most_penalised(models), *call.rows, classes, key)
+    splits = read_splits(splits, shared.data)
+    if is_traced((shared, splits, models)):
+        raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
+
+    metrics = read_metrics(metric, shared.labels)
+    each = metrics.each if isinstance(metrics, Metrics) else {_plain_name(metrics): metrics}
+    name, ranking = next(iter(each.items()))
+    require_ranking(ranking)
+    if any("loss" in path.split(".") for path in paths):
+        # Each family has a scale of its own, so one of them judges all the candidates.
+        each = {n: checked(with_loss_of(model, m), shared.data.X.dtype) for n, m in each.items()}
+    if per_output:
+        _require_outputs(paths, shared)
+        each = {n: m if m.is_own else m.using(per_output=True) for n, m in each.items()}
+    found, status = _validate(
+        shared.centred_for(*models), splits, Metrics(each), models, memory, per_output
+    )
+    scores = found.pop(name)
+    if scores.shape[2:] != (shared.data.y.shape[1:] if per_output else ()):
+        raise TypeError(
+            f"{ranking} must give one number{' for each output' * per_output} to rank models by."
+        )
+    has_budget = np.array([_has_budget(model, paths) for model in models])[:, None]
+    status = np.where(has_budget & (status == Status.MAX_ITER), Status.UNCHECKED, status)
+    gains = eligible(scores, status) * (1 if ranking.greater_is_better else -1)
+    overall = np.fmax.reduce(scores, axis=2) if per_output else scores
+    _report_failures(candidates, overall, status, shared.labels is not None)
+    best: Any = chosen_for_each_output(gains, ranks) if per_output else chosen(gains, ranks)
+    model = with_ridge_for_each_output(model, candidates, best) if per_output else own[best]
+    rows: Any = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
+    with is_incidental(status.size >= _MANY_FITS and not per_output):
+        result = fit(model, X, y, **rows, missing=missing) if refit else None
+    return Search(candidates, scores, status, best, model, result, name, rule, found)
+
+
+def _crossed(grid: Any) -> list[Settings]:
     lists = read_grid(grid)
     work = "The grid would have {} candidates"
     shape = [len(values) for values in lists.values()]
     check_memory(work, shape, np.uint8, "use a coarser grid, or tune", copies=_CANDIDATE_BYTES)
-    candidates = [
-        dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())
-    ]
-    ranks = (
-        [(complexity or _complexity)(settings) for settings in candidates]
-        if rule == "one_se"
-        else None
-    )
-    models = [with_settings(model, settings) for settings in candidates]
-    _, shared = SharedData.prepare(
-        most_penalised(models), X, y, sample_weight, offset, classes, key
-    )
-    splits = read_splits(splits, shared.n_rows, shared.data.X.dtype)
-    if is_traced((shared, splits, models)):
-        raise TypeError("grid_search chooses on the host; under jit or vmap, use cross_validate.")
+    return [dict(zip(lists, values, strict=True)) for values in itertools.product(*lists.values())]
 
-    if any("loss" in path.split(".") for path in lists):
-        # Each family has a scale of its own, so one of them judges all the candidates.
-        metric = checked(with_loss_of(model, metric), shared.data.X.dtype)
-    scores, status = _validate(shared.centred_for(*models), splits, metric, models, memory)
-    has_budget = np.array([_has_budget(model, lists) for model in models])[:, None]
-    status = np.where(has_budget & (status == Status.MAX_ITER), Status.UNCHECKED, status)
-    gains = eligible(scores, status) * (1 if metric.greater_is_better else -1)
-    _report_failures(
-        candidates, scores, status, np.isnan(gains).any(axis=1), shared.labels is not None
-    )
-    best = int(np.nanargmax(gains.mean(axis=1)))
-    if ranks is not None:
-        near = gains.mean(axis=1) >= gains[best].mean() - np.nan_to_num(standard_error(gains)[best])
-        best = min(np.flatnonzero(near).tolist(), key=lambda i: (ranks[i], -gains[i].mean()))
-    rows = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
-    with is_incidental(scores.size >= _MANY_FITS):
-        result = fit(models[best], X, y, **rows) if refit else None
-    name = getattr(metric.formula, "__name__", "score")
-    return Search(candidates, scores, status, best, models[best], result, name, rule)
+
+def _plain_name(metric: Metric) -> str:
+    return getattr(metric.formula, "__name__", "score")
+
+
+def _require_outputs(paths: list[str], shared: SharedData) -> None:
+    if shared.labels is not None or shared.data.y.ndim != 2:
+        raise ValueError("per_output is for a regression whose y is (n, K).")
+    if [path.rpartition(".")[2] for path in paths] != ["l2"]:
+        raise ValueError(f"Only l2 can differ between outputs, and the grid has {paths}.")
 
 
 def _validate(
-    shared: SharedData, splits: Splits, metric: Metric, models: list[Model], memory: float
-) -> tuple[np.ndarray, np.ndarray]:
+    shared: SharedData,
+    splits: Splits,
+    metrics: Metrics,
+    models: list[Model],
+    memory: float,
+    per_output: bool,
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """Each metric's scores, and the statuses, as (models, splits)."""
     models = [checked(model, shared.data.X.dtype) for model in models]
     if len({model.task is Task.REGRESSION for model in models}) > 1:
         raise ValueError("The grid mixes regressions and classifiers.")
@@ -150,19 +186,23 @@ def _validate(
         from jaxsl.selection import neighbours  # Slow to import.
 
         if neighbours.one_search_serves(shared, splits, models):
-            return neighbours.validate_every_k(shared, splits, metric, models)
+            return neighbours.validate_every_k(shared, splits, metrics, models)
+    if per_output:
+        from jaxsl.selection.ridge import validate_ridge
+
+        if scores := validate_ridge(shared, splits, metrics, models):
+            return scores, np.full((len(models), len(splits)), Status.CONVERGED.value)
     groups = collections.defaultdict(list)
     for index, model in enumerate(models):
         groups[structure_of(model)].append(index)
-    scores = np.empty((len(models), len(splits)))
-    status = np.empty((len(models), len(splits)), int)
-    for members in groups.values():
-        result = validate_models(shared, splits, metric, [models[i] for i in members], memory)
-        if result.scores.ndim != 2:
-            raise TypeError(f"{metric} must give one number to rank models by.")
-        scores[members] = result.scores
-        status[members] = result.info.status
-    return scores, status
+    found = [
+        validate_models(shared, splits, metrics, [models[i] for i in members], memory)
+        for members in groups.values()
+    ]
+    order = np.argsort(np.concatenate(list(groups.values())))
+    outcomes = [(each.scores, each.info.status) for each in found]
+    scores, status = jax.tree.map(lambda *parts: np.concatenate(parts)[order], *outcomes)
+    return {name: values.astype(float) for name, values in scores.items()}, status.astype(int)
 
 
 def _has_budget(model: Model, paths: Iterable[str]) -> bool:
@@ -173,26 +213,13 @@ def _has_budget(model: Model, paths: Iterable[str]) -> bool:
     return has_fixed_steps or any(path.endswith("max_iter") for path in paths)
 
 
-def _complexity(settings: Settings) -> tuple[float, ...]:
-    signs = {path: _FLEXIBILITY.get(path.rpartition(".")[2]) for path in settings}
-    if not any(signs.values()):
-        raise ValueError(
-            f"Which values of {list(settings)} are simpler is not known; pass complexity=."
-        )
-    return tuple(
-        sign * float(np.sum(0 if settings[path] is None else settings[path]))
-        for path, sign in signs.items()
-        if sign
-    )
-
-
 def _report_failures(
     candidates: list[Settings],
     scores: np.ndarray,
     status: np.ndarray,
-    failed: np.ndarray,
     has_classes: bool,
 ) -> None:
+    failed = np.isnan(eligible(scores, status)).any(axis=1)
     if not failed.any():
         return
     first = int(failed.argmax())

@@ -27,6 +27,28 @@ def with_settings(node: T, settings: Mapping[str, Any]) -> T:
     return _replaced(node, settings, depth=0)
 
 
+def path_within(wrapped: Any, model: Any, path: str) -> str:
+    """Where a hyperparameter of `model` lies, once any formula has been put before it."""
+    setting(model, path)
+    if type(wrapped) is not type(model):
+        return f"model.{path}"
+    head, _, rest = path.partition(".")
+    if head != "transforms" or len(wrapped.transforms) == len(model.transforms):
+        return path
+    place, _, rest = rest.partition(".")
+    return f"transforms.{int(place) + 1}.{rest}"
+
+
+def read_candidates(model: Any, grid: list[Any] | tuple[Any, ...]) -> list[dict[str, Any]]:
+    """A name that some candidates leave out has the model's own value there."""
+    if not grid or not all(isinstance(each, Mapping) and each for each in grid):
+        raise TypeError(
+            'A list as grid must hold candidates, such as [{"l1": 0.1, "l2": 0.2}, ...].'
+        )
+    own = {path: setting(model, path) for each in grid for path in each}
+    return [own | dict(each) for each in grid]
+
+
 def read_grid(grid: Any) -> dict[str, list[Any]]:
     if not isinstance(grid, Mapping) or not grid:
         raise TypeError(f'grid must map names to values, such as {{"l2": [0.1, 1]}}, not {grid!r}.')
@@ -70,6 +92,10 @@ class Stack(NamedTuple):
 
 def most_penalised(models: Sequence[Any]) -> Any:
     """The one that reads X for all. Its coding of factors suits the others too."""
+    if len({model.imputer and model.imputer.indicators for model in models}) > 1:
+        raise ValueError(
+            "The models share one reading of X, so all must impute with indicators, or none."
+        )
     return next((model for model in models if model.penalises_levels), models[0])
 
 

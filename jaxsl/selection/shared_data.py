@@ -37,6 +37,7 @@ from jaxsl.models.on_features import behind_features
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
+from jaxsl.selection.measures import Metrics
 
 
 class SharedData(Pytree):
@@ -108,8 +109,10 @@ class SharedData(Pytree):
         return result._scores(self.data.mask_deleted_rows(), self.data.offset)
 
     def measure(
-        self, metric: Metric, model: Model, scores: Array, weight: Array | None = None
-    ) -> Array:
+        self, metric: Metric | Metrics, model: Model, scores: Array, weight: Array | None = None
+    ) -> Any:
+        if isinstance(metric, Metrics):
+            return {n: self.measure(each, model, scores, weight) for n, each in metric.each.items()}
         data = self.weighted(weight)
         weight = data.row_weights
         model = model.for_y(data.y)
@@ -160,14 +163,6 @@ def warn_of_failures(info: Info) -> None:
             warnings.warn(
                 str(error), SeparationWarning if separated else ConvergenceWarning, stacklevel=3
             )
-
-
-def require_metric(metric: Any) -> None:
-    if not isinstance(metric, Metric):
-        raise TypeError(
-            "metric must be one of jaxsl.metrics, or metrics.metric(f, needs=, "
-            f"greater_is_better=), not {metric!r}."
-        )
 
 
 def _prediction(metric: Metric, model: Model, scores: Array, n_classes: int | None) -> Array:

@@ -1,5 +1,6 @@
 """Ways to split rows. A split is a pair of weight vectors, so no fold copies the data."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -7,13 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsl.core.dataset import Dataset
+from jaxsl.core.labels import Labels
 from jaxsl.core.pytree import Axis, Pytree, along, require_count
-from jaxsl.inputs.arrays import as_numbers, rounded
+from jaxsl.inputs.arrays import as_numbers, is_sharded, rounded
 from jaxsl.inputs.labels import group_numbers
+from jaxsl.inputs.sharded import on_host
 from jaxsl.runtime.compiling import compiled, compiled_with
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.placement import on_device
 from jaxsl.runtime.tracing import is_traced
+
+# A class with fewer test rows than this, or a smaller share of them, is rare.
+_RARE_ROWS = 5
+_RARE_SHARE = 0.05
 
 
 class Splits(Pytree):
@@ -194,10 +202,24 @@ def resample_counts(key: Array, n: int) -> Array:
     return jnp.zeros(n).at[jax.random.randint(key, (n,), 0, n, jnp.int32)].add(1)
 
 
-def read_splits(splits: Any, n_rows: int, dtype: np.dtype) -> Splits:
+def read_splits(splits: Any, data: Dataset) -> Splits:
+    n_rows, dtype = len(data.y), data.X.dtype
+    if isinstance(splits, int | np.integer):
+        splits = _of_live_rows(int(splits), data)
+    elif hasattr(splits, "split") and not isinstance(splits, str):
+        if is_traced(data.y):
+            raise TypeError(
+                "A splitter cannot read a traced y; pass a number of folds, or a Splits."
+            )
+        splits = _from_indices(
+            splits.split(np.empty((n_rows, 0)), np.asarray(on_host(data.y))), n_rows
+        )
+    elif isinstance(splits, list | tuple | Iterator):
+        splits = _from_indices(splits, n_rows)
     if not isinstance(splits, Splits):
         raise TypeError(
-            f"splits must be a Splits, such as kfold(n, 5), not {type(splits).__name__}."
+            "splits must be a number of folds, a Splits such as kfold(n, 5), or a scikit-learn "
+            f"splitter, not {type(splits).__name__}."
         )
     train, test = (
         as_numbers(f"splits.{name}", getattr(splits, name)) for name in ("train", "test")
@@ -208,6 +230,60 @@ def read_splits(splits: Any, n_rows: int, dtype: np.dtype) -> Splits:
             f"are {train.shape} and {test.shape}."
         )
     return Splits(rounded(train, dtype), rounded(test, dtype))  # type: ignore[arg-type]
+
+
+def require_tested_classes(splits: Splits, data: Dataset, labels: Labels | None) -> None:
+    """Refuse a split that never trains on a class that is a real part of its test rows."""
+    rows = data.y, data.weight, splits, labels
+    if labels is None or data.y.ndim > 1 or is_traced(rows) or is_sharded(data.y):
+        return
+    y = np.asarray(data.y)
+    is_live = (y >= 0) & (True if data.weight is None else np.asarray(data.weight) > 0)
+    for split, sides in enumerate(zip(*jax.device_get((splits.train, splits.test)), strict=True)):
+        trained, tested = (
+            np.bincount(y[is_live & (side > 0)], minlength=labels.count) for side in sides
+        )
+        is_lacking = (trained == 0) & (tested >= max(_RARE_ROWS, _RARE_SHARE * tested.sum()))
+        if is_lacking.any():
+            label = np.asarray(labels.values).tolist()[is_lacking.argmax()]
+            raise ValueError(
+                f"Split {split} tests {tested[is_lacking.argmax()]:,} rows of the class {label!r}, "
+                "and trains on none. If the rows are sorted by class, use stratified_kfold(y, k), "
+                "or shuffle them with key=."
+            )
+
+
+def _of_live_rows(k: int, data: Dataset) -> Splits:
+    """scikit-learn's unshuffled folds of the rows that count, stratified if y holds classes."""
+    _require_folds(k, len(data.y), "rows")
+    backend: Any = jnp if is_traced((data.y, data.weight)) else np
+    y, weight = on_host(data.y), on_host(data.weight)
+    is_live = np.ones(len(y), bool) if weight is None else backend.asarray(weight) > 0
+    is_stratified = data.n_classes is not None and y.ndim == 1
+    kinds = backend.asarray(y) if is_stratified else np.zeros(len(y), np.int32)
+    n_kinds = (data.n_classes or 1) if is_stratified else 1
+    # Classes stand in the order in which they first occur, and deleted rows last.
+    firsts = ((kinds[None] == np.arange(n_kinds)[:, None]) & is_live[None]).argmax(axis=1)
+    keys = backend.where(is_live, firsts[kinds], len(y))
+    order = backend.argsort(keys, stable=True)
+    dealt = np.arange(len(y), dtype=np.int32) % k
+    folds = backend.asarray(dealt)[backend.lexsort([dealt, keys[order]])]
+    return _held_out(folds[backend.argsort(order)], k)
+
+
+def _from_indices(pairs: Any, n_rows: int) -> Splits:
+    """From the positions of each split's training and test rows."""
+    weights: list[list[np.ndarray]] = []
+    for pair in pairs:
+        sides = [np.asarray(side) for side in pair] if np.iterable(pair) else []
+        if len(sides) != 2 or any(
+            s.ndim != 1 or s.dtype.kind not in "iu" or ((s < 0) | (s >= n_rows)).any()
+            for s in sides
+        ):
+            raise ValueError(f"Each split must be two lists of positions among the {n_rows} rows.")
+        _check_memory(len(weights) + 1, n_rows)
+        weights.append([np.bincount(side, minlength=n_rows).astype(np.float32) for side in sides])
+    return Splits(*np.array(weights).reshape(-1, 2, n_rows).swapaxes(0, 1))
 
 
 def held_out_rows(splits: Splits) -> np.ndarray:

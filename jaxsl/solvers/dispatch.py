@@ -1,5 +1,6 @@
 """Handing a problem to its solver, or refusing a solver that cannot serve it."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxsl.core.pytree import static
 from jaxsl.core.status import Info, translated
 from jaxsl.losses.base import Loss
 from jaxsl.losses.piecewise import PiecewiseLinear
@@ -96,27 +98,30 @@ def guard_kinks(loss: Loss, inputs: T) -> T:
 
 
 class _Shortfall(Loss):
-    """Zero once a score is at least y."""
+    """Zero once a score is as far from any floor or ceiling as y is."""
+
+    has_floor: bool = static()
+    has_ceiling: bool = static()
 
     def __call__(self, score: Array, y: Array) -> Array:
-        return jnp.where(score < y, score - y, 0) ** 2
+        return jnp.where(jnp.where(score < y, self.has_floor, self.has_ceiling), score - y, 0) ** 2
 
 
 def feasible_start(problem: LinearProblem, init: Array | None) -> Array | None:
-    """`init`, or for a loss of positive scores alone, a start that has them if any start does."""
+    """`init`, or for a loss with a `score_range`, a start within it if any start is."""
     loss = problem.rows.loss
-    if not loss.needs_positive_scores:
+    if not (limits := loss.score_range):
         return init
     x = problem.informed_start(init)
     if problem.design.intercept and problem.offset is None:
         return x
 
-    def raise_scores() -> Array:
+    def into_range() -> Array:
         goal = jnp.full_like(problem.y, loss.constant_score(problem.y, problem.weights))  # type: ignore[arg-type]
-        rows = problem.rows.replace(loss=_Shortfall())
+        rows = problem.rows.replace(loss=_Shortfall(*map(math.isfinite, limits)))
         easier = problem.replace(rows=rows, y=goal, penalty=problem.penalty.map(jnp.zeros_like))
         run = Run.start(x, easier.value(x), 0, keep_history=False)
         # It is piecewise quadratic, and seldom takes ten steps.
         return truncated_newton(easier, run, epsilon(x) ** 0.5, max_iter=50).x
 
-    return only_if(~jnp.isfinite(problem.value(x)), raise_scores, x)
+    return only_if(~jnp.isfinite(problem.value(x)), into_range, x)

@@ -11,10 +11,11 @@ from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
 from jaxsl.core.modules import Fixed
-from jaxsl.core.schema import Source
+from jaxsl.core.schema import Roles, Source
 from jaxsl.core.status import History, Info
 from jaxsl.distances.base import FunctionDistance
 from jaxsl.distances.vector import _Whitened
+from jaxsl.features.impute import Fill
 from jaxsl.features.kernels import NystroemBasis, Waves
 from jaxsl.features.landmarks import Landmarks
 from jaxsl.features.orthogonal import Recurrence
@@ -24,6 +25,7 @@ from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.newton_form import NewtonBasis
 from jaxsl.linalg.whitening import Whitener
 from jaxsl.losses.base import FunctionLoss
+from jaxsl.losses.families import CompoundPoisson
 from jaxsl.models import gaussian, linear
 from jaxsl.models.balanced import Balanced
 from jaxsl.models.differentiable import Differentiable
@@ -49,6 +51,7 @@ TYPES: dict[str, type] = {
     "History": History,
     "Labels": Labels,
     "Source": Source,
+    "Roles": Roles,
     "Balanced": Balanced,
     "Differentiable": Differentiable,
     "FirthRegression": FirthRegression,
@@ -72,6 +75,7 @@ TYPES: dict[str, type] = {
     "SoftmaxRegression": linear.SoftmaxRegression,
     "losses.Absolute": losses.Absolute,
     "losses.Binomial": losses.Binomial,
+    "losses.CompoundPoisson": CompoundPoisson,
     "losses.Function": FunctionLoss,
     "losses.Gamma": losses.Gamma,
     "losses.Hinge": losses.Hinge,
@@ -99,6 +103,7 @@ TYPES: dict[str, type] = {
     "solvers.Wolfe": solvers.Wolfe,
     "features.Formula": features.Formula,
     "features.Function": features.Function,
+    "features.Impute": features.Impute,
     "features.Spline": features.Spline,
     "features.Nystroem": features.Nystroem,
     "features.Polynomial": features.Polynomial,
@@ -127,6 +132,7 @@ TYPES: dict[str, type] = {
     "state.Columns": Columns,
     "state.Doubled": Doubled,
     "state.Faults": gaussian.Faults,
+    "state.Fill": Fill,
     "state.Fixed": Fixed,
     "state.Gaussian": gaussian.GaussianState,
     "state.Gaussians": gaussian.Gaussians,

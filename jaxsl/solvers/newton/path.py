@@ -63,7 +63,7 @@ def along_paths(solve: Solve, most: Callable[..., int]) -> Solve:
 
 def _goes_in_blocks(solver: Iterative, problem: LinearProblem, axes: Any) -> bool:
     varies = jax.tree.leaves((axes[0], axes[1].rows, axes[1].offset))
-    is_plain = type(problem.design) is Design and not problem.rows.loss.needs_positive_scores
+    is_plain = type(problem.design) is Design and not problem.rows.loss.score_range
     return is_plain and problem.shape[1] == 1 and not (varies or solver.history)
 
 

@@ -120,6 +120,7 @@ class Summary(Tabular):
     # `se`, but NaN for a penalised term; and any statistic that takes the place of Wald's.
     _test_se: Array | None = None
     _statistic: Array | None = None
+    _conf_int: Array | None = None
 
     @property
     def statistic(self) -> Array:
@@ -139,7 +140,9 @@ class Summary(Tabular):
     @property
     def conf_int(self) -> Array:
         """The lower and upper ends at `level`, on a last axis."""
-        ends = t_interval(self.status.ndim, *self._tested, self.df, self.level)
+        ends = self._conf_int
+        if ends is None:
+            ends = t_interval(self.status.ndim, *self._tested, self.df, self.level)
         return ends if self._logarithms is None else derived(np.exp, jnp.exp, 0, ends)
 
     @property
@@ -232,7 +235,9 @@ class Summary(Tabular):
         if may_be_positive(*jax.tree.leaves(getattr(innermost(self._model), "l2", 0))):
             notes.append(PENALISED)
         if self._statistic is not None:
-            notes.append("The tests are by penalised likelihood ratio, and the intervals Wald's.")
+            notes.append("The tests are by penalised likelihood ratio.")
+        if self._conf_int is not None:
+            notes.append("The intervals are by profile likelihood.")
         if self._reference is not None:
             reference = (class_names(self._labels) or ())[self._reference]
             notes.append(f"Each class is measured against {reference!r}.")
