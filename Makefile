@@ -4,7 +4,7 @@ TESTS ?=
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --dist worksteal
 
-.PHONY: demo test test-slow lint docs figures benchmarks
+.PHONY: demo test test-slow lint docs figures benchmarks gpu
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/quickstart.py
@@ -32,6 +32,16 @@ figures: $(VENV)/.has-test
 
 benchmarks: $(VENV)/.has-dev
 	$(BIN)/python -m benchmarks --write
+
+# Without a GPU it is only a check, on fewer rows. Each worker would otherwise claim most of the card.
+gpu: export XLA_PYTHON_CLIENT_PREALLOCATE = false
+gpu: export PYTEST_XDIST_AUTO_NUM_WORKERS ?= $(shell $(PYTHON) -c 'import os; print(min(4, os.cpu_count()))')
+gpu:
+	@if nvidia-smi -L 2>/dev/null; then $(MAKE) $(VENV)/.has-cuda; \
+	else echo "No NVIDIA GPU was found. This runs on the CPU, and its figures are not a GPU's."; fi
+	$(MAKE) $(VENV)/.has-test
+	$(BIN)/python -m benchmarks accelerator --table gpu.md
+	$(MAKE) test
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

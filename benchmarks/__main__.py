@@ -8,11 +8,6 @@ import pkgutil
 import platform
 from pathlib import Path
 
-import jax
-
-from benchmarks import _page
-from benchmarks._harness import report
-
 SUITES = [s.name for s in pkgutil.iter_modules([str(Path(__file__).parent)]) if s.name[0] != "_"]
 
 
@@ -29,6 +24,8 @@ def cases_named(prefixes):
 
 
 def machine():
+    import jax
+
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return (
         f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {cores} cores, "
@@ -44,7 +41,12 @@ def main():
         action="store_true",
         help="rewrite the manual's tables and chart, for the suites named or all that it shows",
     )
+    parser.add_argument("--table", type=Path, help="write the results to this file, as Markdown")
     arguments = parser.parse_args()
+    # Only now, so that the help needs nothing installed.
+    from benchmarks import _page
+    from benchmarks._harness import report
+
     names = tuple(arguments.names)
     if arguments.write:
         shown = tuple(_page.sections())
@@ -54,7 +56,8 @@ def main():
     chosen = cases_named(names or ("",))
     if not chosen:
         parser.error(f"no benchmark starts with any of {names}")
-    print(machine())
+    tables = [machine()]
+    print(*tables)
     for suite, cases in itertools.groupby(chosen, lambda name: name.partition(".")[0]):
         results = []
         for name in cases:
@@ -63,8 +66,11 @@ def main():
             rows = list(case())
             report(rows)
             results.append((case, rows))
+        tables.append(_page.describe(results))
         if arguments.write:
-            _page.write(suite, _page.describe(results))
+            _page.write(suite, tables[-1])
+        if arguments.table:
+            arguments.table.write_text("\n\n".join(tables) + "\n")
     if arguments.write:
         _page.draw()
 

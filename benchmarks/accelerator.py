@@ -23,6 +23,17 @@ SHRINK = 32 if ON_CPU else 1
 NO_TORCH = None if importlib.util.find_spec("torch") else "skipped a peer: PyTorch is not installed"
 
 
+def on_rows(count):
+    """Give a case the count of rows that it will really have, and say so in its description."""
+
+    def sized(case):
+        run = functools.wraps(case)(functools.partial(case, count // SHRINK))
+        run.__doc__ = case.__doc__.format(f"{count // SHRINK:,}") + " There is no GPU." * ON_CPU
+        return run
+
+    return sized
+
+
 def as_tensors(*arrays):
     import torch
 
@@ -68,9 +79,10 @@ def newton_coef(X, y, weight, l2, tol):
     return jax.lax.while_loop(lambda c: (c[1] > tol) & (c[2] < 50), step, start)[0][1:]
 
 
-def logistic():
-    """One logistic fit, 4,194,304 x 256."""
-    X, y = logistic_data(4_194_304 // SHRINK, 256)
+@on_rows(4_194_304)
+def logistic(n_rows):
+    """One logistic fit, {} x 256."""
+    X, y = logistic_data(n_rows, 256)
     with jax.enable_x64(True):
         exact = newton_coef(X.astype(float), y, np.ones(len(y)), 0.0, 1e-9)
         error = largest_difference(np.asarray(exact))
@@ -90,9 +102,10 @@ def logistic():
     yield peer("scikit-learn lbfgs on tensors", sklearn_coef, error, TOLERANCE, TOLS[1:])
 
 
-def sweep():
-    """100 penalties x 5 folds, 262,144 x 128."""
-    X, y = map(jnp.asarray, logistic_data(262_144 // SHRINK, 128))
+@on_rows(262_144)
+def sweep(n_rows):
+    """100 penalties x 5 folds, {} x 128."""
+    X, y = map(jnp.asarray, logistic_data(n_rows, 128))
     weights, penalties = sl.selection.kfold(len(y), 5).train, jnp.geomspace(1, 1e-5, 100)
 
     @jax.jit
@@ -111,9 +124,10 @@ def sweep():
     yield peer("a loop of compiled Newton fits", looped, error, TOLERANCE, (1e-1, 1e-2, 1e-3))
 
 
-def neighbours():
-    """The 10 nearest of 1,048,576 x 128 normal rows, for 8,192 queries."""
-    points = np.random.default_rng(0).standard_normal((8192 + 2**20 // SHRINK, 128), np.float32)
+@on_rows(1_048_576)
+def neighbours(n_rows):
+    """The 10 nearest of {} x 128 normal rows, for 8,192 queries."""
+    points = np.random.default_rng(0).standard_normal((8192 + n_rows, 128), np.float32)
     queries, X = points[:8192], points[8192:]
     error, rows, asked = wrong_neighbours(X, queries, 10), jnp.asarray(X), jnp.asarray(queries)
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import statsmodels.api as sm
+from sklearn.linear_model import RidgeCV
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.neighbors import KNeighborsClassifier
 
@@ -11,7 +12,7 @@ import jaxsl as sl
 from benchmarks._harness import largest_difference, ours, peak_memory, peer, timed
 from benchmarks._mnist import load_mnist
 from benchmarks._peers import logistic_cv
-from benchmarks._synthetic import logistic_data
+from benchmarks._synthetic import correlated_columns, logistic_data
 from tests import tables
 
 
@@ -45,6 +46,35 @@ def cross_validation():
         error,
         1e-5,
         (1e-3, 1e-4, 1e-5),
+    )
+
+
+def ridge_for_each_output():
+    """One of 20 ridge penalties for each of 2,000 responses, 1,000 x 300, to equal test error."""
+    rng = np.random.default_rng(0)
+    X = correlated_columns(rng, 3000, 300)
+    coef = rng.standard_normal((300, 2000)) * np.geomspace(1e-3, 0.3, 2000)
+    y = (X @ coef + rng.standard_normal((3000, 2000))).astype(np.float32)
+    penalties, reached = np.geomspace(1e-3, 100, 20), []
+
+    def test_error(params):
+        return np.mean((y[1000:] - X[1000:] @ np.asarray(params[0]) - np.asarray(params[1])) ** 2)
+
+    def theirs(_):
+        model = RidgeCV(1000 * penalties, alpha_per_target=True).fit(X[:1000], y[:1000])
+        return model.coef_.T, model.intercept_
+
+    def our_params():
+        options = {"metric": sl.metrics.mean_squared_error, "per_output": True}
+        model, grid = sl.LinearRegression(), {"l2": penalties}
+        params = sl.selection.grid_search(
+            model, X[:1000], y[:1000], grid=grid, **options
+        ).fit.params
+        return params.coef, params.intercept
+
+    yield peer("RidgeCV, by leave-one-out", theirs, lambda p: reached.append(test_error(p)) or 0, 0)
+    yield ours(
+        "jaxsl, 5 folds, within 0.5%", our_params, lambda p: test_error(p) / reached[0] - 1, 5e-3
     )
 
 
@@ -107,4 +137,4 @@ def memory():
     yield f"{converged} converged in {seconds:.0f} s and {peak / 1e6:.0f} MB, compiling included"
 
 
-CASES = [cross_validation, bootstrap, every_k, memory]
+CASES = [cross_validation, ridge_for_each_output, bootstrap, every_k, memory]

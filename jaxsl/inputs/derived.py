@@ -39,8 +39,8 @@ def with_derived(columns: dict[str, Column], formula: Any, is_new: bool) -> dict
     return columns | {
         name: Column(
             brief(name),
-            None,
+            None,  # type: ignore[arg-type]
             Coded(cells[0], cells[1], True) if isinstance(cells, tuple) else cells,
-        )  # type: ignore[arg-type]
+        )
         for name, cells in derived.items()
     }

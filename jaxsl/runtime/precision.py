@@ -44,7 +44,8 @@ def dot(a: Array, b: Array, axes: tuple[int, int]) -> Array:
     product = functools.partial(
         lax.dot_general, dimension_numbers=(([axes[0]], [axes[1]]), ([], []))
     )
-    if is_for_cpu.value:
+    # A small product takes less time to run than a choice by platform takes to compile.
+    if is_for_cpu.value or max(a.size, b.size) < 2**14:
         return product(a, b)
     return lax.platform_dependent(
         a, b, cpu=functools.partial(product, precision="default"), default=product

@@ -226,8 +226,6 @@ def test_ordinary_formulas_and_columns_are_read(shops):
     assert_close(sl.predict(sl.fit(with_formula("1", OLS), frame, y), frame), y.mean())
     sl.features.Formula("(. + exp(x))^2")
     sl.features.Formula(f"({' + '.join('abcdefghijklmnopqrst')})^4")
-    with pytest.raises(ValueError, match="no comparisons"):
-        sl.features.Formula("I(x > 0)")
     flags = pa.ExtensionArray.from_storage(pa.bool8(), pa.array(EXPOSED[:, 0], pa.int8()))
     assert_close(sl.fit(OLS, pa.table({"flag": flags}), 3 * EXPOSED[:, 0]).params.coef, 3)
 

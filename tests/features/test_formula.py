@@ -187,8 +187,8 @@ def test_a_bad_formula_is_told_why(formula, message):
 
 
 def test_a_formula_in_the_wrong_place_is_shown_the_call():
-    for arguments in [(OLS, "x + z", Y), (OLS, FRAME, "y ~ x"), (Formula("x"), FRAME, Y)]:
-        with pytest.raises(TypeError, match=r"Pipeline\(\[features.Formula\("):
+    for arguments in [(OLS, "x + z", Y), (Formula("x"), FRAME, Y)]:
+        with pytest.raises(TypeError, match=r'fit\(model, frame, "y ~ a \+ b"\)'):
             sl.fit(*arguments)
     with pytest.raises(TypeError, match="must be the first step"):
         sl.Pipeline([sl.features.Standardize(), Formula("x")], OLS)

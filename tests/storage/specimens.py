@@ -167,6 +167,14 @@ SPECIMENS = {
         COUNTS,
         FRAME,
     ),
+    "named": of(
+        sl.Pipeline([features.Impute(indicators=True)], sl.Linear(losses.Poisson(), l2=0.1)),
+        "count ~ cut(dose, c(0, 2, Inf)) + I(site == 'a') + site + offset(log(dose))",
+        FRAME.assign(count=COUNTS, site=FRAME["site"].mask(ROWS == 1)),
+        missing="drop",
+    ),
+    "own_power": of(sl.Linear(losses.Tweedie(power=None)), REAL * (ROWS % 4 > 0)),
+    "ridge_for_each_output": of(sl.LinearRegression(l2=np.array([[0.1, 1]])), np.c_[REAL, COUNTS]),
     "kernels": piped(features.Nystroem(4), features.RandomFourier(6)),
     "function": piped(features.Function(inverse_square)),
     "kernel_machine": of(
