@@ -192,7 +192,8 @@ def _without_gaps(model: Model, schema: Schema | None, rows: Rows) -> tuple[Rows
     """With a weight of zero on each row that has a gap, and how many rows that deletes."""
     require_aligned(**rows._asdict())
     has_gap = rows_with_gaps(rows.X, schema, model)
-    n_rows = len(has_gap)
+    if not (n_rows := len(has_gap)):
+        raise ValueError("X has no rows.")
     weight = np.ones(n_rows, np.float32) if rows.sample_weight is None else rows.sample_weight
     weight = one_for_each_row("sample_weight", read_numbers("sample_weight", weight), n_rows)
     others = {"y": read_labels("y", rows.y), "sample_weight": weight}

@@ -1,11 +1,9 @@
 """The features that a formula makes of a data frame."""
 
 import difflib
-import functools
-import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +12,25 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.pytree import static
-from jaxsl.core.schema import Outline, Request, Schema, Term, outline
+from jaxsl.core.schema import Request, Schema, Term
 from jaxsl.core.table import Table
 from jaxsl.features.arithmetic import Number, evaluate
 from jaxsl.features.base import Transform
+from jaxsl.features.coding import (
+    Coding,
+    Side,
+    absorbed_factor,
+    combinations,
+    term_blocks,
+    term_width,
+)
 from jaxsl.features.derived import Reader, derive
-from jaxsl.features.grammar import Product, Terms, Variable, derived_columns, expand, named_columns
+from jaxsl.features.grammar import Product, Variable, derived_columns, expand, named_columns
 from jaxsl.features.orthogonal import OrthogonalPolynomial
 from jaxsl.features.spline import Spline, at_knots
 from jaxsl.features.syntax import Node
 from jaxsl.linalg.coded import CodedColumns, Factor
-from jaxsl.runtime.limits import check_memory, check_row_memory
+from jaxsl.runtime.limits import check_memory
 
 # A solver holds about this many vectors as long as the features.
 _VECTORS = 64
@@ -95,7 +101,7 @@ class Formula(Transform):
 
     def crossed(self, schema: Schema) -> Iterator[tuple[tuple[str, ...], bool]]:
         """The columns that are factors in each term, and whether the term is absorbed."""
-        coding = _Coding.of(self, schema)
+        coding = Coding.of(self.formula, schema)
         for products, is_absorbed in (coding.terms.products, False), (coding.terms.absorbed, True):
             for product in products:
                 factors = (v for v in product if is_absorbed or coding.n_levels(v) is not None)
@@ -122,7 +128,7 @@ class Formula(Transform):
             for source, column in zip(table.schema, table.columns(), strict=True)
             if source.levels is None
         }
-        for variable in self._computed(_Coding.of(self, table.schema)):
+        for variable in self._computed(Coding.of(self.formula, table.schema)):
             with np.errstate(all="ignore"):
                 values = evaluate(variable.expression, columns, np).whole
             largest = np.finfo(jax.dtypes.canonicalize_dtype(np.result_type(table.dtype, "f"))).max
@@ -169,7 +175,7 @@ class Formula(Transform):
                     basis = _BASES[variable.kind](variable.option)
                     columns = basis.apply(learned[variable.label], columns)
                 dense[variable] = columns
-        blocks = [block for sides in coding.sides() for block in _blocks(sides, dense, X)]
+        blocks = [block for sides in coding.sides() for block in term_blocks(sides, dense, X)]
         return CodedColumns.beside(blocks, X.shape[0], X.dtype)
 
     def offset(self, X: Any) -> Array | None:
@@ -183,20 +189,20 @@ class Formula(Transform):
         coding = self._coding(X)
         factors = {}
         for product in coding.terms.absorbed:
-            sides = [_Side(v, coding.levels[v.expression.value], 0) for v in product]
+            sides = [Side(v, coding.levels[v.expression.value], 0) for v in product]
             cells = ":".join(variable.expression.value for variable in product)
             if coding.codings.get(cells) == "cells":
-                sides = [_Side(Variable(cells, "C", Node("name", cells)), coding.levels[cells], 0)]
+                sides = [Side(Variable(cells, "C", Node("name", cells)), coding.levels[cells], 0)]
             width = math.prod(side.width for side in sides)
             work = f"{_label(product)} would have {{}} levels"
             check_memory(work, (width,), X.dtype, "absorb its sides apart", copies=_VECTORS)
-            factors[_label(product)] = _with_no_effect_if_average(sides, X)
+            factors[_label(product)] = absorbed_factor(sides, X)
         return factors
 
     def feature_names(self, schema: Schema) -> tuple[str, ...]:
         levels = {source.name: source.levels for source in schema if source.levels is not None}
 
-        def names(side: _Side) -> list[str]:
+        def names(side: Side) -> list[str]:
             variable = side.variable
             if side.first_level is not None:
                 parts = levels[variable.expression.value][side.first_level :]
@@ -208,19 +214,19 @@ class Formula(Transform):
 
         return tuple(
             ":".join(parts[place] for place in range(len(sides)))
-            for sides in _Coding.of(self, schema).sides()
-            for parts in [*_combinations(sides, list(map(names, sides)))][sides[0].n_aliased :]
+            for sides in Coding.of(self.formula, schema).sides()
+            for parts in [*combinations(sides, list(map(names, sides)))][sides[0].n_aliased :]
         )
 
     def feature_terms(self, schema: Schema) -> tuple[Term, ...]:
-        def term(sides: list[_Side]) -> Term:
+        def term(sides: list[Side]) -> Term:
             product = tuple(side.variable for side in sides)
             sources = dict.fromkeys(name for v in product for name in v.expression.names())
             return Term(
-                _label(product), _width(sides), tuple(sources), tuple(v.label for v in product)
+                _label(product), term_width(sides), tuple(sources), tuple(v.label for v in product)
             )
 
-        return tuple(map(term, _Coding.of(self, schema).sides()))
+        return tuple(map(term, Coding.of(self.formula, schema).sides()))
 
     def names(self, inputs: tuple[str, ...]) -> tuple[str, ...]:
         """A fit has named its inputs by `feature_names` already."""
@@ -234,14 +240,14 @@ class Formula(Transform):
         return _FEATURES_PER_COLUMN * n_columns
 
     def width(self, X: Any) -> int:
-        return sum(map(_width, self._coding(X).sides()))
+        return sum(map(term_width, self._coding(X).sides()))
 
-    def _coding(self, X: Any) -> "_Coding":
+    def _coding(self, X: Any) -> Coding:
         sources = getattr(X, "sources", None)
         if sources is None:
             raise TypeError("A Formula names the columns of a data frame, and must come first.")
         read = {name for name, *_ in sources}
-        coding = _Coding.of_counts(self, sources)
+        coding = Coding.of_counts(self.formula, sources)
         for variable in _variables(
             (*coding.terms.products, *coding.terms.absorbed, coding.terms.offsets)
         ):
@@ -252,14 +258,14 @@ class Formula(Transform):
                 )
         return coding
 
-    def _computed(self, coding: "_Coding") -> list[Variable]:
+    def _computed(self, coding: Coding) -> list[Variable]:
         return [
             v
             for v in _variables((*coding.terms.products, coding.terms.offsets))
             if v.expression.kind != "name"
         ]
 
-    def _check_size(self, coding: "_Coding", X: CodedColumns) -> None:
+    def _check_size(self, coding: Coding, X: CodedColumns) -> None:
         n_arrays = 0
         n_factors = 0
         for sides in coding.sides():
@@ -275,168 +281,6 @@ class Formula(Transform):
                 f"The formula has {n_factors:,} factors or columns that multiply one, and the "
                 f"limit is {_MAX_FACTORS:,}; {remedy}."
             )
-
-
-class _Side(NamedTuple):
-    """A variable in a term. A factor has a feature for each level from `first_level` on."""
-
-    variable: Variable
-    size: int
-    first_level: int | None
-    # On a term's first side: 1 if the term's first cell is left out, as the intercept implies it.
-    n_aliased: int = 0
-
-    @property
-    def width(self) -> int:
-        return max(0, self.size - (self.first_level or 0))
-
-
-class _Coding(NamedTuple):
-    """A formula's terms, on a frame that has these numeric columns and counts of levels."""
-
-    terms: Terms
-    numeric: frozenset[str]
-    levels: dict[str, int]
-    codings: dict[str, str]
-
-    @classmethod
-    def of(cls, formula: Formula, schema: Schema) -> "_Coding":
-        return cls.of_counts(formula, outline(schema))
-
-    @classmethod
-    def of_counts(cls, formula: Formula, sources: Outline) -> "_Coding":
-        names = dict.fromkeys(name for name, _, coding in sources if coding not in ("cells", "gap"))
-        numeric = frozenset(name for name, count, _ in sources if count is None)
-        levels = {name: count for name, count, _ in sources if count is not None}
-        codings = {name: coding for name, count, coding in sources if count is not None}
-        terms = expand(formula.formula, tuple(names))
-        flags = (name for name, _, coding in sources if coding == "gap")
-        products = (*terms.products, *((Variable(n, "column", Node("name", n)),) for n in flags))
-        return cls(terms._replace(products=products), numeric, levels, codings)
-
-    def n_levels(self, variable: Variable) -> int | None:
-        name = variable.expression.value
-        is_text = variable.kind == "column" and name not in self.numeric
-        return self.levels[name] if is_text or variable.kind == "C" else None
-
-    def sides(self) -> Iterator[list[_Side]]:
-        """R's rule: a factor drops its first level if an earlier term holds the rest of this one.
-
-        Without an intercept, the first factor that stands alone keeps all its levels.
-        """
-        earlier: list[set[Variable]] = []
-        has_constant = self.terms.has_intercept
-        for product in self.terms.products:
-            sides = []
-            for variable in product:
-                if (count := self.n_levels(variable)) is None:
-                    size = variable.option if isinstance(variable.option, int) else 1
-                    sides.append(_Side(variable, size, None))
-                    continue
-                rest = set(product) - {variable}
-                is_covered = any(rest <= term for term in earlier) if rest else has_constant
-                is_covered |= self.codings[variable.expression.value] == "without_first"
-                sides.append(_Side(variable, count, int(is_covered)))
-            if all(side.first_level == 0 for side in sides):
-                is_aliased = has_constant and self.codings[product[0].expression.value] != "R"
-                sides[0] = sides[0]._replace(n_aliased=int(is_aliased))
-                has_constant |= len(sides) == 1 or self.codings[product[0].expression.value] != "R"
-            earlier.append(set(product))
-            yield sides
-
-
-def _width(sides: list[_Side]) -> int:
-    return math.prod(side.width for side in sides) - sides[0].n_aliased
-
-
-def _combinations(sides: list[_Side], choices: list[list[Any]]) -> Iterator[dict[int, Any]]:
-    """One choice for each side. The first factor varies fastest, and the numbers after them all."""
-    order = sorted(range(len(sides)), key=lambda place: sides[place].first_level is None)[::-1]
-    for chosen in itertools.product(*(choices[place] for place in order)):
-        yield dict(zip(order, chosen, strict=True))
-
-
-def _blocks(
-    sides: list[_Side], dense: dict[Variable, Columns], X: CodedColumns
-) -> list[Columns | Factor]:
-    numbers = None
-    for side in sides:
-        if side.first_level is None:
-            numbers = _crossed(numbers, dense[side.variable])
-    factors = [side for side in sides if side.first_level is not None]
-    if not factors:
-        assert numbers is not None
-        return [numbers]
-    if X.shares is not None or any(_average_of(side, X) is not None for side in factors):
-        shape = X.shape[0], math.prod(side.width for side in sides)
-        check_row_memory(
-            "Mixed levels would make {} features", shape, X, "pass fewer rows at a time"
-        )
-        mixed = functools.reduce(_crossed, [_shares(side, X) for side in factors])
-        mixed = mixed if numbers is None else _crossed(mixed, numbers)
-        return [jax.tree.map(lambda part: part[..., sides[0].n_aliased :], mixed)]
-    factor = _joined(factors, X)
-    if numbers is None:
-        skipped = sides[0].n_aliased
-        return [factor.replace(codes=factor.codes - skipped, width=factor.width - skipped)]
-    return [factor.replace(values=column) for column in numbers.dense().T]
-
-
-def _crossed(a: Columns | None, b: Columns) -> Columns:
-    """Each column of `a` times each of `b`, with no subtraction to lose digits in."""
-    if a is None:
-        return b
-    values = b.dense()[:, :, None] * a.values[:, None] + b.values[:, :, None] * a.origin[None, None]
-    origin = jnp.outer(b.origin, a.origin).ravel()
-    return Columns(values.reshape(values.shape[0], len(origin)), origin)
-
-
-def _joined(sides: list[_Side], X: CodedColumns) -> Factor:
-    """One factor, with a level for each combination of the sides' own."""
-    factors = _by_factor_name(X, X.values.factors)
-    codes = jnp.ones(X.shape[0], jnp.int32)
-    is_on = jnp.array(True)
-    is_gap = jnp.array(False)
-    width = 1
-    for side in sides:
-        factor = factors[side.variable.expression.value]
-        position = factor.codes - (side.size - side.width)
-        codes += width * position
-        is_on &= position >= 0
-        is_gap |= factor.is_gap
-        width *= side.width
-    return Factor(jnp.where(is_gap, width + 1, jnp.where(is_on, codes, 0)), None, width)
-
-
-def _shares(side: _Side, X: CodedColumns) -> Columns:
-    """A factor's features, where a row may mix its levels."""
-    name = side.variable.expression.value
-    if X.shares is None:
-        others = _by_factor_name(X, X.values.factors)[name].written_out(
-            X.dtype, _average_of(side, X)
-        )
-    else:
-        others = _by_factor_name(X, X.shares)[name]
-    every = jnp.hstack([1 - others.sum(axis=1, keepdims=True), others])
-    return Columns(every[:, side.size - side.width :], jnp.zeros(side.width, X.dtype))
-
-
-def _average_of(side: _Side, X: CodedColumns) -> Array | None:
-    return X.averages and _by_factor_name(X, X.averages)[side.variable.expression.value]  # type: ignore[return-value]
-
-
-def _with_no_effect_if_average(sides: list[_Side], X: CodedColumns) -> Factor:
-    """An absorbed factor, whose effects have a mean of zero. It is read from one source."""
-    factor = _joined(sides, X)
-    if (average := _average_of(sides[0], X)) is None:
-        return factor
-    is_average = _by_factor_name(X, X.values.factors)[sides[0].variable.expression.value].is_average
-    return factor.replace(codes=jnp.where(is_average & ~jnp.isnan(average).any(), 0, factor.codes))
-
-
-def _by_factor_name(X: CodedColumns, parts: Sequence[Any]) -> dict[str, Any]:
-    names = [name for name, count, _ in X.sources or () if count is not None]
-    return dict(zip(names, parts, strict=True))
 
 
 def _numbers(X: CodedColumns) -> dict[str, Number]:

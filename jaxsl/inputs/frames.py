@@ -1,53 +1,35 @@
 """Data frames: numbers pass, text and categories become indicators, and columns go by name."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxsl.core.model import Model
-from jaxsl.core.schema import Request, Schema, Source, feature_names
+from jaxsl.core.schema import Request, Schema, Source
 from jaxsl.core.table import Table
 from jaxsl.inputs.aligning import is_pandas, with_rows_matched
 from jaxsl.inputs.arrays import AnyArray, is_sparse, refuse_formula, require_dense
 from jaxsl.inputs.derived import with_derived
-from jaxsl.inputs.factors import absorbed_names, cell_column, cells_for, coded_for
-from jaxsl.inputs.gaps import gaps_in, indicators_for, refuse_faults
+from jaxsl.inputs.factors import cells_for, coded_for
+from jaxsl.inputs.gaps import indicators_for
 from jaxsl.inputs.headers import (
     as_frame,
     columns_of,
-    first_repeat,
     require_named,
     require_separated,
     select,
 )
 from jaxsl.inputs.levels import (
-    UNSEEN,
-    declared,
-    find_levels,
     level_positions,
-    require_clean,
     spelling,
-    with_reference,
 )
 from jaxsl.inputs.series import Coded, Column, as_coded, brief, of_dates, of_objects
-from jaxsl.inputs.shares import average_levels
+from jaxsl.inputs.sources import find_sources, require_distinct_features
+from jaxsl.inputs.tables import Allowed, checked_table
 from jaxsl.inputs.vectors import columns_in, numbers_in, read_labels, read_numbers
 from jaxsl.linalg.coded import is_worth_coding
 from jaxsl.runtime.tracing import is_traced
-
-# Float64 holds every whole number up to here.
-_EXACT_INTEGERS = 2**53
-
-
-class Allowed(NamedTuple):
-    """What new rows may have: gaps, and unseen levels as "nan" or the "average" of `shares`."""
-
-    gaps: bool = False
-    unseen: str | None = None
-    shares: Any = None
 
 
 def read_table(
@@ -143,9 +125,9 @@ def _read(
     columns, cells, requests = _used(frame, schema, formula)
     if is_new := schema is None:
         schema = coded_for(
-            model, _sources(requests, columns, cells, live), is_penalised=is_penalised
+            model, find_sources(requests, columns, cells, live), is_penalised=is_penalised
         )
-        _require_distinct_features(schema)
+        require_distinct_features(schema)
     assert schema is not None
     own = tuple(source for source in schema if not source.parts)
     vectors = [_vector(source, columns[source.name], cells[source.name]) for source in own]
@@ -156,7 +138,7 @@ def _read(
         schema += indicators_for(own, vectors, counted)
     # Until traced weights are known, no row is sure to count.
     required = np.full(len(frame), sample_weight is None) if live is None else live
-    return _checked(schema, columns, vectors, required, model, allowed)
+    return checked_table(schema, columns, vectors, required, model, allowed)
 
 
 def _used(frame: Any, schema: Schema | None, formula: Any) -> tuple[Any, Any, list[Request]]:
@@ -193,7 +175,7 @@ def _from_array(X: Any, schema: Schema | None, sample_weight: Any, model: Any) -
             schema = schema or own + indicators_for(
                 own, vectors, np.ones(len(X), bool) if live is None else live
             )
-            return _checked(schema, {}, vectors, np.zeros(len(X), bool), model, Allowed())
+            return checked_table(schema, {}, vectors, np.zeros(len(X), bool), model, Allowed())
     return Table.of_encoded(X, schema) if schema and model and (model.formula or imputer) else X
 
 
@@ -219,71 +201,7 @@ def _from_dict(X: Mapping[str, Any], schema: Schema, model: Any, allowed: Allowe
     columns = with_derived(columns, formula, False)
     vectors = [_vector(s, columns[s.name], columns[s.name].cells) for s in own]
     required = np.ones(lengths.pop(), bool)
-    return _checked(schema, columns, vectors, required, model, allowed._replace(gaps=True))
-
-
-def _checked(
-    schema: Schema,
-    columns: dict[str, Column],
-    vectors: list[Any],
-    required: np.ndarray,
-    model: Any,
-    allowed: Allowed,
-) -> Table:
-    """The table, from the vectors of the frame's own sources."""
-    own = schema[: len(vectors)]
-    imputes = bool(model and model.imputer)
-    absorbed = absorbed_names(model, schema)
-    gaps = {s.name: gaps_in(s, vector) for s, vector in zip(own, vectors, strict=True)}
-    for source in schema[len(own) :]:
-        if source.coding == "gap":
-            vectors = [*vectors, gaps[source.parts[0]]]
-        else:
-            columns = columns | {
-                source.name: (column := cell_column(source, own, vectors[: len(own)]))
-            }
-            vectors = [*vectors, level_positions(column.cells, source.levels or ())]
-    gaps = {
-        n: gap for n, gap in gaps.items() if not is_traced(gap) and (not imputes or n in absorbed)
-    }
-    factors = [(s, v) for s, v in zip(schema, vectors, strict=True) if s.levels is not None]
-    if allowed.gaps and gaps:  # Such a row is NaN whatever its levels.
-        required = required & ~np.any([*gaps.values()], axis=0)
-    refuse_faults(
-        columns, {} if allowed.gaps else gaps, () if allowed.unseen else factors, required
-    )
-    table = _table(schema, vectors, len(required))
-    return _with_unseen(table, factors, absorbed, imputes, allowed) if allowed.unseen else table
-
-
-def _with_unseen(
-    table: Table, factors: Any, absorbed: set[str], imputes: bool, allowed: Allowed
-) -> Table:
-    """An unseen level is a gap so far. It becomes an average, or NaN that is not imputed."""
-    unseen = {source.name: positions == UNSEEN for source, positions in factors}
-    is_lost = {
-        name: np.full(len(table), allowed.unseen == "nan") & rows for name, rows in unseen.items()
-    }
-    for cells, _ in factors:
-        if cells.parts:
-            unseen[cells.name] |= np.any([unseen[name] for name in cells.parts], axis=0)
-            # A crossing with empty cells has no estimate there, nor an average over them.
-            if cells.name not in absorbed:
-                is_lost[cells.parts[0]] |= unseen[cells.name]
-    codes = []
-    averages = []
-    usual = average_levels(table.schema, allowed.shares)
-    for (source, _), own, average in zip(factors, table.codes, usual, strict=True):
-        rows, lost = unseen[source.name], is_lost[source.name]
-        if allowed.unseen == "nan":
-            rows, average = (rows | lost) & imputes, np.full(source.width, np.nan)
-        else:
-            rows = rows & ~lost
-        own = np.where(lost, np.int32(source.width + 1), own)
-        codes.append(np.where(rows, np.int32(source.width + 2), own))
-        averages.append(average if rows.any() else None)
-    is_used = any(average is not None for average in averages)
-    return table.replace(codes=tuple(codes), averages=tuple(averages) if is_used else None)
+    return checked_table(schema, columns, vectors, required, model, allowed._replace(gaps=True))
 
 
 def _read_levels(title: str, given: Any) -> Any:
@@ -294,24 +212,6 @@ def _read_levels(title: str, given: Any) -> Any:
     return cells.spread(np.array(cells.values, object), None) if isinstance(cells, Coded) else cells
 
 
-def with_declared_levels(X: Any, schema: Schema) -> Schema:
-    """The frame's `schema`, with the levels that its categorical columns list and its rows lack."""
-    frame = as_frame("X", X)
-    assert frame is not None
-
-    def widened(source: Source, column: Column) -> Source:
-        cells = column.read()
-        if not isinstance(cells, Coded) or not cells.is_declared:
-            return source
-        every_level = cells._replace(codes=np.arange(len(cells.values)))
-        return source._replace(
-            levels=(source.levels or ())[: source.first_code]
-            + find_levels(column, every_level, None)
-        )
-
-    return tuple(map(widened, schema, columns_of("X", frame).values()))
-
-
 def _live_rows(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     """None if the weights are absent or traced, or so wrong that their own check will say so."""
     if sample_weight is None or is_traced(sample_weight):
@@ -320,87 +220,8 @@ def _live_rows(sample_weight: Any, n_rows: int) -> np.ndarray | None:
     return weight != 0 if weight.shape == (n_rows,) else None
 
 
-def _sources(
-    requests: list[Request], columns: dict[str, Column], cells: dict[str, Any], live: Any
-) -> Schema:
-    """A column gives two if a formula reads it both as numbers and as levels."""
-    as_levels = {request.name for request in requests if request.kind == "levels"}
-    sources: dict[tuple[str, bool], Source] = {}
-    for name, kind, _ in requests:
-        own = cells[name]
-        has_levels = kind == "levels" or (kind == "either" and isinstance(own, Coded))
-        if (name, has_levels) in sources:
-            continue
-        if has_levels:
-            references = {
-                each.reference for each in requests if each.name == name and each.reference
-            }
-            if name in as_levels and isinstance(own, Coded):
-                codes = own.codes if live is None else own.codes[live]
-                require_clean(
-                    columns[name], own, np.flatnonzero(np.bincount(codes + 1)[1:]).tolist()
-                )
-            coded = declared(own) if name in as_levels else own
-            levels = with_reference(
-                columns[name], find_levels(columns[name], coded, live), references
-            )
-            sources[name, True] = Source(
-                name, levels, "without_first" if references else "full_rank"
-            )
-        else:
-            if not isinstance(own, Coded) and own.dtype.kind in "iu":
-                _require_resolved(columns[name], own if live is None else own[live])
-            sources[name, False] = Source(name)
-    return tuple(sources.values())
-
-
-def _require_resolved(column: Column, integers: np.ndarray) -> None:
-    """Refuse integers whose differences would keep fewer than six digits in float64."""
-    if len(integers):
-        low = int(integers.min())
-        high = int(integers.max())
-        size = max(-low, high)
-        if size > _EXACT_INTEGERS and 0 < high - low < 1e6 * np.spacing(float(size)):
-            raise ValueError(
-                f"{column.title} holds integers from {low} to {high}, too large for float64 to "
-                f"tell apart. Subtract {low} from it or, if it is an identifier, drop it."
-            )
-
-
-def _require_distinct_features(schema: Schema) -> None:
-    could_clash = any("[" in source.name for source in schema)
-    if could_clash and (repeat := first_repeat(feature_names(schema))) is not None:
-        first, second, *_ = (source.name for source in schema if repeat in source.features)
-        raise ValueError(
-            f"X's columns {brief(first)} and {brief(second)} both give a feature named "
-            f"{brief(repeat)}. Rename one of them."
-        )
-
-
 def _vector(source: Source, column: Column, cells: Any) -> np.ndarray:
     """Numbers with NaN for a gap, or positions in the levels."""
     if source.levels is None:
         return numbers_in(column, cells)
     return level_positions(as_coded(cells), source.levels)
-
-
-def _table(schema: Schema, vectors: list[Any], n_rows: int) -> Table:
-    pairs = list(zip(schema, vectors, strict=True))
-    numbers = [vector for source, vector in pairs if source.levels is None]
-    codes = tuple(
-        np.where(vector < 0, np.int32(max(1, len(source.levels))), vector)
-        for source, vector in pairs
-        if source.levels is not None
-    )
-    dtype = _common_dtype(numbers)
-    if is_traced(numbers):
-        matrix = jnp.stack(numbers).astype(jax.dtypes.canonicalize_dtype(dtype))
-        return Table(matrix.T, codes, schema)
-    return Table(np.array(numbers, dtype).reshape(len(numbers), n_rows).T, codes, schema)
-
-
-def _common_dtype(numbers: list[np.ndarray]) -> type:
-    """Float32 for a table of float32. Booleans and indicators have no say."""
-    dtypes = {vector.dtype for vector in numbers} - {np.dtype(bool)}
-    is_single = dtypes and all(dtype.kind == "f" and dtype.itemsize <= 4 for dtype in dtypes)
-    return np.float32 if is_single else np.float64

@@ -12,9 +12,10 @@ from jaxsl.core.status import Info
 from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import AnyArray, arranged, rounded
 from jaxsl.inputs.columns import as_columns
-from jaxsl.inputs.frames import Allowed, read_new_rows
+from jaxsl.inputs.frames import read_new_rows
 from jaxsl.inputs.gaps import UNSEEN_CHOICES
 from jaxsl.inputs.headers import as_frame, column_named
+from jaxsl.inputs.tables import Allowed
 from jaxsl.inputs.training import read_offset
 from jaxsl.inputs.vectors import read_numbers, require_aligned
 from jaxsl.runtime.tracing import is_traced

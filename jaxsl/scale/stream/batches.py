@@ -17,9 +17,10 @@ from jaxsl.core.schema import Schema, feature_names
 from jaxsl.core.table import Table
 from jaxsl.inputs.arrays import as_numbers, is_sparse, working_dtype
 from jaxsl.inputs.columns import as_columns, refuse_row
-from jaxsl.inputs.frames import read_table, with_declared_levels
+from jaxsl.inputs.frames import read_table
 from jaxsl.inputs.labels import encode_labels, given_classes, in_order, require_two_classes
 from jaxsl.inputs.levels import UnseenLevelError
+from jaxsl.inputs.sources import with_declared_levels
 from jaxsl.inputs.training import one_for_each_row, read_offset, within
 from jaxsl.inputs.vectors import (
     Declared,
