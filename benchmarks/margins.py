@@ -18,7 +18,7 @@ A9A = DATA / "a9a" / "train.svm"
 def in_both_precisions(model, X, y, objective):
     """Our timings, and the error of any `(intercept, coef)` against our float64 minimum."""
 
-    quick = model.replace(solver=sl.solvers.InteriorPoint(tol=TOLERANCE))
+    quick = model.replace(solver=sl.solvers.Auto(tol=TOLERANCE))
 
     def run(model, X):
         params = sl.fit(model, X, y).params

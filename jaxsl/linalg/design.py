@@ -27,6 +27,7 @@ _CPU_BLOCK_ELEMENTS = 2**17
 _CPU_GRAM_BLOCK_ELEMENTS = 2**18
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
+_MAX_CENTRED_ELEMENTS = 2**24
 # On an accelerator a block only bounds the scratch memory. Each fit of a batch may make its own
 # copy of one, except where it takes nothing but gradients.
 _ACCELERATOR_BLOCK_ELEMENTS = 2**22
@@ -216,6 +217,13 @@ class Design(Pytree):
         # To pad and then transpose takes twice as long.
         ones = jnp.ones((1, self.n_rows), self.dtype)
         return ByColumn(jnp.concatenate([ones, self._centred().T]))
+
+    def for_many_products(self) -> Design:
+        """The same matrix, centred once and read whole, if a copy costs little memory."""
+        if type(self) is not Design or self.values.size > _MAX_CENTRED_ELEMENTS:
+            return self
+        whole = {"cpu_block_elements": _MAX_CENTRED_ELEMENTS}
+        return self.replace(values=self._centred(), centre=None, is_blank=None, **whole)
 
     def scan(
         self,

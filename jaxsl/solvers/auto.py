@@ -71,12 +71,12 @@ def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bo
     hessian_fits = problem.n_parameters <= most
 
     if not problem.rows.loss.smooth:
-        wastes_zeros = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
+        is_costly = is_sparse and not problem.has_cheap_hessian(_KINK_ALLOWANCE)
         # A hinge nearly always has the ridge that the augmented Lagrangian needs. One that lacks
         # it pays for compiling the fallback.
         if problem.rows.loss.task is Task.BINARY and break_even(problem):
-            wastes_zeros = not problem.has_cheap_hessian()
-        if problem.n_parameters <= most_direct and not wastes_zeros:
+            is_costly = not problem.has_cheap_hessian()
+        if problem.n_parameters <= most_direct and not is_costly:
             return Plan(interior_point)
         if hessian_fits:
             return Plan(augmented_lagrangian_if_unique, interior_point)

@@ -86,6 +86,7 @@ def test_a_dot_leaves_out_what_is_named_and_a_response_may_be_computed(frame):
         (None, "~ x", ValueError, "needs a response"),
         (None, "y + t ~ x", ValueError, r"such as I\(y \+ t\)"),
         (None, "sqrt(x) ~ t", ValueError, "y must be finite"),
+        (pd.DataFrame({"x": [], "y": []}), "y ~ x", ValueError, "X has no rows"),
         (np.eye(3), "y ~ x", TypeError, "X must be a data frame"),
     ],
 )

@@ -96,7 +96,7 @@ class _Descent(NamedTuple):
 
 def by_conjugate_gradients(problem: LinearProblem, run: Run, goal: Goal) -> Run:
     """For a linear model. A round is one truncated Newton step."""
-    program = Pieces.of_problem(problem)
+    program = Pieces.of_problem(problem.replace(design=problem.design.for_many_products()))
     problem = program.problem
     run = run.replace(x=problem.rows.without_shifts(run.x))
     ridge = problem.penalty.quadratic()[:, None]

@@ -1,4 +1,4 @@
-"""Conjugate gradients on a tall sparse design of collinear indicators."""
+"""Conjugate gradients on a tall design of collinear indicators."""
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,7 @@ X = sparse.csr_array(np.eye(N_FACTORS * N_LEVELS)[_levels].sum(axis=1))
 Y = X @ _rng.normal(size=X.shape[1]) / 2 + _rng.logistic(size=N_ROWS) > 0
 
 
-def problem_of(model):
+def problem_of(model, X=X):
     prepared = prepare_inputs(model, X, Y)
     return prepared.model.problem(prepared.data)
 
@@ -62,10 +62,11 @@ def test_logistic_regression_matches_newton_on_the_dense_matrix(dtype):
 
 
 @pytest.mark.slow
-def test_a_hinge_takes_the_augmented_lagrangian_and_matches_liblinear(dtype):
+@pytest.mark.parametrize("rows", [X, X.toarray()], ids=["sparse", "dense"])
+def test_a_hinge_takes_the_augmented_lagrangian_and_matches_liblinear(rows, dtype):
     model = sl.Linear(sl.losses.Hinge(), l2=L2, fit_intercept=False)
-    assert auto.choose_method(problem_of(model)).first is auto.augmented_lagrangian_if_unique
-    result = sl.fit(model.replace(solver=forced(auto.augmented_lagrangian_if_unique)), X, Y)
+    assert auto.choose_method(problem_of(model, rows)).first is auto.augmented_lagrangian_if_unique
+    result = sl.fit(model.replace(solver=forced(auto.augmented_lagrangian_if_unique)), rows, Y)
     options = {"fit_intercept": False, "tol": 1e-6, "max_iter": 10**6, "random_state": 0}
     peer = LinearSVC(C=1 / (L2 * N_ROWS), loss="hinge", **options).fit(X, Y)
 
@@ -73,3 +74,19 @@ def test_a_hinge_takes_the_augmented_lagrangian_and_matches_liblinear(dtype):
         return np.maximum(0, 1 - (2 * Y - 1) * (X @ coef)).mean() + L2 / 2 * coef @ coef
 
     assert objective(np.float64(result.params.coef)) <= objective(peer.coef_[0]) * (1 + 1e-5)
+
+
+@pytest.mark.slow
+def test_a_dense_hinge_on_columns_far_from_zero_ignores_its_deleted_rows():
+    weight = np.arange(N_ROWS) % 3
+    live = weight > 0
+    rows = np.where(live[:, None], X.toarray() + 1000, np.nan)
+    model = sl.Linear(sl.losses.Hinge(), l2=L2)
+    alone = model.replace(solver=forced(auto.augmented_lagrangian_if_unique))
+    result = sl.fit(alone, rows, Y, sample_weight=weight)
+    exact = model.replace(solver=sl.solvers.InteriorPoint())
+    least = sl.fit(exact, X.toarray()[live], Y[live], sample_weight=weight[live]).info.objective
+    margins = (2 * Y[live] - 1) * np.float64(sl.decision_function(result, rows[live]))
+    loss = np.average(np.maximum(0, 1 - margins), weights=weight[live])
+    assert result.info.converged
+    assert_close(loss + L2 / 2 * np.sum(result.params.coef**2), least, 1e-4, floor=0)
