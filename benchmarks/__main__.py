@@ -68,7 +68,7 @@ def main():
             results.append((case, rows))
         tables.append(_page.describe(results))
         if arguments.write:
-            _page.write(suite, tables[-1])
+            _page.write(suite, f"{tables[-1]}\n\nMeasured with {tables[0]}.")
         if arguments.table:
             arguments.table.write_text("\n\n".join(tables) + "\n")
     if arguments.write:

@@ -35,8 +35,6 @@ class Model(Pytree):
 
     # Whether its coefficients are those of the powers of one column.
     takes_powers: ClassVar[bool] = False
-    # Whether it finds for itself, without a copy, the columns of a large X that are only rounding.
-    blanks_noise: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -90,6 +88,11 @@ class Model(Pytree):
     def imputer(self) -> Any:
         """The `features.Impute` that fills X's gaps, if there is one."""
         return None
+
+    @property
+    def blanks_noise(self) -> bool:
+        """Whether it finds, without a copy, the columns of a large X that are only rounding."""
+        return False
 
     @property
     def shifts_with_y(self) -> bool:

@@ -60,6 +60,10 @@ class Balanced(OnFeatures):
         return self.model.imputer
 
     @property
+    def blanks_noise(self) -> bool:
+        return self.model.blanks_noise
+
+    @property
     def pads_queries(self) -> bool:
         return self.model.pads_queries
 

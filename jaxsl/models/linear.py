@@ -2,7 +2,7 @@
 
 import importlib
 from dataclasses import KW_ONLY, field
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -157,7 +157,9 @@ class Linear(LossBased, Viewable):
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
 
-    blanks_noise: ClassVar[bool] = True
+    @property
+    def blanks_noise(self) -> bool:
+        return True
 
     @property
     def takes_sparse(self) -> bool:

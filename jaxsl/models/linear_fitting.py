@@ -180,7 +180,7 @@ def problem_of(model: Linear, data: Dataset) -> LinearProblem:
         centre = _centre(X, common)
         design = kind(X.values, centre, intercept=True)
         if kind is Design and (X.values.size > MAX_COPIED or count_shards(X.values) > 1):
-            design = design.replace(is_blank=noise_columns(X.values, common))
+            design = design.replace(is_blank=noise_columns(X.values, centre, common))
         level = jnp.zeros(shape, X.dtype)
         if loss.depends_on_residual:
             level = typical_row(y.reshape(len(y), -1), common).reshape(shape)

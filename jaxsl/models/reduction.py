@@ -105,6 +105,10 @@ class Reduction(Model):
     def imputer(self) -> Any:
         return self.bases[0].imputer if all(base.imputer for base in self.bases) else None
 
+    @property
+    def blanks_noise(self) -> bool:
+        return all(base.blanks_noise for base in self.bases)
+
     def arrange(self, X: Any) -> Any:
         for base in self.bases:
             X = base.arrange(X)

@@ -189,7 +189,7 @@ def test_traced_indicators_give_what_their_levels_give(rng, formula, l2):
     frame["x"] = rng.normal(size=90)
     model = sl.LinearRegression() if l2 is None else sl.LinearRegression(l2=l2)
     result = sl.fit(with_formula(formula, model), frame, rng.normal(size=90))
-    encoded = as_table(frame, result._schema).written_out()
+    encoded = as_table(frame, result._schema, None, result.model).written_out()
     assert_close(jax.jit(sl.predict)(result, encoded), sl.predict(result, frame))
 
 

@@ -6,8 +6,10 @@ import pandas as pd
 import pytest
 from sklearn import linear_model, metrics, model_selection
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 import jaxsl as sl
 from jaxsl import selection
@@ -160,8 +162,16 @@ def test_adult_as_shipped(tmp_path):
     sets = selection.conformal(result, test[:8000]).predict(test[8000:])
     truth = np.searchsorted(sets.classes, test["income"][8000:])
     X = train.drop(columns="income")
-    X = pd.get_dummies(X.fillna(X.mode().iloc[0]), dtype=float)
-    peer = make_pipeline(StandardScaler(), clone(PEER).set_params(C=1 / (1e-4 * 0.8 * len(X))))
+    text = X.select_dtypes(exclude="number").columns
+    coding = make_pipeline(
+        SimpleImputer(strategy="most_frequent"),
+        OneHotEncoder(handle_unknown="ignore", sparse_output=False),
+    )
+    peer = make_pipeline(
+        make_column_transformer((coding, text), remainder="passthrough"),
+        StandardScaler(),
+        clone(PEER).set_params(C=1 / (1e-4 * 0.8 * len(X))),
+    )
     assert_close(
         folds.scores, model_selection.cross_val_score(peer, X, train["income"], scoring="roc_auc")
     )

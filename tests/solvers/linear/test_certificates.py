@@ -68,11 +68,11 @@ def test_classes_that_share_a_code_keep_their_odds(rng):
 
 
 @pytest.mark.slow
-def test_the_lasso_names_the_rows_that_hide_a_difference(rng):
+def test_a_fit_that_ends_short_names_the_rows_that_hide_a_difference(rng):
     X, scores = with_a_code(rng, 9999999)
+    model = sl.LinearRegression(l1=1e-3, solver=sl.solvers.Auto(max_iter=1))
     with pytest.warns(sl.ConvergenceWarning, match=r"Rows \[0, 1, .*32 more\].*columns \[1, 2\]"):
-        result = sl.fit(sl.LinearRegression(l1=1e-3), X, scores + rng.normal(size=2000))
-    assert not result.info.converged
+        sl.fit(model, X, scores + rng.normal(size=2000))
 
 
 @pytest.mark.slow
