@@ -176,6 +176,6 @@ def after_the_fit(theirs):
 @pytest.mark.parametrize(("theirs", "text"), AFTER_THE_FIT)
 def test_r_after_the_fit(theirs, text):
     X, y, fits, desired = after_the_fit(theirs)
-    verbs = vars(sl.inference) | {"penalties": sl.selection.penalties}
-    found = ours(text, X, y=y, **fits, **{name: verbs[name] for name in verbs if name[0] != "_"})
+    verbs = {name: getattr(sl.inference, name) for name in sl.inference.__all__}
+    found = ours(text, X, y=y, penalties=sl.selection.penalties, **fits, **verbs)
     np.testing.assert_allclose(np.ravel(found)[: len(desired)], desired, 1e-6)
