@@ -28,6 +28,10 @@ class Columns(Pytree):
     def dtype(self) -> jnp.dtype:
         return self.values.dtype
 
+    def numbers(self) -> "Columns":
+        """Without any factors that are held as codes."""
+        return self
+
     def dense(self) -> Array:
         return self.values + self.origin[None]
 

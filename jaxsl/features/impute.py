@@ -62,14 +62,14 @@ class Impute(Transform):
                 )
             return jnp.where(own.any(), low + median(above, own), -origin)
 
-        numbers = X.numbers() if isinstance(X, CodedColumns) else X
+        numbers = X.numbers()
         values = lax.map(typical, (numbers.values.T, numbers.origin))
         factors = X.values.factors if isinstance(X, CodedColumns) else ()
         codes = (factor.totals(weights[:, None]).argmax().astype(jnp.int32) for factor in factors)
         return Fill(Columns(values, numbers.origin), tuple(codes))
 
     def apply(self, learned: Fill, X: Any) -> Columns:
-        numbers = X.numbers() if isinstance(X, CodedColumns) else X
+        numbers = X.numbers()
         fill = learned.row.values + (learned.row.origin - numbers.origin)
         values = jnp.where(jnp.isnan(numbers.values), fill[None], numbers.values)
         if not isinstance(X, CodedColumns):

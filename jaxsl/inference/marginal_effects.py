@@ -1,7 +1,7 @@
 """Average marginal effects: what each of X's own columns does to the prediction."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,8 +12,8 @@ from jaxsl.core.dataset import Columns, Dataset, replace_rows
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model, Task
 from jaxsl.core.padding import padded
-from jaxsl.core.schema import Schema, Source, first_features
 from jaxsl.inference.absorbed import without_factors
+from jaxsl.inference.effect_plan import Change, Plan, planned
 from jaxsl.inference.estimates import Estimates
 from jaxsl.inference.inputs import (
     Method,
@@ -38,32 +38,6 @@ from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.placement import on_device
 from jaxsl.runtime.precision import inner
 from jaxsl.runtime.tracing import is_traced
-
-# A column that holds anything but 0 and 1 nearly always shows it within this many rows.
-_FIRST_ROWS = 256
-
-
-class _Change(NamedTuple):
-    """One effect: the `count` columns from `first` on, set to zeros and then to one at `on`.
-
-    Where factors are held as codes, `factor` is the one to set to its first level and to `code`.
-    """
-
-    first: Any
-    count: Any
-    on: Any
-    factor: Any = -1
-    code: Any = 0
-    # Where every level has a column: that of the first, or its code.
-    off: Any = -1
-
-
-class _Plan(NamedTuple):
-    """The numeric columns to differentiate in, the changes, and where each comes in the table."""
-
-    slopes: Any
-    changes: _Change
-    order: Any
 
 
 def effects(
@@ -116,7 +90,7 @@ def effects(
         training = prepare_training_rows(result, X, y, **options)
         data = training[1]
         require_one_response("effects", data)
-        terms, plan = _planned(result, data, discrete)
+        terms, plan = planned(result, data, discrete)
         if by is None and not settings:
             return _estimated(result, training, plan, [None], terms, title, labels)
         groups = groups_of(result, X, data, by)
@@ -199,7 +173,7 @@ def _outcome(result: Fit) -> str:
 
 
 def _estimated(
-    result: Fit, training: Any, plan: _Plan | None, places: Any, names: Any, title: str, labels: Any
+    result: Fit, training: Any, plan: Plan | None, places: Any, names: Any, title: str, labels: Any
 ) -> Estimates:
     """One table for all the `places`, which are rows to average over. With no plan, of means."""
     _, data, method = training
@@ -215,85 +189,10 @@ def _estimated(
     return Estimates(estimate, se, df, level, status, names, classes, title, text, test_se)
 
 
-def _planned(result: Fit, data: Dataset, discrete: bool) -> tuple[tuple[str, ...], _Plan]:
-    X = data.X
-    if len(X.shape) != 2:
-        raise ValueError(f"effects needs X to be (rows, columns), but its shape is {X.shape}.")
-    schema = result._schema or tuple(map(Source, result._inputs()))
-    used = _used_columns(result.model, schema)
-    is_coded = isinstance(X, CodedColumns)
-    is_indicator = _indicators(data) & discrete
-    names: list[str] = []
-    slopes = {}
-    changes = {}
-    n_numeric = 0
-    n_factors = 0
-    for source, start in zip(schema, first_features(schema), strict=True):
-        column = n_numeric if is_coded else start
-        for code, name in enumerate(source.features if source.name in used else (), start=1):
-            if code == source.first_code:
-                continue
-            if source.levels is not None and is_coded:
-                changes[len(names)] = _Change(0, 0, 0, n_factors, code, source.first_code)
-            elif source.levels is not None or is_indicator[column]:
-                changes[len(names)] = _Change(
-                    column, source.width, column + code - 1, off=column if source.first_code else -1
-                )
-            else:
-                slopes[len(names)] = column
-            names.append(name)
-        n_numeric += source.levels is None
-        n_factors += source.levels is not None
-    if not names:
-        raise ValueError("The model uses no column of X, so there are no effects.")
-    stacked = _Change(*np.array([*changes.values()], np.int32).reshape(-1, len(_Change._fields)).T)
-    order = np.argsort([*slopes, *changes]).astype(np.int32)
-    return tuple(names), _Plan(np.array([*slopes.values()], np.int32), stacked, order)
-
-
-def _used_columns(model: Model, schema: Schema) -> set[str]:
-    """Less any that a formula only absorbs."""
-    names = [source.name for source in schema]
-    if not model.formula:
-        return set(names)
-    used = {name for term in model.formula.feature_terms(schema) for name in term.sources}
-    if twice := [name for name in used if names.count(name) > 1]:
-        raise ValueError(
-            f"The formula reads {twice[0]!r} in two ways, as numbers and as levels, so it has no "
-            "one effect. Give one of them a column of its own."
-        )
-    return used
-
-
-def _numbers(X: Columns) -> Columns:
-    return X.numbers() if isinstance(X, CodedColumns) else X
-
-
-def _indicators(data: Dataset) -> np.ndarray:
-    """Whether each numeric column holds 0 and 1 alone."""
-    numbers = _numbers(data.X)
-    if is_traced(numbers):
-        return np.zeros(numbers.shape[1], bool)
-    values = np.asarray(numbers.values)
-    is_deleted = np.zeros(len(values), bool)
-    if data.weight is not None:
-        is_deleted = (
-            np.isnan(values).any(1) if is_traced(data.weight) else np.asarray(data.weight) == 0
-        )
-
-    def holds(rows: slice, columns: Any) -> np.ndarray:
-        cells = values[rows, columns] + np.asarray(numbers.origin)[None, columns]
-        return ((cells == 0) | (cells == 1) | is_deleted[rows, None]).all(axis=0)
-
-    flags = holds(slice(_FIRST_ROWS), slice(None))
-    flags[flags] = holds(slice(None), flags)
-    return flags
-
-
 @padded()
 @compiled
 def _effects(
-    result: Fit, data: Dataset, method: Method, plan: _Plan | None, over: Dataset | None
+    result: Fit, data: Dataset, method: Method, plan: Plan | None, over: Dataset | None
 ) -> tuple[Any, Array]:
     whole = view_of(result, data)
     view = without_factors(whole, method)
@@ -318,14 +217,14 @@ def _effects(
         return jnp.sum(weights[:, None] * _response(fit.model, fit._scores(X, offset)), axis=0)
 
     def slope(fit: Fit, column: Array) -> Array:
-        unit = jax.nn.one_hot(column, _numbers(X).shape[1], dtype=X.dtype)
+        unit = jax.nn.one_hot(column, X.numbers().shape[1], dtype=X.dtype)
 
         def shifted(step: Array) -> Array:
-            return average(fit, _with_numbers(X, _numbers(X).values + step * unit[None]))
+            return average(fit, _with_numbers(X, X.numbers().values + step * unit[None]))
 
         return jax.jacfwd(shifted)(jnp.zeros((), X.dtype))
 
-    def difference(fit: Fit, change: _Change) -> Array:
+    def difference(fit: Fit, change: Change) -> Array:
         before, after = (fit._scores(_changed(X, change, is_on), offset) for is_on in (False, True))
         rises = _response(fit.model, after) - _response(fit.model, before)
         return jnp.sum(weights[:, None] * rises, axis=0)
@@ -401,8 +300,8 @@ def _with_numbers(X: Columns, values: Array) -> Columns:
     )
 
 
-def _changed(X: Columns, change: _Change, is_on: bool) -> Columns:
-    numbers = _numbers(X)
+def _changed(X: Columns, change: Change, is_on: bool) -> Columns:
+    numbers = X.numbers()
     places = jnp.arange(numbers.shape[1], dtype=jnp.int32)
     is_set = (places >= change.first) & (places < change.first + change.count)
     row = (places == (change.on if is_on else change.off)).astype(X.dtype) - numbers.origin

@@ -29,11 +29,9 @@ def read_settings(result: Fit, at: Any) -> dict[str, list[Any]]:
         return {}
     if not isinstance(at, Mapping):
         raise TypeError(f'at must map columns to values, such as {{"age": [30, 50]}}, not {at!r}.')
-    known = _columns_of(result)
     settings = {}
     for name, values in at.items():
-        if name not in known:
-            raise ValueError(f"{name!r} is no column that the fit uses; they are {listed(known)}.")
+        _require_column(result, name)
         settings[name] = np.ravel(np.array(values, object)).tolist()
         if not settings[name]:
             raise ValueError(f"at[{name!r}] must give one or more values.")
@@ -42,7 +40,7 @@ def read_settings(result: Fit, at: Any) -> dict[str, list[Any]]:
 
 def values_of(result: Fit, X: Any, data: Dataset, name: Any) -> list[Any]:
     """A factor's levels, or the distinct values of a column of numbers."""
-    read_settings(result, {name: 0})
+    _require_column(result, name)
     for source in result._schema or ():
         if source.name == name and source.levels:
             return list(source.levels[source.first_code :])
@@ -85,6 +83,11 @@ def groups_of(result: Fit, X: Any, data: Dataset, by: Any) -> list[tuple[str, An
     return [(prefix + name, weight * (numbers == names[name])) for name in ranked]
 
 
+def _require_column(result: Fit, name: Any) -> None:
+    if name not in (known := _columns_of(result)):
+        raise ValueError(f"{name!r} is no column that the fit uses; they are {listed(known)}.")
+
+
 def _columns_of(result: Fit) -> list[str]:
     if result._schema is None:
         return list(result._inputs())
@@ -96,7 +99,7 @@ def _columns_of(result: Fit) -> list[str]:
 def _column(result: Fit, X: Any, name: str) -> Any:
     if as_frame("X", X) is not None:
         return looked_up(X, "by", name)
-    read_settings(result, {name: 0})
+    _require_column(result, name)
     return X[name] if isinstance(X, Mapping) else read_numbers("X", X)[:, _place(result, name)]
 
 
