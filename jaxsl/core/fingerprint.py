@@ -1,10 +1,11 @@
 """A few numbers by which a fit knows its own rows, whatever their order, origin or padding."""
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.dataset import Dataset
-from jaxsl.runtime.precision import epsilon, inner, safe_divide, where
+from jaxsl.runtime.precision import epsilon, safe_divide, where
 
 # Other rows from the same source differ by about 1 / sqrt(n).
 TOLERANCE = 1e-4
@@ -32,18 +33,17 @@ def _measured(data: Dataset) -> tuple[Array, Array]:
     x = numbers[:, 0] if numbers.shape[1] else jnp.zeros_like(weights)
     y = data.y.reshape(len(weights), -1)[:, 0].astype(weights.dtype)
 
-    def standardised(values: Array, origin: Array) -> tuple[Array, Array, Array]:
-        is_known = is_live & (values == values)  # A gap may yet be imputed.
-        top = values.max(where=is_known, initial=-jnp.inf)
-        values = where(is_known, values - top, 0)
-        values -= inner(weights, values)
-        spread = inner(weights, jnp.abs(values))
-        rounding = safe_divide(4 * epsilon(values) * (jnp.abs(top) + origin), spread)
-        return safe_divide(values, spread), spread, rounding
-
-    x, x_spread, x_rounding = standardised(x, jnp.abs(data.X.origin).max(initial=0))
-    y, y_spread, y_rounding = standardised(y, jnp.zeros_like(x_spread))
-    agreement = safe_divide(inner(weights, x * y), inner(weights, jnp.abs(x * y)))
+    # Side by side, as each sum is a kernel to compile.
+    pair = jnp.stack([x, y])
+    is_known = is_live[None] & (pair == pair)  # A gap may yet be imputed.
+    top = pair.max(axis=1, where=is_known, initial=-jnp.inf)
+    pair = where(is_known, pair - top[:, None], 0)
+    pair -= jnp.sum(pair * weights[None], axis=1, keepdims=True)
+    spread = jnp.sum(jnp.abs(pair) * weights[None], axis=1)
+    origin = jnp.abs(data.X.origin).max(initial=0) * np.array([1, 0], weights.dtype)
+    rounding = safe_divide(4 * epsilon(pair) * (jnp.abs(top) + origin), spread).sum()
+    product = weights * jnp.prod(safe_divide(pair, spread[:, None]), axis=0)
+    sums = jnp.stack([weights * weights, product, jnp.abs(product)]).sum(axis=1)
     count = jnp.sum(is_live, dtype=jnp.int32).astype(weights.dtype)
-    moments = inner(weights, weights), x_spread, y_spread, agreement
-    return jnp.stack([count, data.total_weight, *moments]), x_rounding + y_rounding
+    moments = sums[0], *spread, safe_divide(sums[1], sums[2])
+    return jnp.stack([count, data.total_weight, *moments]), rounding

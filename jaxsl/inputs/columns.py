@@ -16,6 +16,7 @@ from jaxsl.linalg.coded import CodedColumns, CodedMatrix, Factor
 from jaxsl.linalg.sparse import PartlyFilled, SparseColumns, SparseMatrix
 from jaxsl.runtime.buffers import aligned_empty
 from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.placement import can_copy
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 
@@ -78,15 +79,17 @@ def finite_rows(values: Array | PartlyFilled) -> Array:
 
 
 def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
-    """`finite_rows` of a concrete X. What is in the host's memory needs no compiled program."""
+    """`finite_rows` of a concrete X. What may yet be padded must not compile for its own size."""
     if isinstance(columns, CodedColumns):
         matrix = columns.values
         finite = find_finite_rows(X, Columns(matrix.filled, columns.origin))
         return np.all([finite, *(~np.asarray(factor.is_gap) for factor in matrix.factors)], axis=0)
-    if _is_on_host(columns.values):
+    if _is_on_host(columns.values) and can_copy(columns.values):
         values = np.asarray(columns.values).reshape(len(X), -1)
+        shares = np.full(values.shape[1], _share(values), values.dtype)
+        # Not by BLAS, whose threads would go on spinning and slow the fit by a fifth.
         with np.errstate(all="ignore"):
-            return np.isfinite(values @ np.full(values.shape[1], _share(values), values.dtype))
+            return np.isfinite(np.einsum("ij,j->i", values, shares))
     with jax.ensure_compile_time_eval():
         return np.asarray(on_host(finite_rows(columns.values)))
 

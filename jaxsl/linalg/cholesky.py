@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.scipy.linalg import cho_solve
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import Pytree
@@ -74,7 +73,7 @@ def bare_inverse_root(matrix: Array) -> InverseRoot:
 def solve_definite(matrix: Array, vector: Array) -> Array:
     """Solve with the nearest shift of `matrix` that is definite; a zero column gets zero."""
     lower, scale = _factorise(matrix, epsilon(matrix))
-    return scale * cho_solve((lower, True), scale * vector)
+    return scale * jax.scipy.linalg.cho_solve((lower, True), scale * vector)
 
 
 def solve_symmetric(matrix: Array, vector: Array) -> Array:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 # share a larger one between cores.
 _CPU_BLOCK_ELEMENTS = 2**17
 _CPU_GRAM_BLOCK_ELEMENTS = 2**18
+_CPU_GRADIENT_BLOCK_ELEMENTS = 2**19
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
 _MAX_CENTRED_ELEMENTS = 2**24
@@ -121,13 +122,19 @@ class Design(Pytree):
 
     def largest_entries(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
         """Each column's largest magnitude on the rows of positive weight."""
+        # A CPU is several times quicker at a running maximum of whole blocks than down a column.
+        runs = on_cpu() and not self.is_one_block
 
-        def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
-            entries = block._centred() if self.basis is None else block.dense()
-            return where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
+        def visit(block: Design, _: Array, live: Array) -> tuple[Array, Any]:
+            if runs and self.basis is None and self.centre is not None:
+                entries = block.values - self.centre[None]  # A deleted row's NaN is never larger.
+            else:
+                entries = block._centred(blanks=False) if self.basis is None else block.dense()
+            entries = jnp.abs(entries) * live[:, None]
+            return entries if runs else _larger(0, entries).max(axis=0, keepdims=True), ()
 
-        # Longer blocks, and no column of ones written out, halve the time.
-        largest = self.for_gram().scan(visit, weight, combine=jnp.maximum)[0]
+        largest = self.for_gram().scan(visit, weight, jnp.sign(weight), _larger)[0].max(axis=0)
+        largest = self._blanked(largest[:, None])[:, 0] if self.basis is None else largest
         return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
 
     def geometric_means(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
@@ -167,7 +174,7 @@ class Design(Pytree):
         matrix = self._centred() * root
         # Two columns or more make a product of matrices, which reads the block as it stands.
         beside = jnp.hstack([root, y * root])
-        gram, both = matrix.T @ matrix, (beside.T @ matrix).T
+        gram, both = matrix.T @ matrix, matrix.T @ beside
         if not self.intercept:
             return gram, both[:, 1:]
         top = root[:, 0] @ beside
@@ -203,7 +210,10 @@ class Design(Pytree):
 
     def for_gradients(self) -> Self:
         """The same matrix, read in the blocks that suit products with vectors."""
-        return self.replace(accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS)
+        return self.replace(
+            cpu_block_elements=_CPU_GRADIENT_BLOCK_ELEMENTS,
+            accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS,
+        )
 
     def take(self, rows: Array) -> Design:
         return self.replace(values=self.values[rows])
@@ -220,10 +230,10 @@ class Design(Pytree):
 
     def for_many_products(self) -> Design:
         """The same matrix, centred once and read whole, if a copy costs little memory."""
-        if type(self) is not Design or self.values.size > _MAX_CENTRED_ELEMENTS:
+        is_small = self.values.size <= _MAX_CENTRED_ELEMENTS and count_shards(self.values) == 1
+        if type(self) is not Design or self.basis is not None or not is_small:
             return self
-        whole = {"cpu_block_elements": _MAX_CENTRED_ELEMENTS}
-        return self.replace(values=self._centred(), centre=None, is_blank=None, **whole)
+        return ByColumn(self._centred().T, intercept=self.intercept, by_row=self)
 
     def scan(
         self,
@@ -323,7 +333,13 @@ class Design(Pytree):
 
 
 class ByColumn(Design):
-    """One block, written out with `values` transposed: products on a few columns run faster so."""
+    """One block, written out with `values` transposed: products on a few columns run faster so.
+
+    Attributes:
+        by_row: the same matrix as it was, since to take rows from this one would copy it all.
+    """
+
+    by_row: Design | None = None
 
     @property
     def n_rows(self) -> int:
@@ -331,19 +347,29 @@ class ByColumn(Design):
 
     @property
     def n_columns(self) -> int:
-        return self.values.shape[0]
+        return self.values.shape[0] + self.intercept
 
     @property
     def is_one_block(self) -> bool:
         return True
 
     def matvec(self, x: Array) -> Array:
-        return dot(x, self.values, (0, 0)).T
+        product = dot(x[int(self.intercept) :], self.values, (0, 0)).T
+        return x[:1] + product if self.intercept else product
 
     def rmatvec(self, rows: Array) -> Array:
-        return dot(self.values, rows, (1, 0))
+        return self._contract(rows, self.values)
+
+    def absolute_moment(self, weight: Array, power: float) -> Array:
+        return self._contract(weight, _capped(jnp.abs(self.values) ** power))
+
+    def take(self, rows: Array) -> Design:
+        return (self.by_row or Design(self.values.T)).take(rows)
 
     def gram(self, weight: Array) -> Array:
+        if self.intercept:
+            return super().gram(weight)
+
         def of_run(values: Array, weight: Array) -> Array:
             return jnp.einsum("in,jn->ij", values * weight[None], values)
 
@@ -358,7 +384,11 @@ class ByColumn(Design):
         return sum_blocks(of_block, self.n_rows, _RUN_ROWS)
 
     def rotated(self, basis: Array) -> ByColumn:
-        return ByColumn(basis.T @ self.values)
+        return ByColumn(basis.T @ (self.dense().T if self.intercept else self.values))
+
+    def _contract(self, rows: Array, matrix: Array) -> Array:
+        product = dot(matrix, rows, (1, 0))
+        return jnp.concatenate([rows.sum(axis=0)[None], product]) if self.intercept else product
 
     def _centred(self, blanks: bool = True) -> Array:
         return self.values.T
@@ -366,8 +396,14 @@ class ByColumn(Design):
 
 @jax.jit
 def _centred(values: Array, centre: Array, is_blank: Array | None) -> Array:
-    is_read = jnp.isfinite(values) if is_blank is None else jnp.isfinite(values) & ~is_blank[None]
+    is_read = jnp.isfinite(values)
+    is_read = is_read if is_blank is None else is_read & ~is_blank[None]
     return where(is_read, values - centre[None], 0)
+
+
+def _larger(old: Any, new: Array) -> Array:
+    """`old` where `new` is NaN."""
+    return where(new > old, new, old)
 
 
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:

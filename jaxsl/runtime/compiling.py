@@ -10,7 +10,7 @@ import gc
 import inspect
 import os
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -144,7 +144,18 @@ def _jitted(signature: _Signature) -> Any:
     return jax.jit(flat)
 
 
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing and importing make many objects and little garbage: collecting would add a tenth."""
+    with contextlib.ExitStack() as stack:
+        if gc.isenabled():
+            stack.callback(gc.enable)
+            gc.disable()
+        yield
+
+
 @functools.lru_cache(MAX_PROGRAMS)
+@_collector_paused()
 def _program(signature: _Signature, in_axes: Axes, types: Any, settings: Any) -> _Program:
     key = store.folder() and keys.key_of((signature, in_axes, repr(types)))
     if key and (content := store.read(key)):
@@ -205,8 +216,4 @@ def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
 def _bind_lapack() -> None:
     """JAX looks up LAPACK's routines when it first lowers one, and a call before that crashes."""
     cholesky = jax.jit(functools.partial(jax.lax.linalg.cholesky, symmetrize_input=False))
-    with contextlib.ExitStack() as stack:
-        if gc.isenabled():  # It imports SciPy, a third of whose time would go to collecting.
-            stack.callback(gc.enable)
-            gc.disable()
-        cholesky.trace(jax.ShapeDtypeStruct((2, 2), "float32")).lower(lowering_platforms=("cpu",))
+    cholesky.trace(jax.ShapeDtypeStruct((2, 2), "float32")).lower(lowering_platforms=("cpu",))

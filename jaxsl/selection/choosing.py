@@ -1,5 +1,6 @@
 """Choosing among candidates by their scores on the splits, for the model or for each output."""
 
+import bisect
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,22 +15,26 @@ _FLEXIBILITY = dict.fromkeys(("l1", "l2", "k", "bandwidth", "span", "shrinkage")
 _FLEXIBILITY |= dict.fromkeys(("degree", "n_components"), 1)
 
 
-def chosen(gains: np.ndarray, ranks: Sequence[Any] | None) -> int:
-    """From (candidates, splits): the best, or with `ranks` the least within a standard error."""
-    means = gains.mean(axis=1)
-    best = int(np.nanargmax(means))
-    if ranks is None:
-        return best
-    near = means >= means[best] - np.nan_to_num(standard_error(gains)[best])
-    return min(np.flatnonzero(near).tolist(), key=lambda i: (ranks[i], -means[i]))
+def chosen(gains: np.ndarray, ranks: Sequence[Any] | None) -> Any:
+    """The best candidate, or with `ranks` the least within a standard error of it.
 
-
-def chosen_for_each_output(gains: np.ndarray, ranks: Sequence[Any] | None) -> np.ndarray:
-    """An output that no candidate has a score for, as a constant has no R^2, takes the first."""
-    is_sound = ~np.isnan(gains).any(axis=1)
-    first = is_sound.any(axis=1).argmax()
-    outputs = zip(np.moveaxis(gains, 2, 0), is_sound.T, strict=True)
-    return np.array([chosen(own, ranks) if sound.any() else first for own, sound in outputs])
+    `gains` are (candidates, splits), or have one more axis for a choice for each output. An output
+    that no candidate has a score for, as a constant has no R^2, takes the first sound one.
+    """
+    by_output = gains.reshape(*gains.shape[:2], -1)
+    means = by_output.mean(axis=1)
+    is_sound = ~np.isnan(means)
+    best = np.where(is_sound, means, -np.inf).argmax(axis=0)
+    outputs = np.arange(len(best))
+    if ranks is not None:
+        errors = np.nan_to_num(standard_error(by_output[best, :, outputs]))
+        is_near = means >= means[best, outputs] - errors
+        in_order = sorted(ranks)
+        places = np.array([bisect.bisect_left(in_order, rank) for rank in ranks])[:, None]
+        is_least = places == np.where(is_near, places, len(ranks)).min(axis=0)
+        best = np.where(is_near & is_least, means, -np.inf).argmax(axis=0)
+    best = np.where(is_sound[best, outputs], best, is_sound.any(axis=1).argmax())
+    return best if gains.ndim > 2 else int(best[0])
 
 
 def with_ridge_for_each_output(model: Model, candidates: list[Settings], best: np.ndarray) -> Model:

@@ -24,7 +24,6 @@ from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
 from jaxsl.selection.choosing import (
     chosen,
-    chosen_for_each_output,
     complexity_of,
     with_ridge_for_each_output,
 )
@@ -143,7 +142,7 @@ def grid_search(
     gains = eligible(scores, status) * (1 if ranking.greater_is_better else -1)
     overall = np.fmax.reduce(scores, axis=2) if per_output else scores
     _report_failures(candidates, overall, status, shared.labels is not None)
-    best: Any = chosen_for_each_output(gains, ranks) if per_output else chosen(gains, ranks)
+    best = chosen(gains, ranks)
     model = with_ridge_for_each_output(model, candidates, best) if per_output else own[best]
     rows: Any = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
     with is_incidental(status.size >= _MANY_FITS and not per_output):

@@ -247,21 +247,18 @@ def _validate_in_turn(
     for model in models:
         for train, test in zip(splits.train, splits.test, strict=True):
             result = shared.fit(model, train)
-            trained = _on_side(result, shared, train, judge) if judge.trains else None
-            outcomes.append(
-                CrossValidation(_on_side(result, shared, test, judge), result.info, trained)
-            )
+            sides = np.stack([test, train] if judge.trains else [test], axis=1)
+            # One program scores both sides, on the rows that either has.
+            is_read = sides.any(axis=1) | judge.is_own | (not sides.any())
+            rows = shared.replace(data=shared.data.take(np.flatnonzero(is_read)), key=None)
+            tested, *trained = _score(for_scoring(result), rows, judge.metric, sides[is_read])
+            outcomes.append(CrossValidation(tested, result.info, *trained))
     return jax.tree.map(lambda *parts: np.stack(parts), *outcomes)
 
 
-def _on_side(result: Fit, shared: SharedData, weight: Any, judge: Judge) -> Any:
-    rows = shared.weighted(weight)
-    if weight.any() and not judge.is_own:
-        rows = rows.take(np.flatnonzero(weight))
-    return _score(for_scoring(result), shared.replace(data=rows, key=None), judge.metric)
-
-
-@padded(columns=True, queries=("held_out",), unless=_counts_rows)
+@padded(columns=True, queries=("held_out", "sides"), unless=_counts_rows)
 @compiled
-def _score(result: Fit, held_out: SharedData, metric: Metric | Metrics) -> Any:
-    return held_out.measure(metric, result.model, held_out.scores(result))
+def _score(result: Fit, held_out: SharedData, metric: Metric | Metrics, sides: Array) -> Any:
+    """The metric under each column of weights."""
+    scores = held_out.scores(result)
+    return [held_out.measure(metric, result.model, scores, weight) for weight in sides.T]

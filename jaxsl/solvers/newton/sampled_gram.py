@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.linalg.cholesky import inverse_root
-from jaxsl.linalg.design import Design
+from jaxsl.linalg.design import ByColumn, Design
 from jaxsl.linalg.sampling import spread_rows
 from jaxsl.linalg.sparse import SparseMatrix
 from jaxsl.solvers.linear.problem import LinearProblem
@@ -34,7 +34,7 @@ def break_even(problem: LinearProblem) -> int | None:
         return None
     if isinstance(matrix, SparseMatrix):
         product = _ENTRY_COST * (matrix.by_row.values.size + matrix.filled.size + 1)
-    elif type(problem.design) is Design and not problem.has_cheap_hessian():
+    elif type(problem.design) in (Design, ByColumn) and not problem.has_cheap_hessian():
         product = _DENSE_ENTRY_COST * (matrix.size + 1)
     else:
         return None
