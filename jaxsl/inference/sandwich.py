@@ -14,6 +14,7 @@ from jaxsl.inference.quantile import density_at_quantile, level_and_scale
 from jaxsl.inference.separation import (
     has_finite_cutpoints,
     informative_rows,
+    without_lost_classes,
     without_lost_directions,
 )
 from jaxsl.inputs.hyperparameters import in_domain
@@ -51,12 +52,17 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
 
     pooled = is_classical and not loss.is_likelihood
     kept, has_errors, rank = informative_rows(view)
+    loses_classes = loss.is_shift_invariant and view.nonlinearity is None
+    if loses_classes:
+        view, has_errors, rank = without_lost_classes(view)
     density = None if loss.smooth else density_at_quantile(view, n_obs)
     information = information_of(view, "pooled" if pooled else method.information, kept, density)
-    n_parameters = jnp.maximum(information.n_parameters, rank)
+    n_parameters = jnp.where(rank > 0, rank, information.n_parameters)
     lost = None
     if loss.score_names:
         information, lost, has_errors = without_lost_directions(view, information)
+    elif loses_classes:
+        information, lost, _ = without_lost_directions(view, information)
     elif loss.has_cutpoints and view.n_own:
         has_errors &= has_finite_cutpoints(view, information)
     df_residual = n_obs - n_parameters - view.n_absorbed

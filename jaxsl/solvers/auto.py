@@ -62,7 +62,10 @@ class Plan(NamedTuple):
 def choose_method(problem: LinearProblem, *, history: bool = False, is_eager: bool = False) -> Plan:
     """How `Auto` solves a linear problem. It depends on shapes and structure alone."""
     if problem.penalty.nonsmooth is not None:
-        return Plan(proximal_newton, None if proximal.goes_by_products(problem) else careful_lasso)
+        is_too_wide = (
+            proximal.goes_by_products(problem) and problem.n_parameters > MAX_DENSE_HESSIAN
+        )
+        return Plan(proximal_newton, None if is_too_wide else careful_lasso)
     if isinstance(problem.design, CodedDesign) and (plan := _plan_for_factors(problem, history)):
         return plan
     is_sparse = isinstance(problem.design, SparseDesign)

@@ -233,3 +233,23 @@ def test_tables_print_what_was_asked_for(panel):
     assert str(band).split()[:4] == ["row", "mean", "lower", "upper"]
     with pytest.raises(TypeError, match="no option cluster="):
         sl.inference.covariance(result, X, y, cluster=1)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("lacks", [[2], [0, 2]])
+def test_a_level_that_lacks_a_class_blanks_only_itself(lacks, rng):
+    frame = pd.DataFrame({"x": rng.normal(size=300), "g": rng.choice(list("abc"), 300)})
+    y = (np.outer(frame["x"], [0, 1, -1]) + rng.gumbel(size=(300, 3))).argmax(axis=1)
+    y[(frame["g"] == "c") & np.isin(y, lacks)] = 1
+    result = sl.fit(sl.SoftmaxRegression(), frame, y)
+    table = summary(result, frame, y)
+    assert np.isnan(table.se).all(axis=1).tolist() == [False, False, False, True]
+    assert_close(table.aic, -2 * table.log_likelihood + 2 * 8)
+
+    def against_first(fit):
+        return fit.params.coef[:2, 1:] - fit.params.coef[:2, :1]
+
+    peer = smf.mnlogit("y ~ x + g", frame.assign(y=y)).fit(maxiter=15, disp=False)
+    found = sl.inference.delta(result, frame, y, of=against_first)
+    assert_close(found.se, peer.bse.loc[["x", "g[T.b]"]].to_numpy(), 1e-3)
