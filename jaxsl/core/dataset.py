@@ -41,7 +41,8 @@ class Columns(Pytree):
 
     def product_from(self, row: "Columns", coef: Array) -> Array:
         """`relative_to(row) @ coef`."""
-        return self.relative_to(row) @ coef
+        # With `coef` on the left, a batch of them stays the leading axis and needs no transposing.
+        return (coef.T @ self.relative_to(row).T).T
 
     def finite(self) -> "Columns":
         return self.replace(values=zero_unless_finite(self.values))

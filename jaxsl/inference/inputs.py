@@ -237,10 +237,10 @@ def with_reference_placed(result: Fit, options: dict[str, Any]) -> dict[str, Any
 
 
 def _group_numbers(name: str, groups: Any, n_rows: int) -> Any:
+    if not is_traced(groups):
+        return one_for_each_row(name, group_numbers(name, groups), n_rows)
     array = one_for_each_row(name, read_groups(name, groups), n_rows)
-    if is_traced(array):
-        return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
-    return group_numbers(name, groups)
+    return jnp.unique(array, return_inverse=True, size=n_rows)[1].astype(jnp.int32)
 
 
 def _with_totals_checked(result: Fit, data: Dataset) -> Dataset:

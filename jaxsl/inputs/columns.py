@@ -86,10 +86,10 @@ def find_finite_rows(X: Any, columns: Columns) -> np.ndarray:
         return np.all([finite, *(~np.asarray(factor.is_gap) for factor in matrix.factors)], axis=0)
     if _is_on_host(columns.values) and can_copy(columns.values):
         values = np.asarray(columns.values).reshape(len(X), -1)
-        shares = np.full(values.shape[1], _share(values), values.dtype)
         # Not by BLAS, whose threads would go on spinning and slow the fit by a fifth.
         with np.errstate(all="ignore"):
-            return np.isfinite(np.einsum("ij,j->i", values, shares))
+            is_clean = np.isfinite(np.einsum("ij->", values))
+        return np.ones(len(X), bool) if is_clean else np.isfinite(values).all(axis=1)
     with jax.ensure_compile_time_eval():
         return np.asarray(on_host(finite_rows(columns.values)))
 

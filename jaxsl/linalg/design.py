@@ -16,7 +16,7 @@ from jaxsl.linalg.segments import segment_totals
 from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import dot, where
 from jaxsl.runtime.shards import count_shards, scan_shards
-from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks
+from jaxsl.runtime.tiles import Block, scan_blocks, sum_blocks, tile_size
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
@@ -329,7 +329,8 @@ class Design(Pytree):
             return max(width, self.accelerator_block_elements // width)
         if self._device_rows() * width <= _CPU_WHOLE_ELEMENTS and self.dtype == self.values.dtype:
             return self._device_rows()
-        return max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
+        most = max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
+        return tile_size(self._device_rows(), 1, most)
 
 
 class ByColumn(Design):

@@ -6,11 +6,12 @@ others to what that leaves, which is to solve with the largest one's Schur compl
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsl.linalg.coded import CodedMatrix, Factor
 from jaxsl.linalg.conjugate import Search, minimise
@@ -67,34 +68,40 @@ def _within(
     def means(values: Array) -> Array:
         return shares * largest.totals(weights[:, None] * values)[1:]
 
-    # In units where no square overflows. A deleted row is zero, and then stays finite.
-    unit = weights[None] @ jnp.abs(columns)
-    scaled = jnp.where(weights[:, None] > 0, columns * safe_divide(1, unit), 0)
-    level = means(scaled)
-    residuals = scaled - largest.times(level)
-    effects = []
-    has_converged = jnp.array(True)
-    if others:
-        starts = [sum(factor.width for factor in others[:end]) for end in range(len(others))]
-        matrix = CodedMatrix(columns[:, :0], others, tuple(starts))
-        end = _fit(matrix, largest, shares, weights, residuals, tolerance)
-        residuals -= matrix.times(end.u)
-        effects = [end.u[span] for span in matrix.spans]
-        has_converged = ~end.size.any()
+    starts = [sum(factor.width for factor in others[:end]) for end in range(len(others))]
+    matrix = CodedMatrix(columns[:, :0], others, tuple(starts))
+    inverse = safe_divide(1, matrix.contract(weights[:, None]))
 
-    # This also takes off what rounding left of the first means, which may be far larger.
-    correction = means(residuals)
-    residuals -= largest.times(correction)
-    effects.insert(place, level + correction)
+    def of_column(column: Array) -> tuple[Any, ...]:
+        # In units where no square overflows. A deleted row is zero, and then stays finite.
+        column = column[:, None]
+        unit = weights[None] @ jnp.abs(column)
+        scaled = jnp.where(weights[:, None] > 0, column * safe_divide(1, unit), 0)
+        level = means(scaled)
+        residuals = scaled - largest.times(level)
+        effects = []
+        has_converged = jnp.array(True)
+        if others:
+            end = _fit(matrix, inverse, largest, shares, weights, residuals, tolerance)
+            residuals -= matrix.times(end.u)
+            effects = [end.u[span] for span in matrix.spans]
+            has_converged = ~end.size.any()
+        # This also takes off what rounding left of the first means, which may be far larger.
+        correction = means(residuals)
+        residuals = jnp.where(weights[:, None] == 0, 0, residuals - largest.times(correction))
+        effects.insert(place, level + correction)
+        moments = weights @ scaled, _squares(weights, scaled)
+        return jax.tree.map(jnp.ravel, (residuals, effects, unit, has_converged, moments))
 
-    residuals = jnp.where(weights[:, None] == 0, 0, residuals)
+    # A column at a time keeps the scratch memory small, and is quicker for it.
+    found = jax.tree.map(jnp.transpose, lax.map(of_column, columns.T))
+    residuals, effects, unit, has_converged, (mean, square) = found
     count = len(origins)
-    sizes = jnp.sqrt(
-        _squares(weights, scaled[:, :count] + safe_divide(origins[None], unit[:, :count]))
-    )
-    resolved, rank = _resolved(residuals[:, :count], weights, _RESOLUTION * sizes[0])
+    shift = safe_divide(origins, unit[0, :count])
+    sizes = jnp.sqrt(square[0, :count] + shift * (2 * mean[0, :count] + shift * weights.sum()))
+    resolved, rank = _resolved(residuals[:, :count], weights, _RESOLUTION * sizes)
     residuals = unit * jnp.hstack([resolved, residuals[:, count:]])
-    return Within(residuals, tuple(unit * effect for effect in effects), has_converged, rank)
+    return Within(residuals, tuple(unit * effect for effect in effects), has_converged.all(), rank)
 
 
 def _resolved(columns: Array, weights: Array, noise: Array) -> tuple[Array, Array]:
@@ -112,6 +119,7 @@ def _resolved(columns: Array, weights: Array, noise: Array) -> tuple[Array, Arra
 
 def _fit(
     others: CodedMatrix,
+    inverse: Array,
     largest: Factor,
     shares: Array,
     weights: Array,
@@ -119,7 +127,6 @@ def _fit(
     tolerance: float,
 ) -> Search:
     """Conjugate gradients on the normal equations, for columns that `largest` has no part in."""
-    inverse = safe_divide(1, others.contract(weights[:, None]))
     goal = tolerance**2 * _squares(weights, columns)
 
     def demeaned(values: Array) -> Array:

@@ -20,7 +20,7 @@ from jaxsl.losses.unknowns import Likelihood, coordinates_of, fitted_loss, unkno
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.models.view import Change, Own, View, Viewable
 from jaxsl.penalties import ElasticNet, Lasso, Penalty, Ridge
-from jaxsl.runtime.batching import only_if, select
+from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.precision import epsilon
 from jaxsl.runtime.sizes import padded_size, padded_width
@@ -254,8 +254,7 @@ class Linear(LossBased, Viewable):
         arguments = bool(self.loss.is_shift_invariant), Tiled(X), state, params.coef
         rough = lax.stop_gradient(scores)
         is_rough = jnp.any(state.remainder != 0)
-        exact = only_if(is_rough, lambda: _exact_scores(*arguments), rough)
-        return select(is_rough, exact + (scores - rough), scores)
+        return only_if(is_rough, lambda: _exact_scores(*arguments) + (scores - rough), scores)
 
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self.checked(params, data)

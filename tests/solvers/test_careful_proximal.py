@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 from sklearn import linear_model
 
 import jaxsl as sl
@@ -62,3 +63,16 @@ def test_a_code_in_two_columns_leaves_their_difference_to_the_other_rows(kind, r
         result = sl.fit(sl.LinearRegression(l1=0.05), table, y)
     assert result.info.converged
     assert_close(result.params.coef[:3], [half / 2, -half / 2, last], 1e-4)
+
+
+@pytest.mark.slow
+def test_a_sparse_lasso_that_goes_by_products_has_the_fallback_too(rng):
+    X = (rng.random((4000, 250)) < 0.03) * rng.standard_normal((4000, 250), np.float32)
+    X[:, :2] = rng.standard_normal((4000, 2))
+    y = X[:, 0] - X[:, 1] + X[:, 5] + rng.standard_normal(4000, np.float32)
+    X[-1, :2] = 99999999
+    reduced = np.column_stack([(X[:, 0] - X[:, 1]) / 2, X[:, 2:]])[:-1].astype(float)
+    half, *rest = linear_model.Lasso(0.01 * 4000 / 3999, tol=1e-12).fit(reduced, y[:-1]).coef_
+    result = sl.fit(sl.LinearRegression(l1=0.01), sparse.csr_array(X), y)
+    assert result.info.converged
+    assert_close(result.params.coef, [half / 2, -half / 2, *rest], 1e-4)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsl.core.status import Info, Status, first_status
+from jaxsl.core.status import RUNNING, Info, Status, first_status
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.leverage import inflates_variance, usual_sizes
 from jaxsl.runtime.batching import any_entry, only_if
@@ -35,6 +35,8 @@ Solve = Callable[[Any, LinearProblem, Array | None], Answer]
 
 # The most scores that a block may hold.
 _MOST_SCORES = 2**24
+# A smaller working set would not repay the compiling of a second one.
+_LEAST_HALVED = 512
 
 
 def along_paths(solve: Solve, most: Callable[..., int]) -> Solve:
@@ -118,12 +120,20 @@ def lasso_path(solver: Iterative, entry: Callable[[Array], LinearProblem], order
         return runs.running & (runs.n_iter < max_iter)
 
     def with_new_gram(places: Array, runs: Run) -> Run:
+        urgency = jax.vmap(lambda place, here: own(place).urgency(here))(places, runs.state)
+        urgency = urgency.max(0, where=is_going(runs)[:, None], initial=-jnp.inf)
+        on_set = functools.partial(on_working_set, places, runs, urgency)
+        largest = working_size(loss)
+        if largest < _LEAST_HALVED or has_one_hessian(loss):
+            return on_set(largest)
+        # Early in a path the support is small, and half the columns cost a quarter as much.
+        outgrows = any_entry(jnp.sum(urgency > 0) >= largest // 2)
+        return lax.cond(outgrows, lambda: on_set(largest), lambda: on_set(largest // 2))
+
+    def on_working_set(places: Array, runs: Run, urgency: Array, size: int) -> Run:
         counts = jnp.cumsum(is_going(runs), dtype=jnp.int32)
         middle = jnp.argmax(2 * counts > counts[-1])
-        urgency = jax.vmap(lambda place, here: own(place).urgency(here))(places, runs.state)
-        columns = shared.working_set(
-            urgency.max(0, where=is_going(runs)[:, None], initial=-jnp.inf)
-        )
+        columns = shared.working_set(urgency, size)
         gram = shared.gram(runs.x[middle], columns, 0.0)
         model = columns, gram, runs.state.sizes.curvature[middle], tol
         # After one step the middle fit is near its end, and its Gram matrix can serve for long.
@@ -131,7 +141,11 @@ def lasso_path(solver: Iterative, entry: Callable[[Array], LinearProblem], order
 
         def advance(place: Array, run: Run) -> Run:
             step = functools.partial(_step, own(place), *model)
-            return drive(step, run, tol / 5, jnp.minimum(run.n_iter + n_steps, max_iter))
+            run = drive(step, run, tol / 5, jnp.minimum(run.n_iter + n_steps, max_iter))
+            if size == working_size(loss):
+                return run
+            # It may have stopped for want of a column.
+            return run.replace(status=jnp.where(run.optimality > tol, RUNNING, run.status))
 
         return jax.vmap(advance)(places, runs)
 

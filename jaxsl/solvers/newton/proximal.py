@@ -105,8 +105,8 @@ class Proximal(Pytree):
         urgency = self.scale * where(missed > 0, missed, -spare)
         return where((x != 0).any(axis=1) & ~self.is_crowded(x), jnp.inf, urgency)
 
-    def working_set(self, urgency: Array) -> Any:
-        size = working_size(self.problem)
+    def working_set(self, urgency: Array, size: int | None = None) -> Any:
+        size = size or working_size(self.problem)
         return slice(None) if size == len(urgency) else lax.top_k(urgency, size)[1]
 
     def gram(self, x: Array, columns: Any, damping: Any) -> Array:
