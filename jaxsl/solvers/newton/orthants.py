@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.penalties import Lasso
 from jaxsl.runtime.batching import any_entry
-from jaxsl.runtime.precision import safe_divide
+from jaxsl.runtime.precision import inner, safe_divide
 
 # A guess that is a little long finds more zeros at once, and took a fifth fewer steps.
 _OVERSHOOT = 1.5
@@ -51,8 +51,8 @@ def descend_in_orthants(
         whole = last.length * last.direction
         move = jnp.where(penalty.steps_to_kink(last.w, whole) < 1, -last.w, whole)
         product = times(move)
-        curvature = jnp.vdot(move, product).clip(0)
-        best = safe_divide(-jnp.vdot(last.subgradient, move), curvature).clip(0)
+        curvature = inner(move, product).clip(0)
+        best = safe_divide(-inner(last.subgradient, move), curvature).clip(0)
         reach = penalty.steps_to_kink(last.w, move)
         # If the whole of a cut step gains, take its zeros.
         taken = jnp.where((reach.min() <= 1) & (best > 0.5), 1, jnp.minimum(best, reach.min()))
@@ -60,16 +60,16 @@ def descend_in_orthants(
         w = jnp.where(reach <= taken, 0, last.w + taken * move)
         gradient = last.gradient + taken * product
         least = penalty.least_subgradient(w, gradient)
-        kept = safe_divide(jnp.vdot(least - last.subgradient, inverse * least), last.missed).clip(0)
+        kept = safe_divide(inner(least - last.subgradient, inverse * least), last.missed).clip(0)
         direction = jnp.where(penalty.free(w), kept * last.direction, 0) - inverse * least
         length = last.length * jnp.where(last.missed > goal, (_OVERSHOOT * best).clip(0.25, 4), 1)
-        missed = jnp.vdot(least, inverse * least)
+        missed = inner(least, inverse * least)
         return _State(w, gradient, least, missed, direction, length, last.n_steps + 1)
 
     # A coefficient with no curvature has only its penalty to go by.
     w = jnp.where((diagonal <= 0) & ~penalty.free(jnp.zeros_like(x)), 0, x)
     least = penalty.least_subgradient(w, gradient)
-    missed = jnp.vdot(least, inverse * least)
+    missed = inner(least, inverse * least)
     goal = jnp.where(active, forcing**2 * missed, jnp.inf)
     one = jnp.ones_like(missed)
     first = _State(w, gradient, least, missed, -inverse * least, one, jnp.int32(0))
