@@ -4,15 +4,17 @@ import jax
 import numpy as np
 import statsmodels.api as sm
 from sklearn.datasets import load_svmlight_file
+from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.svm import LinearSVC
 
 import jaxsl as sl
-from benchmarks._harness import ours, peer
+from benchmarks._harness import largest_difference, ours, peer
 from benchmarks._synthetic import correlated_columns
 from tests.support import DATA
 
 TOLERANCE = 1e-6
 A9A = DATA / "a9a" / "train.svm"
+NO_A9A = f"skipped: there is no {A9A}; set JAXSL_DATA to the folder of real data"
 
 
 def in_both_precisions(model, X, y, objective):
@@ -55,13 +57,18 @@ def absolute_error():
     yield f"QuantReg at its default, 1e-06: {default.seconds:.2f} s, error {default.error:.1e}"
 
 
+def read_a9a():
+    sparse, y = load_svmlight_file(A9A, n_features=123)
+    sparse.indices, sparse.indptr = sparse.indices.astype(np.int32), sparse.indptr.astype(np.int32)
+    return sparse, y
+
+
 def hinge():
     """A support vector machine on a9a, 32,561 x 123, with C = 1 and no intercept."""
     if not A9A.exists():
-        yield f"skipped: there is no {A9A}; set JAXSL_DATA to the folder of real data"
+        yield NO_A9A
         return
-    sparse, y = load_svmlight_file(A9A, n_features=123)
-    sparse.indices, sparse.indptr = sparse.indices.astype(np.int32), sparse.indptr.astype(np.int32)
+    sparse, y = read_a9a()
     X = sparse.toarray()
     model = sl.Linear(sl.losses.Hinge(), l2=1 / len(X), fit_intercept=False)
     timings, error = in_both_precisions(
@@ -78,4 +85,30 @@ def hinge():
     yield peer("LinearSVC, X sparse", svc, error, TOLERANCE, (1e-1, 1e-2, 1e-3, 1e-4, 1e-5))
 
 
-CASES = [absolute_error, hinge]
+def hinge_grid():
+    """The same with 20 penalties x 5 folds, to mean accuracies within 5e-4."""
+    if not A9A.exists():
+        yield NO_A9A
+        return
+    sparse, y = read_a9a()
+    X, penalties = sparse.toarray().astype(np.float32), np.geomspace(1e-1, 1e-5, 20)
+
+    def theirs(tol):
+        model = LinearSVC(
+            loss="hinge", fit_intercept=False, tol=tol, max_iter=10**6, random_state=0
+        )
+        grid = {"C": 1 / (penalties * len(y) * 4 / 5)}
+        search = GridSearchCV(model, grid, cv=KFold(5), refit=False).fit(sparse, y)
+        return search.cv_results_["mean_test_score"]
+
+    def accuracies():
+        model = sl.Linear(sl.losses.Hinge(), fit_intercept=False)
+        options = {"grid": {"l2": penalties}, "refit": False}
+        return sl.selection.grid_search(model, X, y, sl.selection.kfold(len(y), 5), **options).mean
+
+    error = largest_difference(theirs(1e-3))
+    yield ours("jaxsl", accuracies, error, 5e-4)
+    yield peer("GridSearchCV of LinearSVC, X sparse", theirs, error, 5e-4, (1, 1e-1, 1e-2, 1e-3))
+
+
+CASES = [absolute_error, hinge, hinge_grid]

@@ -60,7 +60,8 @@ def predict(
 
     No label stands for a NaN score. If the fit drops gaps, `unseen` is given or an entry of a batch
     has failed, such rows are NaN in an array of floats or objects. Otherwise they are an error. A
-    traced call gives NaN for float labels, and for whole numbers one that is no class.
+    traced call gives NaN for float labels, and for whole numbers one that is no class. Booleans
+    have no such value, so use `predict_index` for them.
 
     Args:
         result: a fit, or a batch of them.

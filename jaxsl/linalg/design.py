@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 # share a larger one between cores.
 _CPU_BLOCK_ELEMENTS = 2**17
 _CPU_GRAM_BLOCK_ELEMENTS = 2**18
-_CPU_GRADIENT_BLOCK_ELEMENTS = 2**19
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
 _MAX_CENTRED_ELEMENTS = 2**24
@@ -122,19 +121,15 @@ class Design(Pytree):
 
     def largest_entries(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
         """Each column's largest magnitude on the rows of positive weight."""
-        # A CPU is several times quicker at a running maximum of whole blocks than down a column.
-        runs = on_cpu() and not self.is_one_block
+        if self.is_one_block or self.basis is not None or not on_cpu():
 
-        def visit(block: Design, _: Array, live: Array) -> tuple[Array, Any]:
-            if runs and self.basis is None and self.centre is not None:
-                entries = block.values - self.centre[None]  # A deleted row's NaN is never larger.
-            else:
-                entries = block._centred(blanks=False) if self.basis is None else block.dense()
-            entries = jnp.abs(entries) * live[:, None]
-            return entries if runs else _larger(0, entries).max(axis=0, keepdims=True), ()
+            def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
+                entries = block._centred() if self.basis is None else block.dense()
+                return where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
 
-        largest = self.for_gram().scan(visit, weight, jnp.sign(weight), _larger)[0].max(axis=0)
-        largest = self._blanked(largest[:, None])[:, 0] if self.basis is None else largest
+            largest = self.for_gram().scan(visit, weight, combine=jnp.maximum)[0]
+        else:
+            largest = self._blanked(self._running_maximum(weight).max(axis=0)[:, None])[:, 0]
         return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
 
     def geometric_means(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
@@ -211,7 +206,7 @@ class Design(Pytree):
     def for_gradients(self) -> Self:
         """The same matrix, read in the blocks that suit products with vectors."""
         return self.replace(
-            cpu_block_elements=_CPU_GRADIENT_BLOCK_ELEMENTS,
+            cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS,
             accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS,
         )
 
@@ -301,6 +296,18 @@ class Design(Pytree):
         )
         # Backwards, so that the repeated rows are last written by the block that owns them.
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
+
+    def _running_maximum(self, weight: Array) -> Array:
+        """Of whole blocks of magnitudes, which takes a CPU a third as long as down each column."""
+
+        def visit(block: Design, _: Array, live: Array) -> tuple[Array, Any]:
+            entries = block.values if self.centre is None else block.values - self.centre[None]
+            return jnp.abs(entries) * live[:, None], ()
+
+        def larger(old: Array, new: Array) -> Array:
+            return where(new > old, new, old)  # A deleted row's NaN is never the larger.
+
+        return self.scan(visit, weight, jnp.sign(weight), larger)[0]
 
     def _centred(self, blanks: bool = True) -> Array:
         if self.centre is None:
@@ -400,11 +407,6 @@ def _centred(values: Array, centre: Array, is_blank: Array | None) -> Array:
     is_read = jnp.isfinite(values)
     is_read = is_read if is_blank is None else is_read & ~is_blank[None]
     return where(is_read, values - centre[None], 0)
-
-
-def _larger(old: Any, new: Array) -> Array:
-    """`old` where `new` is NaN."""
-    return where(new > old, new, old)
 
 
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:

@@ -22,11 +22,11 @@ def designs(rng, kind):
     # So much scratch for each row makes blocks of 256, and the last is ragged.
     scratch = 2**18 if kind == "blocks" else 1
     design = Design(jnp.asarray(X + 5), jnp.full(4, 5.0), intercept=True, row_scratch=scratch)
-    assert design.is_one_block == (kind == "whole")
-    return design, A
+    assert design.is_one_block == (kind != "blocks")
+    return design.for_many_products() if kind == "by column" else design, A
 
 
-@pytest.mark.parametrize("kind", ["whole", "blocks", "sparse"])
+@pytest.mark.parametrize("kind", ["whole", "blocks", "by column", "sparse"])
 def test_products(dtype, rng, kind):
     design, A = designs(rng, kind)
     weight = rng.random(700) * (rng.random(700) < 0.9)
@@ -53,3 +53,13 @@ def test_products(dtype, rng, kind):
         np.sort(np.abs(A[:, 1:]))[:, -2],
     )
     jax.tree.map(assert_close, products(design, weight, x, curvature), desired)
+
+
+def test_the_largest_entries_in_blocks_pass_over_deleted_rows_and_blank_columns(rng):
+    X, weight = rng.standard_normal((700, 3), np.float32), np.ones(700, np.float32)
+    X[[0, 300, 699]] = [[np.nan], [np.inf], [1e30]]
+    weight[[0, 300, 699]] = 0
+    is_blank = jnp.array([False, True, False])
+    design = Design(jnp.asarray(X), jnp.ones(3), row_scratch=2**18, is_blank=is_blank)
+    expected = np.abs(X[weight > 0] - 1).max(axis=0) * [1, 0, 1]
+    assert_close(jax.jit(Design.largest_entries)(design, weight), expected)

@@ -167,3 +167,23 @@ def test_paths_are_mapped_and_differentiated_under_jit(paths):
     assert paths
     used = X[:, np.asarray(sl.fit(model.replace(l1=GRID[15]), X, y).params.coef) != 0]
     assert_close(slopes, jnp.tile(np.linalg.pinv(used - used.mean(axis=0)).sum(axis=0), (2, 1)))
+
+
+@pytest.mark.slow
+def test_a_support_that_outgrows_half_the_columns(paths):
+    X, y = sparse_signal(0, 900, 520)
+    X = X - X.mean(axis=1, keepdims=True) / 2
+    grid = np.geomspace(0.3, 0.004, 75)
+    result = by_path_alone(sl.LogisticRegression(), X, y > 0, grid)
+    coef, intercept = (np.asarray(a, float) for a in (result.params.coef, result.params.intercept))
+    gradient = (1 / (1 + np.exp(-coef @ X.T - intercept[:, None])) - (y > 0)) @ X / len(X)
+    missed = np.where(
+        coef == 0,
+        np.abs(gradient) - grid[:, None],
+        np.abs(gradient + grid[:, None] * np.sign(coef)),
+    )
+    sizes = np.count_nonzero(coef, axis=1)
+    assert paths == [75]
+    assert sizes[24] < 20
+    assert sizes[-1] > 260
+    assert missed.max() < 1e-5
