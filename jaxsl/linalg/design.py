@@ -225,8 +225,9 @@ class Design(Pytree):
 
     def for_many_products(self) -> Design:
         """The same matrix, centred once and read whole, if a copy costs little memory."""
-        is_small = self.values.size <= _MAX_CENTRED_ELEMENTS and count_shards(self.values) == 1
-        if type(self) is not Design or self.basis is not None or not is_small:
+        if type(self) is not Design or self.basis is not None:
+            return self
+        if self.values.size > _MAX_CENTRED_ELEMENTS or count_shards(self.values) > 1:
             return self
         return ByColumn(self._centred().T, intercept=self.intercept, by_row=self)
 
