@@ -1,4 +1,4 @@
-from . import distances, features, inference, losses, metrics, scale, selection, solvers
+from . import distances, features, inference, losses, metrics, penalties, scale, selection, solvers
 from .api.fitting import fit
 from .api.functional import apply, init_params, objective
 from .api.generative import class_log_density, sample
@@ -94,6 +94,7 @@ __all__ = [
     "minimize",
     "neighbors",
     "objective",
+    "penalties",
     "predict",
     "predict_index",
     "predict_log_proba",

@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxsl.penalties import ElasticNet, Lasso, Ridge
+from jaxsl.penalties.separable import ElasticNet, Lasso, Ridge
 from tests.support import assert_close
 
 seeds = given(st.integers(0, 2**16))

@@ -22,7 +22,7 @@ from jaxsl.inputs.fittable import fittable
 from jaxsl.inputs.parameters import read_params
 from jaxsl.inputs.shares import level_shares
 from jaxsl.inputs.training import Prepared, prepare_inputs
-from jaxsl.inputs.weights import require_kind
+from jaxsl.inputs.weights import counted, require_kind
 from jaxsl.models.on_features import behind_features, innermost
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.contexts import for_one_eager_fit
@@ -66,7 +66,8 @@ def fit(
         sample_weight: (n,) repeat counts. A row of weight zero is deleted, whatever it holds. In
             k-NN a positive weight multiplies the row's vote instead.
         weights: what `sample_weight` means: `"frequency"`, `"precision"`, `"trials"` or
-            `"sampling"`. It does not change the fit, which keeps it for `inference`.
+            `"sampling"`. The fit keeps it for `inference`. It changes only a fit that estimates
+            variances, as with smooths and random effects.
         offset: a known part of the score: a number, (n,) or (n, K). A fit that has one needs one to
             predict.
         classes: every label, in order, where y may lack some. By default they have the order of
@@ -100,9 +101,11 @@ def fit(
         >>> print(np.array(path.params.coef)[:, 0].round(2))
         [2.  0.8 0.5]
     """
-    require_kind(weights, getattr(behind_features(model), "loss", None))
+    loss = getattr(behind_features(model), "loss", None)
+    require_kind(weights, loss)
     call = read_call(model, X, y, sample_weight, offset, missing)
     prepared = prepare_inputs(call.wrapped(model), *call.rows, classes)
+    prepared = prepared._replace(data=counted(prepared.model, loss, prepared.data, weights))
     if init is not None:
         params = init.params if isinstance(init, Fit) else init
         init = read_params("init", wrapped(params), prepared.data.X.dtype)
@@ -140,7 +143,7 @@ def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
     data = fittable(model, data)
     with for_one_eager_fit(is_eager()):
         (params, state), info, rows = fallbacks_on_demand(_fit, model, data, init, key)
-    held, origin = on_device((model, data.X.origin))
+    held, origin = on_device((model.as_fitted(state), data.X.origin))
     used_weights = data.weight is not None
     used_offset = data.offset is not None
     return Fit(

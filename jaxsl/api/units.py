@@ -48,6 +48,10 @@ def unstandardize(result: Fit) -> Fit:
     is_linear = isinstance(model.model, Linear | OrdinalRegression)
     if not (is_linear and getattr(model.model, "fit_intercept", True)):
         raise TypeError("unstandardize needs a linear model with an intercept to take the means.")
+    if model.reads_terms:
+        raise TypeError(
+            "unstandardize needs numbers or arrays for l2 and l1, and no other penalty."
+        )
     return _unstandardized(result)
 
 

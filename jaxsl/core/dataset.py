@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.pytree import Axis, Pytree, along, static
+from jaxsl.core.schema import Term
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
 
@@ -73,6 +74,9 @@ class Dataset(Pytree):
         weight: the user's weights; None is a weight of one on every row.
         valid: False where traced input broke a rule that concrete input raises for.
         n_classes: None for a regression.
+        terms: those of X's columns, for a model that `reads_terms`.
+        has_precisions: whether a row is one observation whatever its weight. It is set only for a
+            model that `estimates_variances`.
     """
 
     X: Columns = along()
@@ -82,6 +86,8 @@ class Dataset(Pytree):
     offset: Array | None = along(Axis.ROWS)
     valid: Array
     n_classes: int | None = static(default=None)
+    terms: tuple[Term, ...] | None = static(default=None)
+    has_precisions: bool = static(default=False)
 
     @property
     def normalised_weights(self) -> Array:
@@ -96,13 +102,20 @@ class Dataset(Pytree):
         return jnp.ones(len(self.y), self.X.dtype) if self.weight is None else self.weight
 
     @property
+    def counts(self) -> Array:
+        """How many observations each row is."""
+        return jnp.sign(self.row_weights) if self.has_precisions else self.row_weights
+
+    @property
     def total_weight(self) -> Array:
         return jnp.asarray(len(self.y) if self.weight is None else self.weight.sum(), self.X.dtype)
 
     def take(self, rows: Any) -> "Dataset":
         by_row = self.y, self.y_remainder, self.weight, self.offset
         y, remainder, weight, offset = jax.tree.map(lambda array: array[rows], by_row)
-        return Dataset(self.X.take(rows), y, remainder, weight, offset, self.valid, self.n_classes)
+        return self.replace(
+            X=self.X.take(rows), y=y, y_remainder=remainder, weight=weight, offset=offset
+        )
 
     def mask_deleted_rows(self) -> Columns:
         """X with nothing in its deleted rows that could put NaN in a derivative."""

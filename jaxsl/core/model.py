@@ -105,6 +105,25 @@ class Model(Pytree):
         return False
 
     @property
+    def penalised_terms(self) -> set[str] | None:
+        """Where it `penalises_levels` of some terms alone, their names."""
+        return None
+
+    @property
+    def reads_terms(self) -> bool:
+        """Whether its penalty needs to know which columns make up each term."""
+        return False
+
+    @property
+    def estimates_variances(self) -> bool:
+        """Whether the fit depends on how many observations there are, and not on weights alone."""
+        return False
+
+    def as_fitted(self, state: Any) -> Self:
+        """With any hyperparameters that the fit chose, and left in its `state`."""
+        return self
+
+    @property
     def lacks_intercept(self) -> bool:
         return not getattr(self, "fit_intercept", True)
 

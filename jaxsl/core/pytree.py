@@ -82,6 +82,7 @@ def number(
     to_fit: Domain | None = None,
     or_function: bool = False,
     or_tree: bool = False,
+    by_term: bool = False,
     along: Along | None = None,
 ) -> Any:
     """Declare a traceable hyperparameter, held to `domain` by every verb and `to_fit` by `fit`."""
@@ -91,6 +92,7 @@ def number(
         "to_fit": to_fit,
         "or_function": or_function,
         "or_tree": or_tree,
+        "by_term": by_term,
         "along": along,
     }
     return dataclasses.field(default=default, metadata=metadata)

@@ -70,13 +70,16 @@ class Roles(NamedTuple):
 class Term(NamedTuple):
     """A run of `width` features that are tested and drawn together, made of the `sources`.
 
-    `parts` are the variables that a formula multiplies to make it.
+    `parts` are the variables that a formula multiplies to make it. Where a penalty may name its
+    `features`, it has their names.
     """
 
     name: str
     width: int
     sources: tuple[str, ...]
     parts: tuple[str, ...] = ()
+    features: tuple[str, ...] = ()
+    is_smooth: bool = False
 
 
 def feature_names(schema: Iterable[Source]) -> tuple[str, ...]:
@@ -84,7 +87,15 @@ def feature_names(schema: Iterable[Source]) -> tuple[str, ...]:
 
 
 def outline(schema: Schema) -> Outline:
-    return tuple((s.name, None if s.levels is None else len(s.levels), s.coding) for s in schema)
+    """The coding is "after_none" if the first level is `NO_LEVEL`."""
+    return tuple(
+        (
+            s.name,
+            None if s.levels is None else len(s.levels),
+            "after_none" if s.first_code else s.coding,
+        )
+        for s in schema
+    )
 
 
 def count_features(schema: Schema) -> int:

@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxsl.core.dataset import Columns
 from jaxsl.core.schema import Outline, Schema, outline
-from jaxsl.features.grammar import Terms, Variable, expand
+from jaxsl.features.grammar import Terms, Variable, expand, is_smooth
 from jaxsl.features.syntax import Node
 from jaxsl.linalg.coded import CodedColumns, Factor
 from jaxsl.runtime.limits import check_row_memory
@@ -68,6 +68,9 @@ class Coding(NamedTuple):
         earlier: list[set[Variable]] = []
         has_constant = self.terms.has_intercept
         for product in self.terms.products:
+            if is_smooth(product):
+                yield self._smooth_sides(*product)
+                continue
             sides = []
             for variable in product:
                 if (count := self.n_levels(variable)) is None:
@@ -76,7 +79,10 @@ class Coding(NamedTuple):
                     continue
                 rest = set(product) - {variable}
                 is_covered = any(rest <= term for term in earlier) if rest else has_constant
-                is_covered |= self.codings[variable.expression.value] == "without_first"
+                is_covered |= self.codings[variable.expression.value] in (
+                    "without_first",
+                    "after_none",
+                )
                 sides.append(Side(variable, count, int(is_covered)))
             if all(side.first_level == 0 for side in sides):
                 is_aliased = has_constant and self.codings[product[0].expression.value] != "R"
@@ -84,6 +90,16 @@ class Coding(NamedTuple):
                 has_constant |= len(sides) == 1 or self.codings[product[0].expression.value] != "R"
             earlier.append(set(product))
             yield sides
+
+    def every_level(self, variable: Variable) -> Side:
+        name = variable.expression.value
+        return Side(variable, self.levels[name], int(self.codings[name] == "after_none"))
+
+    def _smooth_sides(self, smooth: Variable, *by: Variable) -> list[Side]:
+        """Each level has a curve of its own, whatever else is in the formula."""
+        if by and self.n_levels(by[0]) is None:
+            raise ValueError(f"{smooth.label} varies by a factor, so write by=C({by[0].label}).")
+        return [Side(smooth, smooth.option, None), *map(self.every_level, by)]  # type: ignore[arg-type]
 
 
 def term_width(sides: list[Side]) -> int:
@@ -123,13 +139,13 @@ def term_blocks(
     return [factor.replace(values=column) for column in numbers.dense().T]
 
 
-def absorbed_factor(sides: list[Side], X: CodedColumns) -> Factor:
+def grouping_factor(sides: list[Side], X: CodedColumns) -> Factor:
     """An average level has no effect, as the effects have a mean of zero."""
-    factor = _joined(sides, X)
-    if (average := _average_of(sides[0], X)) is None:
-        return factor
-    is_average = _by_factor_name(X, X.values.factors)[sides[0].variable.expression.value].is_average
-    return factor.replace(codes=jnp.where(is_average & ~jnp.isnan(average).any(), 0, factor.codes))
+    factor, own = _joined(sides, X), _by_factor_name(X, X.values.factors)
+    average = _average_of(sides[0], X)
+    is_new = own[sides[0].variable.expression.value].is_average
+    is_new &= average is None or ~jnp.isnan(average).any()
+    return factor.replace(codes=jnp.where(is_new, 0, factor.codes))
 
 
 def _crossed(a: Columns | None, b: Columns) -> Columns:

@@ -19,16 +19,35 @@ from jaxsl.features.base import Transform
 from jaxsl.features.coding import (
     Coding,
     Side,
-    absorbed_factor,
     combinations,
+    grouping_factor,
     term_blocks,
     term_width,
 )
 from jaxsl.features.derived import Reader, derive
-from jaxsl.features.grammar import Product, Variable, derived_columns, expand, named_columns
+from jaxsl.features.grammar import (
+    Product,
+    Terms,
+    Variable,
+    derived_columns,
+    expand,
+    is_smooth,
+    label_of,
+    named_columns,
+)
+from jaxsl.features.latent import (
+    Latent,
+    by_grouping,
+    grouping_of,
+    smooths_of,
+    typical_slopes,
+    uncentring,
+)
 from jaxsl.features.orthogonal import OrthogonalPolynomial
+from jaxsl.features.smooth import smooth_basis
 from jaxsl.features.spline import Spline, at_knots
-from jaxsl.features.syntax import Node
+from jaxsl.features.syntax import SMOOTHS, Node
+from jaxsl.linalg.arrowhead import Grouping
 from jaxsl.linalg.coded import CodedColumns, Factor
 from jaxsl.runtime.limits import check_memory
 
@@ -51,6 +70,8 @@ class Formula(Transform):
     - `-` removes a term, and `.` is the other columns.
     - Factors are coded as R codes them. Those after `|` are absorbed: each level has an effect,
       which is fitted but is not among the coefficients.
+    - `s(x)`, `s(x, k, by=factor)`, `increasing(x)` and `decreasing(x)` are smooths, and
+      `(1 + x | group)` is a random effect. The fit chooses their variances.
     - The functions are `log`, `log1p`, `sqrt`, `exp`, `abs`, `pmin`, `pmax`, `I(arithmetic or a
       comparison)`, `C(x, ref=level)`, `cut(x, c(breaks))`, `poly(x, degree)`, `spline(x, df)`,
       `spline(x, knots=c(...))` and `offset(x)`.
@@ -86,6 +107,12 @@ class Formula(Transform):
         return bool(expand(self.formula, ()).absorbed)
 
     @property
+    def estimates_variances(self) -> bool:
+        """Whether it has smooths or random effects."""
+        terms = expand(self.formula, ())
+        return bool(terms.random) or any(map(is_smooth, terms.products))
+
+    @property
     def named(self) -> list[str]:
         return named_columns(self.formula)
 
@@ -100,12 +127,18 @@ class Formula(Transform):
         return {name: derive(node, reader) for name, node in derived_columns(self.formula).items()}
 
     def crossed(self, schema: Schema) -> Iterator[tuple[tuple[str, ...], bool]]:
-        """The columns that are factors in each term, and whether the term is absorbed."""
+        """The columns that are factors in each term, and whether the term is after a bar."""
         coding = Coding.of(self.formula, schema)
-        for products, is_absorbed in (coding.terms.products, False), (coding.terms.absorbed, True):
+        for products, is_absorbed in (coding.terms.products, False), (_groups(coding.terms), True):
             for product in products:
                 factors = (v for v in product if is_absorbed or coding.n_levels(v) is not None)
                 yield tuple(variable.expression.value for variable in factors), is_absorbed
+
+    def fixed_factors(self, schema: Schema) -> set[str]:
+        """The columns that are factors anywhere but after a bar."""
+        coding = Coding.of(self.formula, schema)
+        variables = _variables(_products(coding.terms))
+        return {v.expression.value for v in variables if coding.n_levels(v) is not None}
 
     def requests(self, columns: Sequence[str]) -> list[Request]:
         """What it reads of a frame that has these columns, in their order."""
@@ -114,9 +147,9 @@ class Formula(Transform):
                 _refuse_name(name, columns)
         terms = expand(self.formula, tuple(columns))
         columns = [*columns, *derived_columns(self.formula)]
-        variables = _variables((*terms.products, terms.offsets))
+        variables = _variables((*_products(terms), terms.offsets))
         found = [request for variable in variables for request in _requests(variable)]
-        found += [_requests(v)[0]._replace(kind="levels") for v in _variables(terms.absorbed)]
+        found += [_requests(v)[0]._replace(kind="levels") for v in _variables(_groups(terms))]
         if not (found or terms.has_intercept):
             raise ValueError(f"The formula {self.formula!r} uses no column of X.")
         return sorted(dict.fromkeys(found), key=lambda request: columns.index(request.name))
@@ -151,32 +184,77 @@ class Formula(Transform):
         finite = [jnp.isfinite(_column(v.expression, numbers, X).values[:, 0]) for v in computed]
         return X.replacing((weight == 0) & ~jnp.stack(finite).all(axis=0), weight)
 
-    def learn(self, X: Any, weights: Array, key: Array | None) -> dict[str, Any]:
+    def learn(
+        self, X: Any, weights: Array, key: Array | None, counts: Any = None
+    ) -> dict[str, Any]:
+        """`counts` says how many observations each row is, if its weight does not."""
         coding = self._coding(X)
         self._check_size(coding, X)
         numbers = _numbers(X)
 
         def basis(variable: Variable) -> Any:
             column = _column(variable.expression, numbers, X)
+            if variable.kind in SMOOTHS:
+                own = weights if counts is None else counts
+                return smooth_basis(column, own, variable.option + 1)  # type: ignore[operator]
             found = _BASES[variable.kind](variable.option).learn(column, weights, None)
             return at_knots(found, variable.knots) if variable.knots else found
 
-        return {v.label: basis(v) for v in _variables(coding.terms.products) if v.kind in _BASES}
+        variables = _variables(_products(coding.terms))
+        learned = {v.label: basis(v) for v in variables if v.kind in (*_BASES, *SMOOTHS)}
+        for name, own in by_grouping(coding).items():
+            slopes = [(each, _features(each, learned, X).written_out()) for each in own]
+            learned[f"| {name}"] = typical_slopes(slopes, weights)
+        return learned
 
     def apply(self, learned: dict[str, Any], X: Any) -> CodedColumns:
         coding = self._coding(X)
         self._check_size(coding, X)
-        numbers = _numbers(X)
-        dense = {}
-        for variable in _variables(coding.terms.products):
-            if coding.n_levels(variable) is None:
-                columns = _column(variable.expression, numbers, X)
-                if variable.kind in _BASES:
-                    basis = _BASES[variable.kind](variable.option)
-                    columns = basis.apply(learned[variable.label], columns)
-                dense[variable] = columns
-        blocks = [block for sides in coding.sides() for block in term_blocks(sides, dense, X)]
-        return CodedColumns.beside(blocks, X.shape[0], X.dtype)
+        return _features(coding, learned, X)
+
+    def latent(self, learned: dict[str, Any], X: Any) -> Latent:
+        coding = self._coding(X)
+        return Latent(smooths_of(coding, learned), self.groupings(learned, X))
+
+    def groupings(self, learned: dict[str, Any], X: Any) -> dict[str, Grouping]:
+        """Those of its random effects, by name."""
+        coding = self._coding(X)
+        factors = self._after_bars(coding, [each.group for each in coding.terms.random], X)
+        return {
+            name: grouping_of(
+                factors[name],
+                [(each, _features(each, learned, X).written_out()) for each in own],
+                learned[f"| {name}"],
+            )
+            for name, own in by_grouping(coding).items()
+        }
+
+    def to_user(self, learned: dict[str, Any], X: Any) -> dict[str, Array]:
+        """For each grouping, the matrix that takes its effects to those of uncentred slopes."""
+        own = by_grouping(self._coding(X)).items()
+        return {name: uncentring(codings, learned[f"| {name}"]) for name, codings in own}
+
+    def effect_names(self, schema: Schema) -> dict[str, tuple[tuple[str, ...], ...]]:
+        """For each grouping, the names of each term's random effects."""
+        return {
+            name: tuple(("intercept",) * c.terms.has_intercept + _names(c, schema) for c in own)
+            for name, own in by_grouping(Coding.of(self.formula, schema)).items()
+        }
+
+    def group_levels(self, schema: Schema) -> dict[str, tuple[str, ...]]:
+        levels = {s.name: s.levels[s.first_code :] for s in schema if s.levels is not None}
+        groups = (each.group for each in Coding.of(self.formula, schema).terms.random)
+        return {label_of(group): levels[_source(group)] for group in groups}
+
+    def smooth_names(self, schema: Schema) -> tuple[str, ...]:
+        """One for each curve, as `s(age):sex[female]`."""
+        levels = {s.name: s.levels[s.first_code :] for s in schema if s.levels is not None}
+        return tuple(
+            smooth.label + suffix
+            for smooth, *by in filter(is_smooth, Coding.of(self.formula, schema).terms.products)
+            for suffix in [f":{v.label}[{level}]" for v in by for level in levels[_source((v,))]]
+            or [""]
+        )
 
     def offset(self, X: Any) -> Array | None:
         """The sum of its `offset` terms, if it has any."""
@@ -187,44 +265,35 @@ class Formula(Transform):
     def absorbed(self, X: Any) -> dict[str, Factor]:
         """Each factor after the bar, with a column for every level."""
         coding = self._coding(X)
+        return self._after_bars(coding, coding.terms.absorbed, X)
+
+    def _after_bars(self, coding: Coding, products: Sequence[Product], X: Any) -> dict[str, Factor]:
         factors = {}
-        for product in coding.terms.absorbed:
-            sides = [Side(v, coding.levels[v.expression.value], 0) for v in product]
-            cells = ":".join(variable.expression.value for variable in product)
-            if coding.codings.get(cells) == "cells":
-                sides = [Side(Variable(cells, "C", Node("name", cells)), coding.levels[cells], 0)]
+        for product in products:
+            sides = [coding.every_level(variable) for variable in product]
+            if coding.codings.get(cells := _source(product)) == "cells":
+                sides = [coding.every_level(Variable(cells, "C", Node("name", cells)))]
             width = math.prod(side.width for side in sides)
-            work = f"{_label(product)} would have {{}} levels"
+            work = f"{label_of(product)} would have {{}} levels"
             check_memory(work, (width,), X.dtype, "absorb its sides apart", copies=_VECTORS)
-            factors[_label(product)] = absorbed_factor(sides, X)
+            factors[label_of(product)] = grouping_factor(sides, X)
         return factors
 
     def feature_names(self, schema: Schema) -> tuple[str, ...]:
-        levels = {source.name: source.levels for source in schema if source.levels is not None}
-
-        def names(side: Side) -> list[str]:
-            variable = side.variable
-            if side.first_level is not None:
-                parts = levels[variable.expression.value][side.first_level :]
-            elif variable.kind in _BASES:
-                parts = tuple(str(k + 1) for k in range(side.width))
-            else:
-                return [variable.label]
-            return [f"{variable.label}[{part}]" for part in parts]
-
-        return tuple(
-            ":".join(parts[place] for place in range(len(sides)))
-            for sides in Coding.of(self.formula, schema).sides()
-            for parts in [*combinations(sides, list(map(names, sides)))][sides[0].n_aliased :]
-        )
+        return _names(Coding.of(self.formula, schema), schema)
 
     def feature_terms(self, schema: Schema) -> tuple[Term, ...]:
         def term(sides: list[Side]) -> Term:
             product = tuple(side.variable for side in sides)
             sources = dict.fromkeys(name for v in product for name in v.expression.names())
-            return Term(
-                _label(product), term_width(sides), tuple(sources), tuple(v.label for v in product)
+            term = Term(
+                label_of(product),
+                term_width(sides),
+                tuple(sources),
+                tuple(v.label for v in product),
             )
+
+            return term._replace(is_smooth=is_smooth(product))
 
         return tuple(map(term, Coding.of(self.formula, schema).sides()))
 
@@ -249,7 +318,7 @@ class Formula(Transform):
         read = {name for name, *_ in sources}
         coding = Coding.of_counts(self.formula, sources)
         for variable in _variables(
-            (*coding.terms.products, *coding.terms.absorbed, coding.terms.offsets)
+            (*_products(coding.terms), *_groups(coding.terms), coding.terms.offsets)
         ):
             if absent := [name for name in variable.expression.names() if name not in read]:
                 raise ValueError(
@@ -261,7 +330,7 @@ class Formula(Transform):
     def _computed(self, coding: Coding) -> list[Variable]:
         return [
             v
-            for v in _variables((*coding.terms.products, coding.terms.offsets))
+            for v in _variables((*_products(coding.terms), coding.terms.offsets))
             if v.expression.kind != "name"
         ]
 
@@ -283,6 +352,56 @@ class Formula(Transform):
             )
 
 
+def _features(coding: Coding, learned: dict[str, Any], X: CodedColumns) -> CodedColumns:
+    numbers = _numbers(X)
+    dense = {}
+    for variable in _variables(coding.terms.products):
+        if coding.n_levels(variable) is None:
+            columns = _column(variable.expression, numbers, X)
+            if variable.kind in SMOOTHS:
+                columns = learned[variable.label].features(columns)
+            elif variable.kind in _BASES:
+                columns = _BASES[variable.kind](variable.option).apply(
+                    learned[variable.label], columns
+                )
+            dense[variable] = columns
+    blocks = [block for sides in coding.sides() for block in term_blocks(sides, dense, X)]
+    return CodedColumns.beside(blocks, X.shape[0], X.dtype)
+
+
+def _names(coding: Coding, schema: Schema) -> tuple[str, ...]:
+    levels = {source.name: source.levels for source in schema if source.levels is not None}
+
+    def names(side: Side) -> list[str]:
+        variable = side.variable
+        if side.first_level is not None:
+            parts = levels[variable.expression.value][side.first_level :]
+        elif variable.kind in (*_BASES, *SMOOTHS):
+            parts = tuple(str(k + 1) for k in range(side.width))
+        else:
+            return [variable.label]
+        return [f"{variable.label}[{part}]" for part in parts]
+
+    return tuple(
+        ":".join(parts[place] for place in range(len(sides)))
+        for sides in coding.sides()
+        for parts in [*combinations(sides, list(map(names, sides)))][sides[0].n_aliased :]
+    )
+
+
+def _products(terms: Terms) -> tuple[Product, ...]:
+    """The fixed terms, and the random ones."""
+    return *terms.products, *(product for each in terms.random for product in each.terms.products)
+
+
+def _groups(terms: Terms) -> tuple[Product, ...]:
+    return *terms.absorbed, *(each.group for each in terms.random)
+
+
+def _source(product: Product) -> str:
+    return ":".join(variable.expression.value for variable in product)
+
+
 def _numbers(X: CodedColumns) -> dict[str, Number]:
     names = [name for name, count, _ in X.sources or () if count is None]
     numbers = X.numbers()
@@ -297,10 +416,6 @@ def _column(expression: Node, numbers: dict[str, Number], X: CodedColumns) -> Co
 
 def _variables(products: Sequence[Product]) -> list[Variable]:
     return list(dict.fromkeys(variable for product in products for variable in product))
-
-
-def _label(product: Product) -> str:
-    return ":".join(variable.label for variable in product)
 
 
 def _requests(variable: Variable) -> list[Request]:

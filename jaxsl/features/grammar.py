@@ -1,20 +1,24 @@
 """The terms that a formula stands for. The notation is Wilkinson and Rogers', as R has it."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxsl.features.syntax import MAX_SIZE, OPTIONS, Node, parse, require_arithmetic
+from jaxsl.features.syntax import BARS, MAX_SIZE, OPTIONS, SMOOTHS, Node, parse, require_arithmetic
 
 MAX_TERMS = 10_000
+# The knots of a smooth, as in mgcv.
+_USUAL_KNOTS = 10
 
 
 class Variable(NamedTuple):
     """One side of an interaction.
 
     Attributes:
-        kind: "column" as it comes, "C", "poly", "spline", or "number" for any other expression.
-        option: a degree, degrees of freedom, or a reference level.
+        kind: "column" as it comes, "C", "poly", "spline", a kind of smooth, or "number" for any
+            other expression.
+        option: a count of features, or a reference level.
     """
 
     label: str
@@ -27,6 +31,13 @@ class Variable(NamedTuple):
 Product = tuple[Variable, ...]
 
 
+class Random(NamedTuple):
+    """Effects that vary between the levels of `group`, and may be correlated."""
+
+    group: Product
+    terms: "Terms"
+
+
 class Terms(NamedTuple):
     """Main effects come first, and within a product the variables are in the formula's order."""
 
@@ -34,6 +45,7 @@ class Terms(NamedTuple):
     absorbed: tuple[Product, ...]
     has_intercept: bool
     offsets: Product
+    random: tuple[Random, ...] = ()
 
 
 def named_columns(text: str) -> list[str]:
@@ -49,12 +61,61 @@ def expand(text: str, columns: tuple[str, ...]) -> Terms:
     expansion = _Expansion(tuple(name for name in columns if name not in taken))
     visible, offsets = _without_offsets(_lifted(visible))
     hidden = hidden and _lifted(hidden)
+    visible, bars = _without_bars(visible)
     products = expansion.sorted(expansion.of(visible))
     absorbed = expansion.sorted(expansion.of(hidden)) if hidden else ()
-    for variable in (variable for product in absorbed for variable in product):
-        if variable.kind not in ("column", "C"):
-            raise ValueError(f"Only factors can be absorbed, and {variable.label} is not one.")
-    return Terms(products, absorbed, expansion.has_intercept or bool(absorbed), offsets)
+    random = tuple(dict.fromkeys(each for bar in bars for each in _random(bar)))
+    for product in (*absorbed, *(each.group for each in random)):
+        for variable in product:
+            if variable.kind not in ("column", "C"):
+                role = "be absorbed" if product in absorbed else "group random effects"
+                raise ValueError(f"Only factors can {role}, and {variable.label} is not one.")
+    products = tuple(map(_smooth_first, products))
+    if absorbed and (random or any(map(is_smooth, products))):
+        raise ValueError(
+            "Absorbed factors do not go with smooths or random effects. Put them before the bar, "
+            "or make them random too, as in (1 | firm)."
+        )
+    return Terms(products, absorbed, expansion.has_intercept or bool(absorbed), offsets, random)
+
+
+def label_of(product: Product) -> str:
+    return ":".join(variable.label for variable in product)
+
+
+def is_smooth(product: Product) -> bool:
+    return any(variable.kind in SMOOTHS for variable in product)
+
+
+def _smooth_first(product: Product) -> Product:
+    if not is_smooth(product):
+        return product
+    smooth, *others = sorted(product, key=lambda variable: variable.kind not in SMOOTHS)
+    if others[1:] or any(variable.kind not in ("column", "C") for variable in others):
+        raise ValueError(f"{smooth.label} can vary by one factor alone, as in s(age, by=sex).")
+    return smooth, *others
+
+
+def _without_bars(node: Node) -> tuple[Node, list[Node]]:
+    def is_bar(part: Node) -> bool:
+        return part.kind == "(" and part.operands[0].kind in BARS
+
+    bars = [part.operands[0] for part in node.operands if is_bar(part)]
+    return node._replace(operands=tuple(p for p in node.operands if not is_bar(p))), bars
+
+
+def _random(bar: Node) -> Iterator[Random]:
+    """`(1 + x || g)` is `(1 | g) + (0 + x | g)`, and `(1 | a/b)` is `(1 | a) + (1 | a:b)`."""
+    left, right = _Expansion(()), _Expansion(())
+    products = left.sorted(left.of(bar.operands[0]))
+    groups = right.sorted(right.of(bar.operands[1]))
+    if not (groups and (products or left.has_intercept)) or any(map(is_smooth, products)):
+        raise ValueError(f"({bar}) needs plain terms and then a factor, as in (1 + x | group).")
+    parts = [(products, left.has_intercept)]
+    if bar.kind == "||":
+        parts = [((), True)] * left.has_intercept + [((each,), False) for each in products]
+    for group, (own, has_intercept) in itertools.product(groups, parts):
+        yield Random(group, Terms(own, (), has_intercept, ()))
 
 
 @functools.lru_cache(256)
@@ -94,11 +155,13 @@ def _without_offsets(node: Node) -> tuple[Node, Product]:
 
 def _transformed_columns(node: Node) -> Iterator[str]:
     """`I(x^2)` is usually meant beside x, and `log(x)` or `C(x)` in its place."""
-    if node.kind != "call":
+    if node.kind in BARS:
+        yield from node.operands[1].names()
+    elif node.kind != "call":
         for operand in node.operands:
             yield from _transformed_columns(operand)
     elif node.value != "I":
-        yield from node.names()
+        yield from (node.operands[0] if node.value in SMOOTHS else node).names()
 
 
 # Ordered sets of terms, each of which is a set of variables.
@@ -131,6 +194,11 @@ class _Expansion:
             if len(base) == 1 and not _has_dot(node):
                 raise ValueError(f"{node} would be the column itself; write I({node}).")
             return functools.reduce(_crossed, [base] * max(1, order))
+        if node.kind in BARS:
+            raise ValueError(f"({node}) must be added to the other terms, as in x + ({node}).")
+        if node.kind == "call" and node.operands[-1].kind == "by":
+            smooth = node._replace(operands=node.operands[:-1])
+            return self.of(Node(":", operands=(smooth, *node.operands[-1].operands)))
         if node.kind == "text":
             raise ValueError(f"{node} is not a term. Arithmetic goes in I(), and a name in ``.")
         nodes = [Node("name", name) for name in self._others] if node.kind == "." else [node]
@@ -202,6 +270,12 @@ def _variable(node: Node) -> Variable:
         level = str(options[0]) if options else None
         level = level[1:-1] if level and options[0].kind == "text" else level
         return Variable(f"C({inner})", "C", inner, level)
+    if node.value in SMOOTHS:
+        require_arithmetic(inner)
+        n_knots = _whole_number(options[0], f"The k of {node}") if options else _USUAL_KNOTS
+        if n_knots < 3:
+            raise ValueError(f"{node} needs at least 3 knots.")
+        return Variable(str(node), node.value, inner, n_knots - 1)
     if node.value not in OPTIONS:
         require_arithmetic(node)
         return Variable(str(node), "number", node)

@@ -80,7 +80,7 @@ class Spline(Transform):
 
     def terms(self, inputs: tuple[Term, ...]) -> tuple[Term, ...]:
         return tuple(
-            term._replace(name=f"spline({term.name}, {self.df})", width=term.width * self.df)
+            Term(f"spline({term.name}, {self.df})", term.width * self.df, term.sources, term.parts)
             for term in inputs
         )
 

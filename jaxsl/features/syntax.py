@@ -15,7 +15,11 @@ EXTREMES = ("pmin", "pmax")
 # The one option of each call that has one, as it may be spelled.
 OPTIONS = {"C": ("ref", "reference"), "poly": ("degree",), "spline": ("df",)}
 
-_CALLS = (*FUNCTIONS, *EXTREMES, "I", "C", "poly", "spline", "cut", "offset")
+# Each kind of smooth, and the sign of its slope.
+SMOOTHS = {"s": 0, "increasing": 1, "decreasing": -1}
+BARS = ("|", "||")
+
+_CALLS = (*FUNCTIONS, *EXTREMES, "I", "C", "poly", "spline", *SMOOTHS, "cut", "offset")
 _OUR_NAMES = {
     "factor": "C(x)",
     "as.factor": "C(x)",
@@ -41,6 +45,8 @@ class Node(NamedTuple):
         parts = [str(operand) for operand in self.operands]
         if self.kind == "call":
             return f"{self.value}({', '.join(parts)})"
+        if self.kind == "by":
+            return f"by={parts[0]}"
         if self.kind == "(":
             return f"({parts[0]})"
         if self.kind == "compare":
@@ -153,7 +159,11 @@ class _Parser:
 
     def _atom(self) -> Node:
         if self._accept("("):
-            return Node("(", operands=(self._closed(self._comparison()),))
+            inner = self._comparison()
+            if self._accept("|"):
+                bar = "||" if self._accept("|") else "|"
+                inner = Node(bar, operands=(inner, self._sum()))
+            return Node("(", operands=(self._closed(inner),))
         if self._accept("."):
             return Node(".", ".")
         token = _TOKEN.match(self._text, self._position)
@@ -176,6 +186,8 @@ class _Parser:
                 operands.append(self._comparison())
         elif name == "cut":
             operands += self._breaks()
+        elif name in SMOOTHS:
+            operands += self._smooth_options(name)
         elif name == "spline" and self._accept_words(",", "knots", "="):
             operands.append(self._numbers("knots=", least=1))
         elif name in OPTIONS and self._accept(","):
@@ -188,6 +200,25 @@ class _Parser:
                     "text", repr({"TRUE": "True", "FALSE": "False"}.get(level, level))
                 )
         return Node("call", name, tuple(operands))
+
+    def _smooth_options(self, name: str) -> list[Node]:
+        """Any count of knots, and then any factor."""
+        size, by = [], []
+        while self._accept(","):
+            if self._accept_words("by", "="):
+                by = [Node("by", operands=(self._comparison(),))]
+            elif self._accept_words("bs", "="):
+                if self._atom().value[1:-1] != "cr":
+                    raise ValueError(f'{name} has only bs="cr". For bs="re", write (1 | group).')
+            else:
+                self._accept_words("k", "=")
+                size = [self._sum()]
+                if size[0].kind != "number":
+                    raise ValueError(
+                        f"{name} takes one column, a count of knots and by=, as in {name}(age, 20, "
+                        f"by=sex), and not {size[0]}."
+                    )
+        return size + by
 
     def _breaks(self) -> list[Node]:
         """With a second node if the intervals are closed on the left."""
@@ -261,8 +292,8 @@ def require_arithmetic(node: Node) -> None:
         if node.value not in ("==", "!=") or {s.kind for s in node.operands} != {"name", "text"}:
             raise ValueError(f"In {node}, text can only be == or != a column.")
         return
-    is_term = node.kind == "call" and node.value in (*OPTIONS, "cut", "offset")
-    if is_term or node.kind in (":", ".", "text"):
+    is_term = node.kind == "call" and node.value in (*OPTIONS, *SMOOTHS, "cut", "offset")
+    if is_term or node.kind in (":", ".", "text", *BARS):
         raise ValueError(f"{node} cannot stand inside a function, which takes one number a row.")
     for operand in node.operands:
         require_arithmetic(operand)

@@ -1,6 +1,7 @@
 from .coefficients import covariance, summary
 from .contrasts import contrast
 from .delta_method import delta
+from .group_effects import random_effects
 from .hypotheses import anova, test
 from .influence import diagnostics
 from .intervals import Interval, confidence_interval, prediction_interval
@@ -26,6 +27,7 @@ __all__ = [
     "laplace",
     "means",
     "prediction_interval",
+    "random_effects",
     "summary",
     "table",
     "test",

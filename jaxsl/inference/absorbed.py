@@ -6,7 +6,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.status import Status, first_status
-from jaxsl.inference.information import expected_curvatures
 from jaxsl.inference.inputs import Method
 from jaxsl.linalg.coded import Factor
 from jaxsl.linalg.design import Design
@@ -38,7 +37,7 @@ def without_factors(view: View, method: Method) -> View:
     scores = problem.scores(view.x)
     curvatures = problem.rows.derivatives(scores, problem.y)[2]
     if method.information == "expected":
-        curvatures = expected_curvatures(view, scores, curvatures)
+        curvatures = view.problem.rows.expected_curvatures(scores, curvatures)
     stiffness = jnp.where(is_kept, weights * jnp.abs(curvatures[:, 0, 0]), 0)
     columns = problem.design.replace(intercept=False).dense()
     centre = problem.design.centre

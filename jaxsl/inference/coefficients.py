@@ -12,6 +12,7 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.fit import Fit
 from jaxsl.core.padding import padded
 from jaxsl.core.pytree import BY_COLUMN, Along, Axis
+from jaxsl.core.schema import first_features
 from jaxsl.core.status import Status
 from jaxsl.inference.absorbed import without_factors
 from jaxsl.inference.distribution import Distribution
@@ -27,8 +28,9 @@ from jaxsl.inference.inputs import (
 )
 from jaxsl.inference.likelihood_ratio import is_least_squares, require_likelihood
 from jaxsl.inference.linearised import Chart, reported
-from jaxsl.inference.names import coefficient_names
+from jaxsl.inference.names import coefficient_names, coefficient_terms
 from jaxsl.inference.sandwich import sandwich_of
+from jaxsl.inference.smooth_tests import named_smooths, smooth_figures
 from jaxsl.inference.summary_table import Summary
 from jaxsl.inference.view import served_model, view_of
 from jaxsl.inputs.queries import require_fit
@@ -73,6 +75,9 @@ def summary(
     is the information times the dispersion. For robust ones, it sums the outer products of the
     rows' or the clusters' gradients. The tests use t where a scale is estimated or the weights are
     a survey's, and otherwise z.
+
+    With smooths or random effects, `V` is the posterior covariance given their variances. A linear
+    mixed model's t has Satterthwaite's degrees of freedom.
 
     Args:
         result: A `Fit`, or a batch of them.
@@ -210,10 +215,20 @@ def _summary(
     figures = view.per_output(
         functools.partial(_figures, method=method, profiles=profiles, log_prior=log_prior)
     )
+    is_wanted = needs_fallback(view, figures["se"])
     figures |= {"level": jnp.asarray(method.level), "status": view.status}
+    if view.is_held is not None:
+        figures["_is_held"] = view.is_held
+        figures["se"] = jnp.where(view.is_held, jnp.nan, figures["se"])
+    if view.prior is not None and view.prior.groupings:
+        random = result.params.random
+        figures["random"] = (
+            {n: e.sd for n, e in random.items()},
+            {n: e.correlation for n, e in random.items()},
+        )
     if view.absorption:
         figures["set_aside"] = view.absorption.set_aside
-    return figures, needs_fallback(view, figures["se"])
+    return figures, is_wanted
 
 
 def _named(
@@ -222,9 +237,21 @@ def _named(
     if (own := figures.pop("own", None)) is not None:
         estimate, se, df = own
         figures["own"] = Estimates(estimate, se, df, figures["level"], figures["status"])
+    names = coefficient_names(result, len(figures["coef"]))
+    if "random" in figures:
+        from jaxsl.inference.group_effects import spread_of
+
+        figures["random"] = spread_of(result, *figures["random"])
+    if "smooths" in figures:
+        figures["smooths"] = named_smooths(result, figures["smooths"])
+        first, terms = coefficient_terms(result, len(names))
+        placed = zip(terms, first_features(terms), strict=True)
+        figures["_hidden"] = tuple(
+            first + start + j for term, start in placed if term.is_smooth for j in range(term.width)
+        )
     return Summary(
         **figures,
-        names=coefficient_names(result, len(figures["coef"])),
+        names=names,
         method=describe_method(result, data, method),
         _labels=result._labels,
         _model=result.model,
@@ -261,11 +288,16 @@ def _figures(view: View, method: Method, profiles: bool, log_prior: Any) -> dict
             figures["_statistic"] = profile.signed_roots(surface)
     if view.own is not None and not view.loss.has_cutpoints:
         figures["own"] = *_own_estimates(view, distribution), distribution.df
+    df = distribution.df
+    if (posterior := sandwich.posterior) is not None:
+        df = df if posterior.df is None or method.dispersion is not None else posterior.df
+        if posterior.smooths is not None:
+            figures["smooths"] = smooth_figures(sandwich)
     return figures | {
         "coef": coef,
         "se": se,
         "_test_se": jax.vmap(nan_unless)(~is_penalised, se),
-        "df": distribution.df,
+        "df": df,
         "n_obs": sandwich.n_obs,
         "df_residual": sandwich.df_residual,
         "rank": sandwich.information.basis.rank,

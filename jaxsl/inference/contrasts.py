@@ -133,6 +133,7 @@ def _combined(reported: Reported, nodes: tuple[Node, ...], is_one: bool) -> tupl
             is_identified = missed <= epsilon(coef) ** 0.5 * (jnp.abs(gradients) @ reported.scale)
             se = jax.vmap(nan_unless)(is_identified, se)
             is_biased = jnp.any(is_used & reported.is_penalised[None], axis=1)
+            is_biased &= not reported.distribution.is_posterior
             return combine(coef), se, jax.vmap(nan_unless)(~is_biased, se)
 
         figures = jax.vmap(for_score, 1, 1)(reported.coef, reported.identified)

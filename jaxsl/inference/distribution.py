@@ -58,6 +58,7 @@ class Distribution(Pytree):
         apart: a root of what the rows of leverage near one add, in the problem's coordinates.
         is_penalised: for each of the problem's columns, whether a penalty biases its coefficient.
         lost: the projection on any directions along which the fit has run off.
+        is_posterior: whether the covariance allows for that bias, so that functions have intervals.
     """
 
     coordinates: Coordinates
@@ -66,6 +67,7 @@ class Distribution(Pytree):
     df: Array
     is_penalised: Array
     lost: Array | None = None
+    is_posterior: bool = static(default=False)
 
     @property
     def whole(self) -> Array:
@@ -90,7 +92,9 @@ class Distribution(Pytree):
     def is_biased(self, by_x: Array) -> Array:
         """Whether each function, by its (m, columns, K) gradient, uses a penalised term."""
         used = by_x[:, -len(self.is_penalised) :] != 0
-        return jnp.any(used & self.is_penalised[None, :, None], axis=(1, 2))
+        return jnp.any(used & self.is_penalised[None, :, None], axis=(1, 2)) & (
+            not self.is_posterior
+        )
 
     def _finite(self, loadings: Array) -> Array:
         if self.lost is None:

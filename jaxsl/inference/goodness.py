@@ -46,6 +46,10 @@ def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
         "r_squared": None,
         "noise_variance": None,
     }
+    if view.prior is not None and not view.prior.smooths:
+        return figures | _of_marginal_likelihood(view, sandwich)
+    if sandwich.posterior is not None:
+        figures["log_evidence"] = sandwich.posterior.log_evidence
     if not is_gaussian:
         return figures
     total: Any = figures["null_deviance"]
@@ -57,12 +61,28 @@ def goodness(view: View, sandwich: Sandwich, method: Method) -> dict[str, Any]:
     if view.absorption:
         unabsorbed = jnp.where(view.weight > 0, view.problem.y - view.problem.offset[:, 0], 0)  # type: ignore[index]
         figures["within_r_squared"] = 1 - deviance / inner(view.weight, unabsorbed**2)
-    if method.cov == "classical" and view.nonlinearity is None:
+    if method.cov == "classical" and view.nonlinearity is None and view.prior is None:
         df_model = n_coefficients - n_constants
         f_statistic = (total - deviance) / df_model / sandwich.dispersion
         figures["f_statistic"] = nan_unless(df_model > epsilon(df_model) ** 0.5, f_statistic)
         figures["df_model"] = df_model
     return figures
+
+
+def _of_marginal_likelihood(view: View, sandwich: Sandwich) -> dict[str, Any]:
+    """As in lme4, the parameters are the fixed effects, the variances and the correlations."""
+    prior: Any = view.prior
+    likelihood = sandwich.posterior.log_evidence  # type: ignore[union-attr]
+    widths = [width for grouping in prior.hierarchy.groupings for width in grouping.terms]
+    count = sandwich.information.basis.rank.astype(likelihood.dtype) * view.x.shape[1]
+    count += sum(w * (w + 1) // 2 for w in widths) + view.loss.has_dispersion + view.n_own
+    return {
+        "log_evidence": likelihood,
+        "log_likelihood": likelihood,
+        "aic": 2 * (count - likelihood),
+        "bic": jnp.log(sandwich.n_obs) * count - 2 * likelihood,
+        "null_deviance": None,
+    }
 
 
 def log_likelihood(
@@ -105,6 +125,7 @@ def _null_deviance(view: View, information: Information) -> Array | None:
     if (
         not loss.is_likelihood
         or view.absorption
+        or (view.prior is not None and view.prior.groupings)
         or view.nonlinearity is not None
         or loss.score_names
     ):

@@ -113,7 +113,8 @@ def anova(result: Fit, X: Any, y: Any = None, *, test: str | None = None, **opti
     """Test each term, given all the others but those that contain it (type II).
 
     A factor's levels or a spline's columns are one term. For least squares these are the F tests of
-    R's `car::Anova`, and with `test="LR"` they are its tests for a GLM.
+    R's `car::Anova`, and with `test="LR"` they are its tests for a GLM. Smooths are left to
+    `summary`.
 
     Args:
         result: A `Fit`, or a batch of them.
@@ -202,8 +203,11 @@ def _by_likelihood_ratio(result: Fit, fitted: Fit, data: Dataset, method: Method
 
 
 def _tested_spans(result: Fit, count: int) -> list[tuple[Term, range]]:
-    if not (spans := _spans(result, count)):
-        raise ValueError("The model has no term but its intercept, so there is nothing to test.")
+    if not (spans := [each for each in _spans(result, count) if not each[0].is_smooth]):
+        raise ValueError(
+            "The model has no term but its intercept and any smooths, which summary tests, so "
+            "there is nothing to test."
+        )
     return spans
 
 

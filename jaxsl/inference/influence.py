@@ -28,7 +28,7 @@ from jaxsl.inference.inputs import (
 from jaxsl.inference.leverage import deletions, is_near_one, leverages
 from jaxsl.inference.names import coefficient_names, coefficient_terms
 from jaxsl.inference.sandwich import Sandwich, bundles, estimates_dispersion, sandwich_of
-from jaxsl.inference.view import view_of
+from jaxsl.inference.view import require_fixed_effects, view_of
 from jaxsl.inputs.queries import require_fit
 from jaxsl.linalg.sparse_design import in_dense_blocks
 from jaxsl.models.view import View
@@ -182,6 +182,7 @@ def diagnostics(result: Fit, X: Any, y: Any = None, **options: Any) -> Diagnosti
 @padded(gives=((BY_ROW,),))
 @compiled
 def _diagnose(result: Fit, data: Dataset, method: Method) -> tuple[Any, Array]:
+    require_fixed_effects("Diagnostics", result)
     view = view_of(result, data).with_one_score("Diagnostics")
     if not view.loss.smooth:
         raise TypeError(

@@ -8,7 +8,6 @@ import numpy as np
 import scipy
 from jax import Array, lax
 
-from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
 from jaxsl.inference.distribution import Coordinates
 from jaxsl.linalg.basis import Basis, find_basis
@@ -103,7 +102,7 @@ def information_of(
         slopes, curvatures = _with_own(view, scores, y)
     if kind == "expected" and view.has_expected_information:
         # The only such loss with a parameter of its own has a mean that is orthogonal to it.
-        expected = expected_curvatures(view, scores, of_scores)
+        expected = problem.rows.expected_curvatures(scores, of_scores)
         curvatures = (
             jax.vmap(jax.scipy.linalg.block_diag)(expected, curvatures[:, n_scores:, n_scores:])
             if view.n_own
@@ -198,22 +197,3 @@ def _check_memory(view: View) -> None:
         copies=3,
         varies_with=(varying, problem.weights, problem.penalty),
     )
-
-
-def expected_curvatures(view: View, scores: Array, observed: Array) -> Array:
-    """The curvature averaged over the responses that the model expects of each row."""
-    loss = view.loss
-    rows = view.problem.rows
-    if not loss.is_likelihood or loss.depends_on_residual or loss.has_canonical_link:
-        return observed
-    if loss.task is Task.REGRESSION:
-        # A family's curvature is linear in y.
-        return rows.derivatives(scores, loss.mean(scores[:, 0]))[2]
-    chances = jax.vmap(loss.probabilities)(scores.reshape(len(scores), *rows.score_shape))
-
-    def if_class(index: Array) -> Array:
-        y = loss.target(jnp.full(len(scores), index), scores.dtype)
-        return rows.derivatives(scores, y)[2]
-
-    by_class = lax.map(if_class, jnp.arange(chances.shape[1], dtype=jnp.int32))
-    return jnp.einsum("nk,kncd->ncd", chances, by_class)

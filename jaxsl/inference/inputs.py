@@ -37,7 +37,7 @@ from jaxsl.inputs.queries import (
 from jaxsl.inputs.sharded import on_host
 from jaxsl.inputs.training import one_for_each_row, prepare_inputs
 from jaxsl.inputs.vectors import read_groups, read_labels, require_aligned
-from jaxsl.inputs.weights import KINDS, kind_of_weights
+from jaxsl.inputs.weights import KINDS, counted, kind_of_weights
 from jaxsl.losses.classification import Softmax
 from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import unknowns
@@ -130,6 +130,8 @@ def prepare_training_rows(
     data = _with_totals_checked(result, data)
     loss = getattr(model, "loss", Squared())
     choices["weights"] = kind_of_weights(weights or result._weights, loss, data)
+    if getattr(result.model, "is_mixed", False):
+        data = _as_counted(result, data, loss, choices)
     if choices["weights"] == "sampling":
         data = data.replace(weight=None if data.weight is None else _of_mean_one(data.weight))
         if choices.get("cov", "classical") == "classical":
@@ -150,11 +152,31 @@ def prepare_training_rows(
     return for_scoring(result).replace(_fingerprint=result._fingerprint), data, method
 
 
+def _as_counted(result: Fit, data: Dataset, loss: Any, choices: dict[str, Any]) -> Dataset:
+    """For smooths and random effects, whose variances took the weights to be of some kind."""
+    if choices.get("cov", "classical") != "classical":
+        raise ValueError(
+            "Smooths and random effects have errors from their posterior, and no other cov. To "
+            "allow for clusters, give them a random effect."
+        )
+    fitted = result._weights or "frequency"
+    if loss.has_dispersion and (choices["weights"] == "frequency") != (fitted == "frequency"):
+        raise ValueError(
+            f"The variances were estimated for {fitted} weights; pass weights= to fit."
+        )
+    return counted(result.model, loss, data, choices["weights"])
+
+
 def describe_method(result: Fit, data: Dataset, method: Method) -> str:
     model = served_model(result.model)
     loss = getattr(model, "loss", Squared())
     has_weights = data.weight is not None or method.weights != "frequency"
     weights = f", with {method.weights} weights" if has_weights else ""
+    if getattr(result.model, "is_mixed", False):
+        has_smooths = bool(result.model.formula.smooth_names(result._schema))
+        kind = "Laplace's approximation" + " to REML" * has_smooths
+        kind = "REML" if loss.is_quadratic and not model.orders_classes else kind
+        return f"errors from the posterior, given variances by {kind}{weights}"
     if not loss.smooth:
         kind = "nid" if method.cov == "classical" else method.cov
         return f"{kind} errors from the density at the quantile{weights}"

@@ -212,6 +212,13 @@ def _interval(
         sandwich = sandwich_of(view, method)
         distribution = sandwich.distribution
         se = distribution.standard_errors(distribution.of_rows(rows))[:, 0]
+        if view.prior is not None and view.prior.groupings:
+            named = result.model.groupings(result.params.transforms, X)  # type: ignore[attr-defined]
+            groupings = tuple(named[name] for name in view.prior.groupings)
+            se = 0 * se + sandwich.score_errors(view, rows, groupings)
+            for name, own in named.items() if with_noise else ():
+                spread = jnp.linalg.norm(own.values @ result.params.random[name]._root, axis=1)
+                se = jnp.hypot(se, (own.codes == own.n_levels) * spread)
         se = jnp.hypot(se, jnp.sqrt(sandwich.dispersion)) if with_noise else se
         return se * critical_value(method.level, distribution.df)
 
@@ -225,7 +232,7 @@ def _interval(
     half_width = view.per_output(reach)
     is_wanted = needs_fallback(view, half_width)
     is_biased = jnp.any((rows != 0) & (view.problem.penalty.quadratic() > 0)[None], axis=1)
-    half_width = jax.vmap(nan_unless)(~is_biased, half_width)
+    half_width = jax.vmap(nan_unless)(~is_biased | (view.prior is not None), half_width)
     limits = loss.score_range or (None, None)
     ends = [respond((scores + sign * half_width).clip(*limits)) for sign in (-1, 1)]
     interval = Interval(respond(scores), jnp.minimum(*ends), jnp.maximum(*ends))

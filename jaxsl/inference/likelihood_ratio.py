@@ -13,7 +13,7 @@ from jaxsl.core.status import Status
 from jaxsl.inference.inputs import Method, needs_fallback
 from jaxsl.inference.linearised import reported
 from jaxsl.inference.sandwich import sandwich_of
-from jaxsl.inference.view import served_model, view_of
+from jaxsl.inference.view import require_fixed_effects, served_model, view_of
 from jaxsl.linalg.coded import CodedColumns
 from jaxsl.losses.unknowns import Likelihood
 from jaxsl.models.pipeline import Pipeline
@@ -24,6 +24,7 @@ from jaxsl.runtime.precision import inner, nan_unless, where
 
 def require_likelihood(what: str, result: Fit, method: Method) -> None:
     model = served_model(result.model)
+    require_fixed_effects(what, result)
     has_likelihood = model.is_linear and (not hasattr(model, "loss") or model.loss.is_likelihood)
     if not has_likelihood or method.cov != "classical":
         raise ValueError(f"{what} need a linear model with a likelihood, and classical errors.")

@@ -39,12 +39,17 @@ from jaxsl.models.view import View
 from jaxsl.reports.text import describe
 from jaxsl.runtime.batching import over_batch
 from jaxsl.runtime.compiling import compiled_with
-from jaxsl.runtime.fallback import fallbacks_on_demand
+from jaxsl.runtime.fallback import fallbacks_on_demand, with_fallbacks
 from jaxsl.runtime.precision import epsilon, inner, nan_unless
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.solvers.linear.rows import weighted
 
 Training = tuple[Fit, Dataset, Method]
+
+_NOT_NESTED = (
+    "The first fit must be a special case of the second, with fewer parameters and no penalty on "
+    "either. To compare other models, use their aic or cross-validation."
+)
 
 
 def compare(smaller: Fit, larger: Fit, X: Any, y: Any = None, **options: Any) -> Tests:
@@ -60,6 +65,10 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any = None, **options: Any) ->
 
     A Poisson fit may be set against a negative binomial that estimates `alpha`. The p-value then
     allows for `alpha = 0` being the edge of its range.
+
+    With smooths or random effects it is the ratio of the marginal likelihoods, with the same
+    allowance for a variance. REML fits, which least squares and smooths give, must have the same
+    fixed effects.
 
     Args:
         smaller: An unpenalised fit that is a special case of `larger`.
@@ -99,21 +108,20 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any = None, **options: Any) ->
         raise ValueError(f"The batches differ in shape: {smaller.info.status.shape} and {batch}.")
     is_at_edge = _adds_dispersion(smaller, larger)
     own_rows = _rows_of_each(smaller, X)
+    is_mixed = any(getattr(fit.model, "is_mixed", False) for fit in (smaller, larger))
 
     def for_one(fits: tuple[Fit, Fit]) -> Tests:
         pairs = zip(fits, own_rows, strict=True)
         small, large = (prepare_training_rows(fit, rows, y, **options) for fit, rows in pairs)
         require_one_response("compare", large[1])
         _require_same_rows(small[1].weight, large[1].weight)
+        if is_mixed:
+            return _by_evidence(fits, small, large, is_at_edge)
         by_ratio = _has_likelihood_ratio(fits[1], large[2])
         figures, statuses, is_nested = fallbacks_on_demand(_compare, small, large, by_ratio)
         for fit, status in zip(fits, statuses, strict=False):
             require_own_rows(fit, status)
-        if not is_traced(is_nested) and not is_nested:
-            raise ValueError(
-                "The first fit must be a special case of the second, with fewer parameters and no "
-                "penalty on either. To compare other models, use their aic or cross-validation."
-            )
+        _require(is_nested, _NOT_NESTED)
         kind = "Test of the fall in deviance" if by_ratio else "Wald test of the larger model"
         text = describe_method(fits[1], *large[1:])
         statistic, df, denominator = figures
@@ -121,6 +129,35 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any = None, **options: Any) ->
 
     larger._require_precision()
     return over_batch(for_one, len(batch))((smaller, larger))
+
+
+def _by_evidence(fits: Any, small: Training, large: Training, is_at_edge: bool) -> Tests:
+    from jaxsl.inference import nested_variances  # It imports the solvers.
+
+    n_variances, n_added = nested_variances.added_variances(*fits)
+    (figures, statuses), (is_nested, is_comparable) = fallbacks_on_demand(
+        _ratio, small, large, n_added
+    )
+    for fit, status in zip(fits, statuses, strict=False):
+        require_own_rows(fit, status)
+    _require(is_comparable, nested_variances.DIFFERENT_FIXED_EFFECTS)
+    _require(is_nested, _NOT_NESTED)
+    title, text = "Test of the marginal likelihoods", describe_method(fits[1], *large[1:])
+    return Tests(*figures, statuses[2], None, title, text, is_at_edge or n_variances > 0)  # type: ignore[call-arg]
+
+
+@padded()
+@compiled_with("n_added")
+def _ratio(small: Training, large: Training, n_added: int) -> tuple[Any, Array]:
+    from jaxsl.inference.nested_variances import likelihood_ratio
+
+    with with_fallbacks():
+        return likelihood_ratio(small, large, n_added), jnp.array(False)
+
+
+def _require(holds: Any, message: str) -> None:
+    if not is_traced(holds) and not holds:
+        raise ValueError(message)
 
 
 def _require_same_rows(*weights: Any) -> None:

@@ -23,7 +23,7 @@ from jaxsl.inference.inputs import (
     require_own_rows,
 )
 from jaxsl.inference.sandwich import sandwich_of
-from jaxsl.inference.view import query_rows, view_of
+from jaxsl.inference.view import query_rows, require_fixed_effects, view_of
 from jaxsl.inputs.queries import prepare_queries, require_fit
 from jaxsl.models.linear import LinearParams
 from jaxsl.runtime.batching import over_batch
@@ -202,6 +202,7 @@ def laplace(
 @padded()  # Rows alone, since more columns would change the evidence and the draws.
 @compiled
 def _laplace(result: Fit, data: Dataset, method: Method) -> tuple[tuple[Posterior, Array], Array]:
+    require_fixed_effects("Draws from laplace", result)
     view = view_of(result, data)
     problem = view.problem
     is_multiclass = view.loss.task is Task.MULTICLASS

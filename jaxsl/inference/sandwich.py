@@ -1,6 +1,6 @@
 """The sampling covariance of the coefficients: `inverse @ meat @ inverse`."""
 
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,9 @@ from jaxsl.runtime.fallback import fallback
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 
+if TYPE_CHECKING:
+    from jaxsl.solvers.evidence.posterior import Posterior
+
 
 class Sandwich(NamedTuple):
     """`n_clusters` has a count for each way of clustering, if there are any.
@@ -38,6 +41,15 @@ class Sandwich(NamedTuple):
     df_residual: Array
     n_clusters: Array | None
     n_parameters: Array
+    posterior: "Posterior | None" = None
+
+    def score_errors(self, view: View, rows: Array, groupings: Any) -> Array:
+        """Of rows' scores with their random effects, for a view that has a `prior`."""
+        from jaxsl.solvers.evidence.posterior import score_variances
+
+        prior: Any = view.prior
+        conditional, outer = score_variances(prior.hierarchy, prior.estimate, rows, groupings)
+        return jnp.sqrt(self.dispersion * conditional + outer)
 
 
 def sandwich_of(view: View, method: Method) -> Sandwich:
@@ -50,7 +62,7 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     n_rows = jnp.sum(weight > 0, dtype=weight.dtype)
     n_obs = weight.sum() if method.weights == "frequency" else n_rows
 
-    pooled = is_classical and not loss.is_likelihood
+    pooled = is_classical and not loss.is_likelihood and view.prior is None
     kept, has_errors, rank = informative_rows(view)
     loses_classes = loss.is_shift_invariant and view.nonlinearity is None
     if loses_classes:
@@ -58,6 +70,8 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     density = None if loss.smooth else density_at_quantile(view, n_obs)
     information = information_of(view, "pooled" if pooled else method.information, kept, density)
     n_parameters = jnp.where(rank > 0, rank, information.n_parameters)
+    posterior = None if view.prior is None else _posterior(view, information)
+    n_parameters = n_parameters if posterior is None else posterior.edf
     lost = None
     if loss.score_names:
         information, lost, has_errors = without_lost_directions(view, information)
@@ -74,6 +88,23 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     if estimates and loss.smooth:
         dispersion = _pearson(view, information, method) / usable_df
     df = usable_df if uses_t else jnp.full_like(n_obs, jnp.inf)
+    if posterior is not None:
+        prior: Any = view.prior
+        if estimates and not prior.hierarchy.is_restricted:
+            dispersion, df = prior.estimate.dispersion, jnp.full_like(df, jnp.inf)
+        df = df if posterior.df is None or not estimates else posterior.df.min()
+        matrix = dispersion * posterior.conditional + posterior.outer
+        is_smooth = jnp.isin(
+            jnp.arange(len(view.x)) - view.has_intercept,
+            jnp.array(sum(prior.smooths, ()), jnp.int32),
+        )
+        is_penalised = is_smooth | (view.problem.penalty.quadratic() > 0)
+        matrix = nan_unless(has_errors & in_domain(method), matrix)
+        distribution = Distribution(
+            information.coordinates, matrix, None, df, is_penalised, lost, True
+        )
+        counts = n_obs, df_residual, None, n_parameters
+        return Sandwich(distribution, information, dispersion, *counts, posterior)
     apart = None
     n_clusters = None
     if is_classical and not loss.smooth:
@@ -106,8 +137,17 @@ def sandwich_of(view: View, method: Method) -> Sandwich:
     )
 
 
+def _posterior(view: View, information: Information) -> "Posterior":
+    from jaxsl.solvers.evidence.posterior import posterior_of  # It imports the solvers.
+
+    prior: Any = view.prior
+    basis, free = information.basis, information.coordinates.free
+    to_white = jnp.kron(basis.to_white(jnp.eye(len(view.x), dtype=free.dtype)), free.T)
+    return posterior_of(prior.hierarchy, prior.estimate, to_white, view.to_user, prior.smooths)
+
+
 def estimates_dispersion(view: View, method: Method) -> bool:
-    has_scale = view.loss.has_dispersion or view.loss.depends_on_residual
+    has_scale = view.loss.has_dispersion or (view.loss.depends_on_residual and view.prior is None)
     return method.pearson or (has_scale and method.dispersion is None and view.own is None)
 
 
@@ -119,7 +159,8 @@ def bundles(view: View, method: Method) -> Array:
 def _require_served(view: View, method: Method) -> None:
     loss = view.loss
     name = type(loss).__name__
-    is_known = loss.is_likelihood or (loss.depends_on_residual and view.own is None)
+    is_known = loss.is_likelihood or view.prior is not None
+    is_known = is_known or (loss.depends_on_residual and view.own is None)
     if method.cov == "classical" and not is_known:
         raise ValueError(
             f'{name} is not a known likelihood, so it has no classical errors; pass cov="HC0" or '

@@ -45,6 +45,7 @@ class Summary(Tabular):
         se: Their standard errors. It is NaN for a coefficient that is not identified or has no
             finite estimate, and for all if the fit failed.
         df: The degrees of freedom of `statistic`, which are infinite where it is a z and not a t.
+            A linear mixed model has one for each coefficient.
         level: The coverage of `conf_int`.
         dispersion: Pearson's estimate where it is estimated, which for least squares is
             `RSS / df_residual`. Otherwise it is the value given, or 1. It is NaN for a quantile
@@ -77,6 +78,12 @@ class Summary(Tabular):
         n_clusters: A count for each way of clustering, or None.
         own: The loss's own parameters, such as `own.estimate["alpha"]` and `own.se["alpha"]`, or
             None.
+        smooths: A table of a formula's smooths, a `Smooths`, or None. Their own coefficients are in
+            `coef`, but are not printed.
+        random: A table of its random effects' standard deviations and correlations, a `Spread`, or
+            None.
+        log_evidence: With either, the log marginal likelihood that chose their variances. With
+            random effects alone it is the `log_likelihood` too, as in lme4.
 
     Examples:
         >>> import jaxsl as sl
@@ -121,6 +128,12 @@ class Summary(Tabular):
     _test_se: Array | None = None
     _statistic: Array | None = None
     _conf_int: Array | None = None
+    smooths: Any = None
+    random: Any = None
+    log_evidence: Array | None = None
+    # The places of the terms that are not shown, and whether each is at a bound.
+    _hidden: tuple[int, ...] = static(default=())
+    _is_held: Array | None = None
 
     @property
     def statistic(self) -> Array:
@@ -190,9 +203,21 @@ class Summary(Tabular):
         p_values = precise(two_sided_p_on_host, self.status.ndim, self.statistic, self.df)
         figures = self.coef, self.se, self.statistic, p_values, *ends
         keys = crossed(positions(self.status.shape), {"term": self.names}, self._scores())
-        return keys | {
+        columns = keys | {
             n: np.asarray(f).ravel() for n, f in zip(self._figures, figures, strict=True)
         }
+        if self.df.shape == self.coef.shape and self.random is not None:
+            columns["df"] = np.asarray(self.df).ravel()
+        shown = self._shown()
+        return {
+            name: column[shown] if isinstance(column, np.ndarray) else [column[i] for i in shown]
+            for name, column in columns.items()
+        }
+
+    def _shown(self) -> np.ndarray:
+        """Places in the flattened coefficients."""
+        places = np.arange(self.coef.size).reshape(self.coef.shape)
+        return np.delete(places, self._hidden, self.status.ndim).ravel()
 
     @property
     def _figures(self) -> tuple[str, ...]:
@@ -203,16 +228,28 @@ class Summary(Tabular):
         batch = positions(self.status.shape)
         scores = self._scores()
         per_fit = self.coef.size // max(1, self.status.size)
+        places = self._shown()
+        degrees = ["df"] if "df" in columns else []
 
         def row(index: int) -> list[Any]:
             name = columns["term"][index] + "".join(f" [{columns[n][index]}]" for n in scores)
             coef, *test = (columns[figure][index] for figure in self._figures)
-            cells = [self._why_no_test(index // per_fit)] if np.isnan(test[0]) else t_cells(*test)
+            cells = t_cells(*test)
+            if np.isnan(test[0]):
+                is_held = self._is_held is not None and np.ravel(self._is_held)[places[index]]
+                cells = [
+                    "no test: at its bound"
+                    if is_held
+                    else self._why_no_test(places[index] // per_fit)
+                ]
+            elif not np.isnan(test[1]):
+                cells += [f"{columns[name][index]:.4g}" for name in degrees]
             return [name, *(columns[axis][index] for axis in batch), f"{coef:.5g}", *cells]
 
-        headings = ["", *batch, self._figures[0], *t_headings(self.df, self.level)]
+        headings = ["", *batch, self._figures[0], *t_headings(self.df, self.level), *degrees]
         below = [self.method] if batch else [*self._own_lines(), *self._goodness(), self.method]
-        return Table(headings, sampled(self.coef.size, _MAX_ROWS, row), self._meaning(), below)
+        more = [each._table() for each in (self.smooths, self.random) if each is not None]
+        return Table(headings, sampled(len(places), _MAX_ROWS, row), self._meaning(), below, more)
 
     def _own_lines(self) -> list[str]:
         if self.own is None:
@@ -273,9 +310,17 @@ class Summary(Tabular):
                 if values is not None and not np.isnan(values).all()
             )
 
+        has_smooths = self.smooths is not None
         lines = [
             line("n_obs", "n_clusters", "rank", "df_residual", "dispersion"),
-            line("deviance", "null_deviance", "log_likelihood", "aic", "bic"),
+            line(
+                "deviance",
+                "null_deviance",
+                "log_likelihood",
+                "aic",
+                "bic",
+                *["log_evidence"] * has_smooths,
+            ),
             line("r_squared", "adjusted_r_squared", "within_r_squared", "f_statistic", "f_p_value"),
         ]
         return [text for text in lines if text]

@@ -16,6 +16,7 @@ from jaxsl.losses.regression import Squared
 from jaxsl.models.on_features import innermost
 from jaxsl.models.pipeline import Pipeline
 from jaxsl.models.view import View, Viewable
+from jaxsl.penalties.base import parts_of
 from jaxsl.runtime.precision import epsilon
 
 
@@ -32,6 +33,8 @@ def served_model(model: Model) -> Any:
         raise TypeError(
             "Inference needs curvature, which a kinked loss or l1 hides; use a bootstrap."
         )
+    if not all(hasattr(each, "holds") for each in parts_of(getattr(model, "penalty", None))):
+        raise TypeError("Of the penalties, inference serves l2 and Bounds; use a bootstrap.")
     if getattr(loss, "smoothing", None) is not None:
         raise TypeError(
             "Inference needs a likelihood, which smoothed labels lack; fit with smoothing=None, or "
@@ -47,6 +50,7 @@ def view_of(result: Fit, data: Dataset) -> View:
     factors: list[Factor] = []
     given = data
     explained = None
+    latent = model.latent(params.transforms, data) if getattr(model, "is_mixed", False) else None  # type: ignore[attr-defined]
     while isinstance(model, Pipeline):
         factors += [factor.finite() for factor in model.absorbed(data.X).values()]
         explained = model.effects_on(params, data.X.finite()) if model.absorbs else explained
@@ -55,7 +59,12 @@ def view_of(result: Fit, data: Dataset) -> View:
         params = params.model
     model = served_model(model)
     model = model.replace(fit_intercept=True) if factors else model
-    view = model.view(params, state, data).replace(factors=tuple(factors))
+    if latent is None:
+        view = model.view(params, state, data).replace(factors=tuple(factors))
+    else:
+        from jaxsl.models.mixed import mixed_view  # It imports the solvers.
+
+        view = mixed_view(model, params, state, data, latent, result.params._variances)
     if explained is not None and view.response is not None:
         view = view.replace(response=view.response + explained[:, None])
     matches = data.valid & (not view.has_same_objective or _has_objective(view, result))
@@ -65,6 +74,17 @@ def view_of(result: Fit, data: Dataset) -> View:
     return view.replace(
         status=first_status((is_other_data, Status.INVALID_INPUT), otherwise=result.info.status)
     )
+
+
+def require_fixed_effects(what: str, result: Fit) -> None:
+    """For what holds a penalty still, or refits without it."""
+    if getattr(result.model, "is_mixed", False) or getattr(
+        innermost(result.model), "penalty", None
+    ):
+        raise TypeError(
+            f"{what} do not allow for smooths, random effects or bounds. Use summary, test or "
+            "compare, or a bootstrap."
+        )
 
 
 def query_rows(result: Fit, centre: Columns | None, X: Columns) -> Array:

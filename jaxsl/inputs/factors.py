@@ -16,10 +16,15 @@ def coded_for(model: Model | None, schema: Schema, *, is_penalised: bool = False
         return schema
     formula = model.formula
     absorbed = absorbed_names(model, schema)
+    absorbed -= formula.fixed_factors(schema) if formula and not formula.absorbs else set()
     chosen = [s for s in schema if s.coding == "full_rank" and s.levels and s.name not in absorbed]
     if not (is_penalised or model.penalises_levels):
         # A formula sees to its own intercept.
         chosen = chosen[:1] if model.lacks_intercept and not formula else []
+    elif not is_penalised and (named := model.penalised_terms) is not None:
+        terms = formula.feature_terms(schema) if formula else ()
+        named |= {source for term in terms if term.name in named for source in term.sources}
+        chosen = [source for source in chosen if source.name in named]
     if chosen:
         # One penalty or width for each feature says how many there are to be.
         width = len(formula.feature_names(schema)) if formula else count_features(schema)
@@ -51,9 +56,16 @@ def cell_column(cells: Source, schema: Schema, vectors: list[Any]) -> Column:
 
 
 def absorbed_names(model: Model | None, schema: Schema) -> set[str]:
-    """Of the factors after a formula's bar, and of their crossings."""
+    """Of the factors after any of a formula's bars, and of their crossings."""
     crossed = model.formula.crossed(schema) if model and model.formula else ()
     return {n for names, is_absorbed in crossed if is_absorbed for n in (*names, ":".join(names))}
+
+
+def grouping_names(model: Model | None, schema: Schema) -> set[str]:
+    """Of the factors and crossings that only group random effects."""
+    if not (model and model.formula) or model.formula.absorbs:
+        return set()
+    return absorbed_names(model, schema) - model.formula.fixed_factors(schema)
 
 
 def _cells(names: tuple[str, ...], schema: Schema, vectors: list[Any]) -> tuple[Coded, int]:

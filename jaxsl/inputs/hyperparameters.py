@@ -66,6 +66,8 @@ def _checked_node(node: Any, dtype: np.dtype) -> Any:
         if field.metadata.get("or_tree") and _is_tree(value):
             check = functools.partial(_checked_number, field, dtype=dtype)
             vars(changed)[field.name] = jax.tree.map(check, value)
+        elif field.metadata.get("by_term") and (isinstance(value, dict) or _is_node(value)):
+            vars(changed)[field.name] = _checked_by_term(field, value, dtype)
         elif _is_number(field, value) and (value is not None or not is_optional):
             vars(changed)[field.name] = _checked_number(field, value, dtype)
         elif isinstance(value, str) and not field.metadata.get("static"):
@@ -76,6 +78,19 @@ def _checked_node(node: Any, dtype: np.dtype) -> Any:
         elif not field.metadata.get("static"):
             vars(changed)[field.name] = checked(value, dtype)
     return changed
+
+
+def _checked_by_term(field: Any, value: Any, dtype: np.dtype) -> Any:
+    """A node stands for numbers that the fit will choose."""
+    if _is_node(value):
+        return value
+    for term, each in value.items():
+        if not isinstance(term, str) or np.ndim(each):
+            raise TypeError(f"{field.name} must map a term's name to one number, unlike {term!r}.")
+    return {
+        term: each if _is_node(each) else _checked_number(field, each, dtype)
+        for term, each in value.items()
+    }
 
 
 def _checked_number(field: Any, value: Any, dtype: np.dtype) -> Any:

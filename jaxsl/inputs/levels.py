@@ -241,6 +241,14 @@ def unseen_level(column: Column, value: Any, row: int, levels: tuple[str, ...]) 
     )
 
 
+def refuse_misspelled(column: Column, is_unseen: np.ndarray, levels: tuple[str, ...]) -> None:
+    """Refuse a level of these rows that differs from a known one only in case or spacing."""
+    coded, known = as_coded(column.read(as_levels=True)), set(map(folded, levels))
+    for code in np.unique(coded.codes[is_unseen]).tolist():
+        if folded(spelling(coded.values[code])) in known:
+            unseen_level(column, coded.values[code], int((coded.codes == code).argmax()), levels)
+
+
 def listed(names: Iterable[Any], most: int = 8) -> str:
     names = list(names)
     more = [f"and {len(names) - most:,} more"] if len(names) > most else []

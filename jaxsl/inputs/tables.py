@@ -8,11 +8,12 @@ import numpy as np
 
 from jaxsl.core.schema import Schema
 from jaxsl.core.table import Table
-from jaxsl.inputs.factors import absorbed_names, cell_column
+from jaxsl.inputs.factors import absorbed_names, cell_column, grouping_names
 from jaxsl.inputs.gaps import gaps_in, refuse_faults
 from jaxsl.inputs.levels import (
     UNSEEN,
     level_positions,
+    refuse_misspelled,
 )
 from jaxsl.inputs.series import Column
 from jaxsl.inputs.shares import average_levels
@@ -54,11 +55,28 @@ def checked_table(
     factors = [(s, v) for s, v in zip(schema, vectors, strict=True) if s.levels is not None]
     if allowed.gaps and gaps:  # Such a row is NaN whatever its levels.
         required = required & ~np.any([*gaps.values()], axis=0)
-    refuse_faults(
-        columns, {} if allowed.gaps else gaps, () if allowed.unseen else factors, required
-    )
+    groupings = set() if allowed.unseen == "nan" else grouping_names(model, schema)
+    strict = [(source, v) for source, v in factors if source.name not in groupings]
+    refuse_faults(columns, {} if allowed.gaps else gaps, () if allowed.unseen else strict, required)
     table = _table(schema, vectors, len(required))
-    return _with_unseen(table, factors, absorbed, imputes, allowed) if allowed.unseen else table
+    table = _with_unseen(table, factors, absorbed, imputes, allowed) if allowed.unseen else table
+    return _with_new_groups(table, factors, groupings, columns) if groupings else table
+
+
+def _with_new_groups(
+    table: Table, factors: Any, names: set[str], columns: dict[str, Column]
+) -> Table:
+    """An unseen level of a grouping is an average one, which has no effect."""
+    codes = list(table.codes)
+    for place, (source, positions) in enumerate(factors):
+        if source.name in names:
+            is_new = positions == UNSEEN
+            for own, part in factors:
+                is_new = is_new | ((part == UNSEEN) & (own.name in source.parts))
+            if is_new.any() and not source.parts:
+                refuse_misspelled(columns[source.name], is_new, source.levels)
+            codes[place] = np.where(is_new, np.int32(source.width + 2), codes[place])
+    return table.replace(codes=tuple(codes))
 
 
 def _with_unseen(

@@ -10,7 +10,7 @@ from jaxsl.core.dataset import Dataset
 from jaxsl.core.labels import Labels
 from jaxsl.core.model import Model, Task, require_model
 from jaxsl.core.pytree import FINITE, NON_NEGATIVE, Domain
-from jaxsl.core.schema import Schema, feature_names
+from jaxsl.core.schema import Schema, Source, Term, feature_names, first_features
 from jaxsl.inputs.aligning import is_pandas, with_labels_matched
 from jaxsl.inputs.arrays import (
     AnyArray,
@@ -106,9 +106,20 @@ def prepare_inputs(
 
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
+    if model.reads_terms:
+        data = data.replace(terms=_named_terms(model, schema, X.shape[1]))
     if is_traced((model, data)):
         data = data.replace(valid=_audit(model, data, finite, allow_one_class))
     return Prepared(model, data, labels, schema)
+
+
+def _named_terms(model: Model, schema: Schema | None, n_columns: int) -> tuple[Term, ...]:
+    schema = schema or tuple(Source(f"x{j}") for j in range(n_columns))
+    if not model.formula:
+        return tuple(Term(s.name, s.width, (s.name,), features=s.features) for s in schema)
+    terms, names = model.formula.feature_terms(schema), model.formula.feature_names(schema)
+    placed = zip(terms, first_features(terms), strict=True)
+    return tuple(term._replace(features=names[at : at + term.width]) for term, at in placed)
 
 
 def read_outcome(

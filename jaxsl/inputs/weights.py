@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxsl.core.dataset import Dataset
+from jaxsl.core.model import Model
 from jaxsl.inputs.sharded import on_host
 from jaxsl.runtime.tracing import is_traced
 
@@ -42,6 +43,21 @@ def kind_of_weights(given: str | None, loss: Any, data: Dataset) -> str:
         'repeats of a row, "precision" for exposures, populations or inverse variances, "sampling" '
         'for survey weights, or "trials" for a Binomial\'s. Inference also takes it from the fit.'
     )
+
+
+def counted(model: Model, loss: Any, data: Dataset, given: str | None) -> Dataset:
+    """For a model that estimates variances: knowing whether a weight is a count of observations."""
+    if data.weight is None or not model.estimates_variances:
+        return data
+    if given == "sampling":
+        raise ValueError(
+            "Variances are estimated from a likelihood, and sampling weights give none. Use "
+            "spline() and clustered errors."
+        )
+    if getattr(loss, "has_dispersion", False) and not is_traced(data.weight):
+        given = kind_of_weights(given, loss, data)
+    are_trials = given is None and getattr(loss, "takes_shares", False)
+    return data.replace(has_precisions=are_trials or given in ("precision", "trials"))
 
 
 def _are_whole(numbers: np.ndarray) -> bool:

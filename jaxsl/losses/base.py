@@ -119,6 +119,10 @@ class Loss(Pytree):
         """For a likelihood, each row's weighted log-likelihood where its loss is zero."""
         return jnp.zeros_like(weight)
 
+    def saturated_for_dispersion(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        """`saturated` for one row, or what stands for it where the dispersion is estimated."""
+        return self.saturated(y, weight, dispersion)
+
     def negative_log_likelihood(self, score: Array, y: Array) -> Array:
         """The loss with every term that depends on a field that is `estimated`."""
         one = jnp.ones((), score.dtype)

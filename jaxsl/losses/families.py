@@ -311,6 +311,15 @@ class Tweedie(_LogLinked):
         """The density has no closed form."""
         return jnp.full_like(y, jnp.nan)
 
+    def saturated_for_dispersion(self, y: Array, weight: Array, dispersion: Array) -> Array:
+        """The series for a power between 1 and 2, and else the extended quasi-likelihood's."""
+        has_series = (self.power > 1) & (self.power < 2)  # type: ignore[operator]
+        power = jnp.where(has_series, self.power, 1.5)  # type: ignore[arg-type]
+        series = CompoundPoisson(power=power, dispersion=dispersion).saturated(
+            y, weight, dispersion
+        )
+        return jnp.where(has_series, series, -weight * jnp.log(2 * jnp.pi * dispersion) / 2)
+
 
 class CompoundPoisson(_LogLinked):
     """Tweedie's likelihood for powers between 1 and 2: a Poisson count of gamma amounts.

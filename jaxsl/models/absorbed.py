@@ -58,6 +58,7 @@ def require_absorbing(model: Model) -> None:
             "any other model, put them before the bar."
         )
     require_known(loss, "A fit with absorbed factors")
+    model.require_separable("A fit with absorbed factors")  # type: ignore[attr-defined]
     solver = model.solver  # type: ignore[attr-defined]
     if solver is not None and (type(solver) is not Auto or solver.history):
         raise TypeError("Absorbed factors need the default solver, without a history.")

@@ -20,7 +20,7 @@ from jaxsl.losses.unknowns import require_known
 from jaxsl.models.epochs import fit_in_epochs
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.models.view import Change, View, Viewable
-from jaxsl.penalties import Ridge
+from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.limits import check_matrix_memory, check_row_memory
 from jaxsl.runtime.precision import inner, nan_unless
 from jaxsl.runtime.zeros import reached
@@ -175,9 +175,9 @@ class Differentiable(LossBased, Viewable):
             scores = add_offset(self._scores(lax.stop_gradient(params), X, data), data.offset)
             unusable = unusable_rows(self.loss, scores, self.target(data), data.normalised_weights)
             X = X.replace(values=replace_rows(unusable, X.values, data.normalised_weights))
-        return self.mean_loss(self._scores(params, X, data), data) + self.penalty(params, data)
+        return self.mean_loss(self._scores(params, X, data), data) + self.penalty_at(params, data)
 
-    def penalty(self, params: Any, data: Dataset) -> Array:
+    def penalty_at(self, params: Any, data: Dataset) -> Array:
         pairs = zip(self._strengths(params, data), jax.tree.leaves(trained(params)), strict=True)
         return jnp.asarray(sum(strength * jnp.sum(leaf**2) for strength, leaf in pairs) / 2)
 

@@ -13,7 +13,7 @@ from jaxsl.core.status import Status, is_usable
 from jaxsl.losses.base import FunctionLoss
 from jaxsl.losses.unknowns import unknowns
 from jaxsl.models.linear import Linear
-from jaxsl.penalties import ElasticNet, Ridge
+from jaxsl.penalties.separable import ElasticNet, Ridge
 from jaxsl.runtime.fallback import fallback
 from jaxsl.solvers.base import Report
 from jaxsl.solvers.linear.problem import LinearProblem

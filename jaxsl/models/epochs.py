@@ -41,7 +41,7 @@ def fit_in_epochs(model: Any, start: Any, data: Dataset, key: Array | None) -> S
         part = data if n_batches == 1 else data.take(rows)
         scores = add_offset(model.apply(params, part.X), part.offset)
         losses = jax.vmap(row_loss, (None, 0, 0))(model.loss, scores, model.target(part))
-        return jnp.where(counts, shares[rows], 0) @ losses + model.penalty(params, data)
+        return jnp.where(counts, shares[rows], 0) @ losses + model.penalty_at(params, data)
 
     def objective(numbers: Any) -> Array:
         return lax.map(lambda batch: batch_objective(numbers, batch), batches(in_order)).mean()

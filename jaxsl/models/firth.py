@@ -65,6 +65,7 @@ class FirthRegression(Linear):
         is_logit = isinstance(self.loss, Binomial) and self.loss.link == "logit"
         if not (is_logit or isinstance(self.loss, Logistic)):
             raise TypeError(f"FirthRegression takes Logistic() or Binomial(), not {self.loss}.")
+        self.require_separable("FirthRegression")
         if self.l1 is not None:
             raise TypeError("FirthRegression takes no l1; use l2, or LogisticRegression(l1=).")
 

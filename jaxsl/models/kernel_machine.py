@@ -403,8 +403,12 @@ def _require_linear(member: Any) -> None:
             f"KernelMachine takes a linear model or a wrapper of one, not {type(member).__name__}. "
             "Transforms go outside: Pipeline([features.Standardize()], KernelMachine(model))."
         )
-    if getattr(member, "l1", None) is not None or np.ndim(getattr(member, "l2", 0)):
+    if (
+        member.reads_terms
+        or getattr(member, "l1", None) is not None
+        or np.ndim(getattr(member, "l2", 0))
+    ):
         raise TypeError(
             "A kernel's space has no columns to single out, so KernelMachine takes one l2, and no "
-            "l1. For a few centres, use Pipeline([features.RBF(bandwidth)], model)."
+            "other penalty. For a few centres, use Pipeline([features.RBF(bandwidth)], model)."
         )

@@ -2,14 +2,14 @@
 
 import importlib
 from dataclasses import KW_ONLY, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
-from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
-from jaxsl.core.model import Solution, may_be_positive
+from jaxsl.core.model import Solution
 from jaxsl.core.pytree import NON_NEGATIVE, Along, Axis, Pytree, along, number, static
 from jaxsl.core.status import Info, Status, translated
 from jaxsl.linalg.affine import Tiled, scores_from
@@ -19,7 +19,10 @@ from jaxsl.losses.regression import Squared
 from jaxsl.losses.unknowns import Likelihood, coordinates_of, fitted_loss, unknowns, values_at
 from jaxsl.models.loss_based import LossBased, missing_class_hint
 from jaxsl.models.view import Change, Own, View, Viewable
-from jaxsl.penalties import ElasticNet, Lasso, Penalty, Ridge
+from jaxsl.models.with_penalties import Penalised
+from jaxsl.penalties.base import as_penalty
+from jaxsl.penalties.evidence import as_ridge, is_chosen
+from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.precision import epsilon
@@ -90,19 +93,21 @@ class Anchor(Pytree):
     Attributes:
         remainder: what rounding took off `coef`, where a fit needed float64. Scores then need it
             too, as they are differences of large terms.
+        l2: what the evidence chose, if it was asked to.
     """
 
     row: Columns = along(Axis.COLUMNS)
     level: Array
     above_level: Array
     remainder: Array | None = along(Axis.COLUMNS, default=None)
+    l2: Any = None
 
     @property
     def _batch_ndim(self) -> int:
         return self.row.values.ndim - 1
 
 
-class Linear(LossBased, Viewable):
+class Linear(Penalised, LossBased, Viewable):
     r"""A linear score under any loss, with optional L2 and L1 penalties.
 
     The score is `X @ coef + intercept`, and the loss says what y is and what a score means: a GLM,
@@ -152,10 +157,17 @@ class Linear(LossBased, Viewable):
     loss: Loss
     _: KW_ONLY
     # A ridge on each padding column keeps the Hessian definite.
-    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=2, along=_PENALTY._replace(fill=1))
-    l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1, along=_PENALTY)
+    l2: Any = number(
+        NON_NEGATIVE, default=0.0, max_ndim=2, by_term=True, along=_PENALTY._replace(fill=1)
+    )
+    l1: Any = number(NON_NEGATIVE, default=None, max_ndim=1, by_term=True, along=_PENALTY)
     fit_intercept: bool = static(default=True)
     solver: Solver | None = None
+    penalty: Any = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        vars(self).update(l2=as_ridge(self.l2), penalty=as_penalty(self.penalty))
 
     @property
     def blanks_noise(self) -> bool:
@@ -173,9 +185,8 @@ class Linear(LossBased, Viewable):
         )
         return self.fit_intercept and self.loss.depends_on_residual and not shows_steps
 
-    @property
-    def penalises_levels(self) -> bool:
-        return may_be_positive(self.l2, self.l1)
+    def as_fitted(self, state: Anchor | None) -> Self:
+        return self.replace(l2=state.l2) if state and is_chosen(self.l2) else self
 
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         if self.solver and self.solver.runs_epochs:
@@ -187,6 +198,8 @@ class Linear(LossBased, Viewable):
         )
 
     def padded_columns(self, n_rows: int, n_columns: int, cost: int) -> int | None:
+        if not self.is_plain:
+            return None
         # Other solvers are asked for by their steps, which optax may draw at random.
         is_auto = not self.solver or (self.solver.is_automatic and not self.solver.history)  # type: ignore[attr-defined]
         return padded_width(n_columns, n_rows * cost) if is_auto and n_columns else None
@@ -200,6 +213,14 @@ class Linear(LossBased, Viewable):
         return JointParams(*zeros, values_at(self.loss, self._first_guess(data)))
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
+        if is_chosen(self.l2):
+            from jaxsl.models.hierarchical import Latent, fit_hierarchy
+
+            return fit_hierarchy(self, data, Latent((), {}))[0]
+        if self.penalty is not None:
+            from jaxsl.models.penalised import fit_penalised
+
+            return fit_penalised(self, data, init)
         return _fitting().fit(self, data, init, key)
 
     def problem(self, data: Dataset) -> "LinearProblem":
@@ -236,6 +257,9 @@ class Linear(LossBased, Viewable):
         warm = coordinates_of(self.loss, given.own, weights.dtype)
         return jnp.where(jnp.isfinite(warm) & (warm != 0), warm, cold)
 
+    def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
+        return None if self.penalty is None else "Some lower bound is above its upper bound."
+
     def explain_stop(self, status: Status) -> str | None:
         return self.loss.separation if status == Status.SEPARATED else None
 
@@ -259,20 +283,23 @@ class Linear(LossBased, Viewable):
     def objective(self, params: LinearParams, data: Dataset) -> Array:
         params = self.checked(params, data)
         scores = self.apply(params, data.X.finite())
-        penalty = self.penalty(params, data)
+        penalty = self.penalty_at(params, data)
         if not unknowns(self.loss):
             return self.mean_loss(scores, data) + penalty
         whole = Likelihood(fitted_loss(self.loss, params))
         scores = add_offset(scores, data.offset)
         return mean_loss(whole, scores, self.target(data), data.normalised_weights) + penalty
 
-    def penalty(self, params: LinearParams, data: Dataset) -> Array:
-        if jnp.ndim(self.l2) == 2:
+    def penalty_at(self, params: LinearParams, data: Dataset) -> Array:
+        if np.ndim(self.l2) == 2:
             ridge = jnp.sum(self.l2 * params.coef**2) / 2
-            return ridge + self.replace(l2=0.0).penalty(params, data)
-        return self._penalty(data).value(params.coef)
+            return ridge + self.replace(l2=0.0).penalty_at(params, data)
+        others = sum(penalty.value(params.coef) for penalty in self.penalties_for(data))
+        return self.replace(penalty=None).separable(data).value(params.coef) + others
 
     def view(self, params: Any, state: Anchor | None, data: Dataset) -> View:
+        if self.penalty is not None:
+            return self._view_within_bounds(params, state, data)
         own = None
         if unknowns(self.loss) and not self.loss.has_robust_scale:
             own = Own(self.loss, coordinates_of(self.loss, params.own, data.X.dtype))
@@ -295,6 +322,19 @@ class Linear(LossBased, Viewable):
         rows = data.row_weights, response, centre
         return View(problem, x, coef, to_user, *rows, self.fit_intercept, own=own)
 
+    def _view_within_bounds(self, params: Any, state: Anchor | None, data: Dataset) -> View:
+        """A coefficient that is at a bound is held there, as by an endless ridge."""
+        view = self.replace(penalty=None).view(params, state, data)
+        problem = view.problem
+        at_bound = jnp.stack([each.holds(params.coef) for each in self.penalties_for(data)]).any(0)  # type: ignore[attr-defined]
+        if at_bound.ndim > 1:
+            raise TypeError("Inference with Bounds takes one score a row; use a bootstrap.")
+        is_held = jnp.pad(at_bound, (int(self.fit_intercept), 0))
+        sizes = problem.design.largest_entries(problem.weights) ** 2
+        ridge = problem.penalty.quadratic() + is_held * jnp.clip(1e12 * sizes, 1, 1e30)
+        problem = problem.replace(penalty=Ridge(ridge))
+        return view.replace(problem=problem, has_same_objective=False, is_held=is_held)
+
     def moved(self, params: Any, state: Anchor | None, change: Change) -> tuple[Any, Any]:
         if state is not None and change.centre is not None:
             row = state.row.replace(values=state.row.values[None]).relative_to(change.centre)[0]
@@ -312,13 +352,6 @@ class Linear(LossBased, Viewable):
         if self.fit_intercept:
             return LinearParams(x[1:], x[0])
         return LinearParams(x, jnp.zeros(shape, x.dtype))
-
-    def _penalty(self, data: Dataset) -> Penalty:
-        ridge = Ridge(_for_each_feature("l2", self.l2, data.X.shape[1], data.X.dtype))
-        if self.l1 is None:
-            return ridge
-        lasso = Lasso(_for_each_feature("l1", self.l1, data.X.shape[1], data.X.dtype))
-        return ElasticNet(ridge, lasso)
 
     def checked(self, params: Any, data: Dataset) -> LinearParams:
         hint = missing_class_hint(jnp.shape(getattr(params, "intercept", 0)), data)
@@ -502,20 +535,6 @@ def _exact_scores(is_shift_invariant: bool, X: Tiled, anchor: Anchor, coef: Arra
         return scores - jnp.where(top > largest, top, 0)
 
     return in_float64(scores_of, X, anchor, coef, dtype=coef.dtype)
-
-
-def _for_each_feature(name: str, penalty: ArrayLike, n_features: int, dtype: jnp.dtype) -> Array:
-    if jnp.ndim(penalty) == 2:
-        raise ValueError(
-            f"{name} has shape {jnp.shape(penalty)}, which means a penalty for each output. Only "
-            "fit, objective and selection's searches take that; here, take one output at a time."
-        )
-    if jnp.shape(penalty) not in ((), (n_features,)):
-        raise ValueError(
-            f"{name} has {jnp.size(penalty)} entries, but X has {n_features} columns. An array "
-            "means one penalty for each feature; to try several penalties, use jax.vmap."
-        )
-    return jnp.full(n_features, penalty, dtype)
 
 
 def require_params(

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxsl.core.dataset import Columns, Dataset, add_offset
@@ -41,7 +42,7 @@ from jaxsl.solvers.linear.problem import Centring, LinearProblem
 from jaxsl.solvers.linear.rows import RowLoss
 from jaxsl.solvers.newton.checks import can_separate, saturates
 from jaxsl.solvers.newton.path import along_paths
-from jaxsl.solvers.newton.profile import JointProblem, profile_newton
+from jaxsl.solvers.newton.profile import JointProblem, solve_jointly
 from jaxsl.solvers.newton.proximal import with_centred_scores
 from jaxsl.solvers.piecewise.derivative import solve_through_kinks
 from jaxsl.solvers.piecewise.interior_point import InteriorPoint
@@ -58,7 +59,7 @@ _DESIGNS: dict[type, Any] = {
 def fit(model: Linear, data: Dataset, init: Any, key: Array | None) -> Solution:
     if model.solver and model.solver.runs_epochs:
         return _in_epochs(model, data, init, key)
-    has_own_ridges = jnp.ndim(model.l2) == 2
+    has_own_ridges = np.ndim(model.l2) == 2
     problem = (model.replace(l2=0.0) if has_own_ridges else model).problem(data)
     start = model.start(problem, data, init)
     if has_own_ridges:
@@ -138,7 +139,7 @@ def _solve_jointly(
         raise TypeError("A loss with parameters to estimate must be smooth, and has no history.")
     joint = JointProblem(problem)
     x = lax.stop_gradient(problem.replace(rows=joint.rows_at(guess))).informed_start(start)
-    solve = functools.partial(profile_newton, solve_linear)
+    solve = functools.partial(solve_jointly, solve_linear)
     solver = _solver_for(model, problem)
     vector, info = solve_differentiably(solve, solver, joint, joint.joined(x, guess))
     return *joint.parts(vector), info
@@ -191,7 +192,7 @@ def problem_of(model: Linear, data: Dataset) -> LinearProblem:
     if offset is not None:
         offset = add_offset(jnp.zeros((len(y), *shape), X.dtype), offset).reshape(len(y), -1)
     spare = [(int(model.fit_intercept), 0, 0)]
-    penalty = model._penalty(data).map(lambda part: lax.pad(part, X.dtype.type(0), spare))
+    penalty = model.separable(data).map(lambda part: lax.pad(part, X.dtype.type(0), spare))
     rows = RowLoss(loss, shape)
     problem = LinearProblem(design, rows, y, weights, offset, penalty, centring, data.valid)
     return problem.with_block_size()

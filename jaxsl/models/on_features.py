@@ -77,6 +77,22 @@ class OnFeatures(Model):
         return self.model.penalises_levels
 
     @property
+    def penalised_terms(self) -> set[str] | None:
+        return self.model.penalised_terms
+
+    @property
+    def reads_terms(self) -> bool:
+        return self.model.reads_terms
+
+    @property
+    def estimates_variances(self) -> bool:
+        return self.model.estimates_variances
+
+    def as_fitted(self, state: Any) -> Self:
+        inner = self.model.as_fitted(state)
+        return self if inner is self.model else self.replace(model=inner)
+
+    @property
     def lacks_intercept(self) -> bool:
         return self.model.lacks_intercept
 

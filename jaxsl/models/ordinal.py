@@ -2,20 +2,21 @@
 
 import functools
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike
 
 from jaxsl.core.dataset import Columns, Dataset
-from jaxsl.core.model import Model, Solution, Task, may_be_positive
+from jaxsl.core.model import Model, Solution, Task
 from jaxsl.core.pytree import NON_NEGATIVE, Pytree, number, static
 from jaxsl.core.status import Status, first_status
 from jaxsl.losses.cumulative import LINKS, Cumulative, class_shares, log_probabilities
 from jaxsl.models.linear import Anchor, JointParams, Linear, LinearParams
 from jaxsl.models.view import Change, View, Viewable
+from jaxsl.models.with_penalties import Penalised
+from jaxsl.penalties.evidence import as_ridge, is_chosen
 
 
 class OrdinalParams(Pytree):
@@ -44,7 +45,7 @@ class OrdinalState(Pytree):
     gaps: Array
 
 
-class OrdinalRegression(Model, Viewable):
+class OrdinalRegression(Penalised, Model, Viewable):
     r"""Regression for classes that have an order: the cumulative link model, as in R's `polr`.
 
     With coefficients β, rising cutpoints c, and the logistic or normal distribution function F, it
@@ -86,10 +87,13 @@ class OrdinalRegression(Model, Viewable):
 
     link: str = static(default="logit")
     _: KW_ONLY
-    l2: ArrayLike = number(NON_NEGATIVE, default=0.0, max_ndim=1)
-    l1: ArrayLike | None = number(NON_NEGATIVE, default=None, max_ndim=1)
+    l2: Any = number(NON_NEGATIVE, default=0.0, max_ndim=1, by_term=True)
+    l1: Any = number(NON_NEGATIVE, default=None, max_ndim=1, by_term=True)
+
+    penalty: ClassVar[None] = None
 
     def __post_init__(self) -> None:
+        vars(self)["l2"] = as_ridge(self.l2)
         if self.link not in LINKS:
             raise ValueError(f"link must be one of {tuple(LINKS)}, not {self.link!r}.")
 
@@ -107,7 +111,11 @@ class OrdinalRegression(Model, Viewable):
 
     def linear(self, n_classes: int) -> Linear:
         """The same model with an intercept in place of the first cutpoint."""
-        gaps = None if n_classes > 2 else jnp.zeros(0, jnp.result_type(self.l2, float))
+        gaps = (
+            None
+            if n_classes > 2
+            else jnp.zeros(0, jnp.result_type(*jax.tree.leaves(self.l2), float))
+        )
         return Linear(Cumulative(self.link, n_classes, gaps), l2=self.l2, l1=self.l1)
 
     def as_linear(self, params: Any, state: OrdinalState | None = None) -> JointParams:
@@ -122,9 +130,8 @@ class OrdinalRegression(Model, Viewable):
         cutpoints = jnp.pad(jnp.cumsum(gaps), (1, 0)) - params.intercept
         return OrdinalParams(params.coef, cutpoints), anchor and OrdinalState(anchor, gaps)
 
-    @property
-    def penalises_levels(self) -> bool:
-        return may_be_positive(self.l2, self.l1)
+    def as_fitted(self, state: OrdinalState | None) -> Self:
+        return self.replace(l2=state.anchor.l2) if state and is_chosen(self.l2) else self
 
     def padded_rows(self, n_rows: int, n_columns: int, cost: int) -> int | None:
         return self.linear(3).padded_rows(n_rows, n_columns, cost)
@@ -137,9 +144,14 @@ class OrdinalRegression(Model, Viewable):
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         linear = self.linear(data.n_classes or 0)
         start = None if init is None else self._checked(init, data)
-        params, info, anchor = linear.fit(data, start, key)
+        return self.from_solution(linear.fit(data, start, key), data, self.estimates_variances)
+
+    def from_solution(self, solution: Solution, data: Dataset, is_penalised: bool) -> Solution:
+        """From that of `linear`. If it `is_penalised` by the evidence, it found any separation."""
+        params, info, anchor = solution
         params, state = self.from_linear(params, anchor)
-        is_separated = self._is_separated(params, state, data)
+        is_separated = jnp.any(class_shares(data.y, data.row_weights, data.n_classes or 0) == 0)
+        is_separated |= not is_penalised and self._is_sorted(params, state, data)
         status = first_status((is_separated, Status.SEPARATED), otherwise=info.status)
         return Solution(params, info.replace(status=status), state)
 
@@ -188,11 +200,10 @@ class OrdinalRegression(Model, Viewable):
             )
         return own
 
-    def _is_separated(self, params: OrdinalParams, state: OrdinalState, data: Dataset) -> Array:
-        """Whether a class is empty, or every row lies between its own class's cutpoints."""
+    def _is_sorted(self, params: OrdinalParams, state: OrdinalState, data: Dataset) -> Array:
+        """Whether every row lies between its own class's cutpoints."""
         params, state, data = jax.lax.stop_gradient((params, state, data))
         scores = self.apply_fitted(params, state, data.X.finite())
         is_placed = (scores > 0).sum(axis=1, dtype=jnp.int32) == data.y
-        is_penalised = (params.coef != 0) & ((self.l2 > 0) | (self.l1 is not None and self.l1 > 0))  # type: ignore[operator]
-        is_sorted = jnp.all(is_placed | (data.row_weights == 0)) & ~is_penalised.any()
-        return is_sorted | jnp.any(class_shares(data.y, data.row_weights, data.n_classes or 0) == 0)
+        is_penalised = (params.coef != 0) & self.separable(data).is_penalised()
+        return jnp.all(is_placed | (data.row_weights == 0)) & ~is_penalised.any()

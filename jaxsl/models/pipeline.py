@@ -15,8 +15,12 @@ from jaxsl.core.status import Info, Status, first_status
 from jaxsl.features.base import Transform
 from jaxsl.features.formula import Formula
 from jaxsl.features.impute import Impute
+from jaxsl.features.latent import Latent
+from jaxsl.linalg.arrowhead import Grouping
 from jaxsl.linalg.coded import CodedColumns, Factor, is_worth_coding
+from jaxsl.models.linear import Linear
 from jaxsl.models.on_features import OnFeatures, OuterParams
+from jaxsl.models.variances import RandomEffects, Variances
 from jaxsl.runtime.precision import nan_unless
 
 
@@ -46,6 +50,12 @@ class PipelineParams(OuterParams):
     model: Any = along()
     effects: dict[str, Array] | None = None
     n_set_aside: Array | None = None
+    _variances: Variances | None = None
+
+    @property
+    def random(self) -> dict[str, RandomEffects]:
+        """For each grouping in a formula's `(... | group)` terms, by name, its `RandomEffects`."""
+        return {} if self._variances is None else self._variances.groupings
 
 
 class Pipeline(OnFeatures):
@@ -94,6 +104,17 @@ class Pipeline(OnFeatures):
         later = transforms[1 + bool(self.imputer) :]
         if self.model.formula or any(isinstance(step, Formula) for step in later):
             raise TypeError("A Formula reads the data frame itself, so it must be the first step.")
+        if self.is_mixed:
+            is_linear = type(self.model).fit is Linear.fit or self.model.orders_classes
+            if (
+                not is_linear
+                or isinstance(self.model, OnFeatures)
+                or transforms[-1] is not self.formula
+            ):
+                raise TypeError(
+                    "Smooths and random effects need a Linear or an ordinal model straight after "
+                    "the formula. For any other, use spline() and plain factors."
+                )
         if self.absorbs:
             from jaxsl.models.absorbed import require_absorbing  # It imports the solvers.
 
@@ -119,12 +140,26 @@ class Pipeline(OnFeatures):
         return self.formula is not None and self.formula.absorbs
 
     @property
+    def is_mixed(self) -> bool:
+        """Whether its formula has smooths or random effects."""
+        return self.formula is not None and self.formula.estimates_variances
+
+    @property
+    def estimates_variances(self) -> bool:
+        return self.is_mixed or self.model.estimates_variances
+
+    @property
     def penalises_levels(self) -> bool:
         return self.model.penalises_levels and not any(
             hasattr(s, "function") for s in self.transforms
         )
 
     def explain_invalid(self, state: Any, info: Info, classes: list[Any] | None) -> str | None:
+        if self.is_mixed:
+            return (
+                "Some random effect's variance cannot be estimated. Its factor needs two levels or "
+                "more, and in least squares more rows than it has effects."
+            )
         if not self.absorbs:
             return super().explain_invalid(state, info, classes)
         from jaxsl.models.absorbed import LEAST_TRIALS
@@ -150,6 +185,9 @@ class Pipeline(OnFeatures):
         return self.model.pads_queries and all(step.pads_queries for step in self.transforms)
 
     def init_params(self, data: Dataset, key: Array | None) -> PipelineParams:
+        if self.is_mixed:
+            shapes = jax.eval_shape(lambda: self.fit(data, None, key).params)
+            return jax.tree.map(jnp.zeros_like, shapes).replace(transforms=self.learn(data, key)[0])
         learned, key = self.learn(data, key)
         params = PipelineParams(learned, self.model.init_params(self.features(learned, data), key))
         if not self.absorbs:
@@ -167,6 +205,14 @@ class Pipeline(OnFeatures):
 
             solution, effects, n_set_aside = fit_absorbed(self.model, features, [*factors.values()])  # type: ignore[arg-type]
             absorption = dict(zip(factors, effects, strict=True)), n_set_aside
+        elif self.is_mixed:
+            from jaxsl.models.mixed import fit_mixed
+
+            to_user = self.formula.to_user(learned[-1], data.X)  # type: ignore[union-attr]
+            solution, variances = fit_mixed(
+                self.model, features, self.latent(learned, data), to_user
+            )
+            absorption = None, None, variances
         else:
             start = init.model if isinstance(init, PipelineParams) else init
             solution = self.model.fit(features, start, key)
@@ -185,11 +231,24 @@ class Pipeline(OnFeatures):
         return self._with_known_parts(scores, params, X)
 
     def objective(self, params: PipelineParams, data: Dataset) -> Array:
+        if self.is_mixed:
+            raise TypeError(
+                "Smooths and random effects are fitted by the marginal likelihood, which has no "
+                "coefficients in it. Its value is in result.info.objective."
+            )
         features = self.features_and_effects(params, data)
         return nan_unless(features.valid, self.model.objective(params.model, features))
 
     def absorbed(self, X: Columns) -> dict[str, Factor]:
         return self.formula.absorbed(X) if self.formula else {}
+
+    def latent(self, learned: tuple[Any, ...], data: Dataset) -> Latent:
+        """The formula's smooths, and its random effects on the training rows."""
+        X = self._imputed(learned, self._usable(data, is_first=True))
+        return self.formula.latent(learned[-1], X)  # type: ignore[union-attr]
+
+    def groupings(self, learned: tuple[Any, ...], X: Columns) -> dict[str, Grouping]:
+        return self.formula.groupings(learned[-1], self._imputed(learned, X))  # type: ignore[union-attr]
 
     def effects_on(self, params: PipelineParams, X: Columns) -> Array | None:
         """What the absorbed factors add to each row's score."""
@@ -218,7 +277,12 @@ class Pipeline(OnFeatures):
                 (part for part in (offset, data.offset) if part is not None), key=jnp.ndim
             )
             data = data.replace(offset=add_offset(parts[-1], parts[0]) if parts[1:] else offset)
-        return data.replace(X=X, valid=data.valid & jnp.all(finite | (data.row_weights == 0)))
+        terms = data.terms
+        for step in self.transforms:
+            terms = terms and step.terms(terms)
+        return data.replace(
+            X=X, terms=terms, valid=data.valid & jnp.all(finite | (data.row_weights == 0))
+        )
 
     def features_and_effects(self, params: PipelineParams, data: Dataset) -> Dataset:
         """`features`, with the effects of any absorbed factors in the offset."""
@@ -234,17 +298,24 @@ class Pipeline(OnFeatures):
         learned: list[Any] = []
         for step, step_key in zip(self.transforms, keys, strict=True):
             X = self._usable(data, is_first=not learned)
-            learned.append(step.learn(X, data.row_weights, step_key))
+            counts = (data.counts,) if step is self.formula and data.has_precisions else ()
+            learned.append(step.learn(X, data.row_weights, step_key, *counts))
             data = data.replace(X=self._applied(step, learned[-1], X))
         return tuple(learned), model_key
 
+    def _imputed(self, learned: tuple[Any, ...], X: Columns) -> Columns:
+        return self.imputer.apply(learned[0], X) if self.imputer else X
+
     def _offset_on(self, learned: tuple[Any, ...], X: Columns) -> Array | None:
-        X = self.imputer.apply(learned[0], X) if self.imputer and self.formula else X
-        offset = self.formula.offset(X) if self.formula else None
+        offset = self.formula.offset(self._imputed(learned, X)) if self.formula else None
         return None if offset is None else self.model.arrange_offset(offset)
 
     def _with_known_parts(self, scores: Array, params: PipelineParams, X: Columns) -> Array:
         scores = add_offset(scores, self._offset_on(params.transforms, X))
+        if params.random:
+            groupings = self.groupings(params.transforms, X)
+            parts = (groupings[name].times(own._effects) for name, own in params.random.items())
+            scores = add_offset(scores, self.model.arrange_offset(sum(parts)))
         return add_offset(scores, self.effects_on(params, X))
 
     def _usable(self, data: Dataset, is_first: bool) -> Columns:
@@ -259,6 +330,6 @@ class Pipeline(OnFeatures):
         if not isinstance(X, CodedColumns) or (step is self.imputer and self.formula):
             return X
         can_stay = step is self.transforms[-1] and self.model.takes_sparse and not self.absorbs
-        can_stay = can_stay and X.averages is None
+        can_stay = can_stay and X.averages is None and not self.estimates_variances
         n_indicators = X.shape[1] - X.values.filled.shape[1]
         return X if can_stay and is_worth_coding(X.shape[0], n_indicators) else X.written_out()

@@ -19,7 +19,7 @@ from jaxsl.losses.base import mean_loss
 from jaxsl.losses.regression import Squared
 from jaxsl.models.linear import LinearParams
 from jaxsl.models.view import Change, View, Viewable
-from jaxsl.penalties import Ridge
+from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.limits import check_matrix_memory
 from jaxsl.runtime.precision import safe_divide
 from jaxsl.runtime.shards import row_at

@@ -16,6 +16,7 @@ from jaxsl.losses.base import Loss
 from jaxsl.losses.unknowns import can_be_zero, values_at
 
 if TYPE_CHECKING:
+    from jaxsl.solvers.evidence.criterion import Estimate, Hierarchy
     from jaxsl.solvers.linear.problem import LinearProblem
 
 T = TypeVar("T")
@@ -53,6 +54,20 @@ class Own(NamedTuple):
         return jax.tree.map(lambda value, after, before: value + (after - before), *values)
 
 
+class Prior(Pytree):
+    """The smooths and random effects of a fit, and what it found for them.
+
+    Attributes:
+        groupings: their names, in the hierarchy's order.
+        smooths: each one's features.
+    """
+
+    hierarchy: "Hierarchy"
+    estimate: "Estimate"
+    groupings: tuple[str, ...] = static()
+    smooths: tuple[tuple[int, ...], ...] = static()
+
+
 class View(Pytree):
     """A linear problem at its minimum `x`. Arrays that end in K have an entry for each score.
 
@@ -67,6 +82,7 @@ class View(Pytree):
         nonlinearity: for the user's own function, which is linearised, what its curvature adds to
             the Hessian.
         jacobian: the slopes of its scores, (n, K, parameters), if a row has several.
+        is_held: which coefficients are at a bound, and have a ridge that stands for it.
         has_same_objective: whether `problem` gives the objective that the fit reports.
     """
 
@@ -85,6 +101,8 @@ class View(Pytree):
     nonlinearity: Array | None = None
     jacobian: Array | None = None
     has_same_objective: bool = static(default=True)
+    prior: Prior | None = None
+    is_held: Array | None = None
 
     @property
     def loss(self) -> Loss:

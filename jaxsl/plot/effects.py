@@ -102,9 +102,10 @@ def terms(
 
     coef = np.asarray(result.params.coef, float)
     spread = None
-    if band and not may_be_positive(innermost(result.model).l2):  # type: ignore[attr-defined]
+    is_mixed = getattr(result.model, "is_mixed", False)
+    if band and (is_mixed or not may_be_positive(innermost(result.model).l2)):  # type: ignore[attr-defined]
         options |= {"sample_weight": sample_weight, "level": level}
-        df = np.asarray(summary(result, X, y, **options).df, float)
+        df = np.asarray(summary(result, X, y, **options).df, float).min()
         matrix = np.asarray(covariance(result, X, y, **options), float)[-len(coef) :, -len(coef) :]
         spread = matrix * critical_value_on_host(np.array(level), df) ** 2
     estimates = _Estimates(coef, _mean_features(result, table, weight[weight > 0]), spread)
@@ -158,7 +159,9 @@ def _draw(ax: Axes, result: Fit, table: Table, term: Term, own: slice, fitted: _
     for place, (label, setting) in enumerate(settings.items()):
         values = {source: column[0] for source, column in columns.items()} | setting
         rows = [grid if s == across else np.full(len(grid), values[s]) for s in table.schema]
-        features = _features(result, table.with_columns(rows))[:, own] - fitted.mean[own]
+        # A smooth is centred already, and each level's curve stands alone.
+        features = _features(result, table.with_columns(rows))[:, own]
+        features = features if term.is_smooth else features - fitted.mean[own]
         effect = features @ fitted.coef[own]
         reach = np.full(len(grid), np.nan)
         if fitted.spread is not None:

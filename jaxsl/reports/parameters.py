@@ -91,6 +91,12 @@ def _ranges(model: KNN | LocalRegression, params: Any, layout: Layout) -> Terms:
 def _after_transforms(model: Pipeline, params: PipelineParams, layout: Layout) -> Terms:
     inputs = transformed(model, layout.inputs)
     terms = terms_of(model.model, params.model, layout._replace(inputs=inputs))
+    if params.random:
+        spreads = (
+            f"{name} ({counted(own.effects.shape[-2], 'level')})"
+            for name, own in params.random.items()
+        )
+        return terms._replace(note=f"Random effects, in params.random: {', '.join(spreads)}.")
     if params.effects is None:
         return terms
     sizes = (f"{name} ({counted(np.shape(e)[-1], 'level')})" for name, e in params.effects.items())

@@ -27,13 +27,20 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[Any]]
     above: Sequence[str] = ()
     below: Sequence[str] = ()
+    # Tables that follow this one, before the lines below.
+    more: Sequence["Table"] = ()
 
     def text(self) -> str:
         parted = [self._parted(row) for row in (self.headings, *self.rows)]
         columns = itertools.zip_longest(*(cells for cells, _ in parted), fillvalue="")
         widths = [max(map(_width, column)) for column in columns]
         grid = ["  ".join([*_padded(cells, widths), remark]).rstrip() for cells, remark in parted]
-        blocks = _lines(self.above), grid, _lines(self.below)
+        blocks = (
+            _lines(self.above),
+            grid,
+            *([each.text()] for each in self.more),
+            _lines(self.below),
+        )
         return "\n\n".join("\n".join(block) for block in blocks if block)
 
     def html(self) -> str:
@@ -45,7 +52,8 @@ class Table(NamedTuple):
         # These classes keep MathJax, in its versions 2 and 3, from typesetting a name like $x$.
         return (
             f'<div class="tex2jax_ignore mathjax_ignore">{paragraph(self.above)}'
-            f"<table>{table}</table>{paragraph(self.below)}</div>"
+            f"<table>{table}</table>{''.join(each.html() for each in self.more)}"
+            f"{paragraph(self.below)}</div>"
         )
 
     def _parted(self, row: Sequence[Any]) -> tuple[list[str], str]:

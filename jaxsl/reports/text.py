@@ -36,6 +36,8 @@ def counted(count: int, noun: str) -> str:
 
 def describe(value: Any) -> str:
     """A model or a hyperparameter as one would write it, less whatever is at its default."""
+    if type(value).__name__ == "Evidence" and getattr(value, "by", "") is None:
+        return repr("evidence")
     if isinstance(value, Pytree):
         return f"{type(value).__name__}({', '.join(_arguments(value))})"
     if is_module(value):

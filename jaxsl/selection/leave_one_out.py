@@ -172,7 +172,7 @@ def _removed(shared: SharedData) -> Array:
 def _has_newton_step(model: Model) -> bool:
     if isinstance(model, Linear) and not isinstance(model, FirthRegression):
         is_plain = not (unknowns(model.loss) or model.loss.score_names)
-        return is_plain and model.loss.smooth and model.l1 is None
+        return is_plain and model.loss.smooth and model.l1 is None and not model.reads_terms
     return isinstance(model, PolynomialRegression)
 
 

@@ -23,7 +23,7 @@ def validate_ridge(shared: SharedData, splits: Splits, metric: Any, models: Sequ
     is_plain = isinstance(model, Linear) and type(model).fit is Linear.fit and not model.solver
     if not is_plain or metric.is_own or type(shared.data.X) is not Columns:
         return None
-    if any(np.ndim(each.l2) for each in models):  # type: ignore[attr-defined]
+    if any(np.ndim(each.l2) or each.reads_terms for each in models):  # type: ignore[attr-defined]
         return None
     if not has_spectrum(jax.eval_shape(Linear.problem, model, shared.data)):
         return None

@@ -96,13 +96,13 @@ def most_penalised(models: Sequence[Any]) -> Any:
         raise ValueError(
             "The models share one reading of X, so all must impute with indicators, or none."
         )
-    return next((model for model in models if model.penalises_levels), models[0])
+    return max(models, key=lambda model: (model.penalises_levels, model.reads_terms))
 
 
 def is_l1_path(models: Stack) -> bool:
     """Whether they are one linear model at several values of `l1`, and perhaps of `l2`."""
     inner = innermost(models.first)
-    if not isinstance(inner, Linear) or unknowns(inner.loss):
+    if not isinstance(inner, Linear) or unknowns(inner.loss) or inner.penalty is not None:
         return False
     paths = [path for path, _ in jax.tree.leaves_with_path(models.first)]
     names = {getattr(paths[place][-1], "name", None) for place in models.varying}
@@ -112,6 +112,8 @@ def is_l1_path(models: Stack) -> bool:
 def _child(node: Any, name: str, path: str) -> Any:
     if isinstance(node, Sequence) and name.isdigit() and int(name) < len(node):
         return node[int(name)]
+    if isinstance(node, dict) and name in node:
+        return node[name]
     if not isinstance(node, Pytree) or not hasattr(node, name):
         inside = next(_paths_to(node, name), None)
         hint = "" if inside is None else f" It has {inside!r}."
@@ -147,4 +149,6 @@ def _replaced(node: Any, settings: Mapping[str, Any], depth: int) -> Any:
         return node
     if isinstance(node, Pytree):
         return node.replace(**children)
+    if isinstance(node, dict):
+        return node | children
     return tuple(children.get(str(index), item) for index, item in enumerate(node))

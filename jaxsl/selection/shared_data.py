@@ -29,7 +29,7 @@ from jaxsl.core.status import (
 from jaxsl.inputs import arrays
 from jaxsl.inputs.scoring import Scored, or_zero
 from jaxsl.inputs.training import Prepared, audit, prepare_inputs
-from jaxsl.inputs.weights import kind_of_weights
+from jaxsl.inputs.weights import counted, kind_of_weights
 from jaxsl.linalg.sampling import typical_row
 from jaxsl.metrics.base import Metric
 from jaxsl.metrics.regression import deviance
@@ -63,10 +63,12 @@ class SharedData(Pytree):
 
     def for_resampling(self, model: Model, weights: str | None) -> Self:
         """Knowing whether a row is one observation, or as many as its weight."""
-        kind = kind_of_weights(weights, getattr(behind_features(model), "loss", None), self.data)
+        loss = getattr(behind_features(model), "loss", None)
+        kind = kind_of_weights(weights, loss, self.data)
         weight = self.data.weight
         are_flags = weight is None or (not is_traced(weight) and np.isin(weight, (0, 1)).all())
-        return self.replace(has_repeats=kind == "frequency" and not are_flags)
+        data = counted(model, loss, self.data, kind)
+        return self.replace(data=data, has_repeats=kind == "frequency" and not are_flags)
 
     def centred_for(self, *models: Model) -> Self:
         """With y measured from a typical value, so that scores and residuals keep their digits.

@@ -6,7 +6,7 @@ The names on the left are in users' files for good. Classes may move or be renam
 import sys
 from typing import Any
 
-from jaxsl import distances, features, losses, solvers
+from jaxsl import distances, features, losses, penalties, solvers
 from jaxsl.core.dataset import Columns
 from jaxsl.core.fit import Fit
 from jaxsl.core.labels import Labels
@@ -19,6 +19,7 @@ from jaxsl.features.impute import Fill
 from jaxsl.features.kernels import NystroemBasis, Waves
 from jaxsl.features.landmarks import Landmarks
 from jaxsl.features.orthogonal import Recurrence
+from jaxsl.features.smooth import SmoothBasis
 from jaxsl.features.spline import Knots
 from jaxsl.features.standardize import Moments
 from jaxsl.linalg.doubled import Doubled
@@ -44,6 +45,8 @@ from jaxsl.models.pipeline import Pipeline, PipelineParams
 from jaxsl.models.polynomial import NewtonForm, PolynomialRegression
 from jaxsl.models.qda import QDA, QDAParams
 from jaxsl.models.reduction import ReductionParams
+from jaxsl.models.variances import RandomEffects, Variances
+from jaxsl.penalties.base import FunctionPenalty
 
 TYPES: dict[str, type] = {
     "Fit": Fit,
@@ -101,6 +104,11 @@ TYPES: dict[str, type] = {
     "solvers.Newton": solvers.Newton,
     "solvers.Optax": solvers.Optax,
     "solvers.Wolfe": solvers.Wolfe,
+    "penalties.Bounds": penalties.Bounds,
+    "penalties.Evidence": penalties.Evidence,
+    "penalties.Function": FunctionPenalty,
+    "penalties.GroupL1": penalties.GroupL1,
+    "penalties.Quadratic": penalties.Quadratic,
     "features.Formula": features.Formula,
     "features.Function": features.Function,
     "features.Impute": features.Impute,
@@ -127,6 +135,7 @@ TYPES: dict[str, type] = {
     "params.Ordinal": OrdinalParams,
     "params.Pipeline": PipelineParams,
     "params.QDA": QDAParams,
+    "params.RandomEffects": RandomEffects,
     "params.Reduction": ReductionParams,
     "state.Anchor": linear.Anchor,
     "state.Columns": Columns,
@@ -146,6 +155,8 @@ TYPES: dict[str, type] = {
     "state.NystroemBasis": NystroemBasis,
     "state.Ordinal": OrdinalState,
     "state.Remainder": Remainder,
+    "state.SmoothBasis": SmoothBasis,
+    "state.Variances": Variances,
     "state.Waves": Waves,
     "state.Whitener": Whitener,
 }

@@ -203,6 +203,8 @@ def _require_streamable(model: Any) -> None:
             "one of those (Huber and SquaredHinge are smooth), or fit on rows that fit in memory."
         )
     require_known(model.loss, "fit_stream")
+    if model.reads_terms:
+        raise TypeError("fit_stream takes numbers or arrays for l2 and l1, and no other penalty.")
     if model.loss.score_names:
         raise TypeError(f"fit_stream does not serve {type(model.loss).__name__}; use fit.")
     solver = model.solver or Auto()

@@ -18,7 +18,7 @@ from jaxsl.linalg.basis import Basis
 from jaxsl.linalg.cholesky import inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.models.linear import Anchor, Linear
-from jaxsl.penalties import Lasso
+from jaxsl.penalties.separable import Lasso
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.float64 import widened
 from jaxsl.runtime.precision import epsilon, inner, safe_divide

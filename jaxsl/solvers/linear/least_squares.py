@@ -19,7 +19,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.refinement import Refined, refine
 from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
-from jaxsl.penalties import Ridge
+from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.fallback import fallback_for_entries
 from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.limits import check_matrix_memory

@@ -17,7 +17,7 @@ from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
-from jaxsl.penalties import Penalty
+from jaxsl.penalties.separable import Separable
 from jaxsl.runtime.batching import after, select
 from jaxsl.runtime.chunks import entries_at_once
 from jaxsl.runtime.limits import check_memory, check_row_memory
@@ -76,7 +76,7 @@ class LinearProblem(Pytree):
     y: Array
     weights: Float[Array, "rows"]
     offset: Float[Array, "rows #K"] | None
-    penalty: Penalty
+    penalty: Separable
     centring: Centring | None
     valid: Bool[Array, ""]
 

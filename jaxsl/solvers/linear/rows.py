@@ -157,6 +157,23 @@ class RowLoss(Pytree):
         curvature, (value, gradient) = jax.vmap(jax.jacfwd(of_row, has_aux=True))(scores, y)
         return value, gradient, curvature
 
+    def expected_curvatures(self, scores: Array, observed: Array) -> Array:
+        """The curvature averaged over the responses that the model expects of each row."""
+        loss = self.loss
+        if not loss.is_likelihood or loss.depends_on_residual or loss.has_canonical_link:
+            return observed
+        if loss.task is Task.REGRESSION:
+            # A family's curvature is linear in y.
+            return self.derivatives(scores, loss.mean(scores[:, 0]))[2]
+        chances = jax.vmap(loss.probabilities)(scores.reshape(len(scores), *self.score_shape))
+
+        def if_class(index: Array) -> Array:
+            y = loss.target(jnp.full(len(scores), index), scores.dtype)
+            return self.derivatives(scores, y)[2]
+
+        by_class = jax.lax.map(if_class, jnp.arange(chances.shape[1], dtype=jnp.int32))
+        return jnp.einsum("nk,kncd->ncd", chances, by_class)
+
     def _scalars(self, scores: Array, y: Array) -> tuple[Array, Array, Array]:
         """One score a row needs no Jacobian."""
         ones = jnp.ones(len(scores), scores.dtype)

@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxsl.linalg.cholesky import diagonal, plus_diagonal, solve_definite
-from jaxsl.penalties import Lasso
+from jaxsl.penalties.separable import Lasso
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.newton.orthants import descend_in_orthants

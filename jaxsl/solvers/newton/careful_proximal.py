@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import in_dense_blocks
-from jaxsl.penalties import Lasso
+from jaxsl.penalties.separable import Lasso
 from jaxsl.runtime.batching import repeat_while
 from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.precision import epsilon, inner, where

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.penalties import Lasso
+from jaxsl.penalties.separable import Lasso
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.precision import inner, safe_divide
 

@@ -132,16 +132,36 @@ class _State(NamedTuple):
         return self.x + jnp.tensordot(self.search.length * self.search.direction, self.drift, 1)
 
 
-def profile_newton(
-    solve: Callable[[Any, Any, Array], tuple[Array, Info]],
-    solver: Any,
-    problem: JointProblem,
-    start: Array,
+Solve = Callable[[Any, Any, Array], tuple[Array, Info]]
+
+
+def solve_jointly(
+    solve: Solve, solver: Any, problem: JointProblem, start: Array
 ) -> tuple[Array, Info]:
-    """Minimise from `start`, with `solve(solver, problem, x)` for each minimum over x."""
-    x, u = problem.parts(start)
-    eps = epsilon(u)
-    tol = eps**0.5 / 2
+    tol = epsilon(start) ** 0.5 / 2
+    (last_x, last_u), (x, u), info = profile_newton(
+        solve, solver, problem, *problem.parts(start), tol
+    )
+    is_at_edge = can_be_zero(problem.loss) & (jnp.abs(u) <= jnp.abs(last_u) / 2)
+    if (kinked := problem.smooth.penalty.nonsmooth) is not None:  # The last step stops at any kink.
+        x = jnp.where(kinked.steps_to_kink(last_x, x - last_x) < 1, 0, x)
+    return problem.joined(x, jnp.where(is_at_edge, 0, u)), info
+
+
+def profile_newton(
+    solve: Solve,
+    solver: Any,
+    problem: Any,
+    x: Array,
+    u: Array,
+    tol: float,
+    may_be_level: Any = False,
+) -> tuple[tuple[Array, Array], tuple[Array, Array], Info]:
+    """Minimise from x and u, with `solve(solver, problem.given(u), x)` for each minimum over x.
+
+    It gives x and u before the last step and after it. That step needs no solving, since x follows
+    it to second order. A long step in a coordinate that `may_be_level` need not go on for ever.
+    """
 
     def method(run: Run, active: Array) -> tuple[Array, Criteria, _State]:
         last: _State = run.state
@@ -157,7 +177,7 @@ def profile_newton(
         is_level = decrement <= tol
         direction = jnp.where(is_level, off_saddle, 0) - uphill
         direction /= jnp.max(jnp.abs(direction) / jnp.maximum(_LONGEST, jnp.abs(u))).clip(1)
-        is_short = jnp.all(jnp.abs(direction) <= _SHORT * jnp.maximum(1, jnp.abs(u)))
+        is_short = jnp.all(may_be_level | (jnp.abs(direction) <= _SHORT * jnp.abs(u).clip(1)))
 
         is_accepted = (run.n_iter == 0) | (is_solved & last.search.accepts(point))
         # A failure may only be the want of a fallback, which a shorter step would hide.
@@ -188,12 +208,6 @@ def profile_newton(
     run = drive(method, run.replace(state=first), tol, _MAX_STEPS)
     end: _State = run.state
     status = jnp.where(end.inner_status == RUNNING.value, run.status, end.inner_status)
-
-    # The last step needs no solving, since x follows it to second order. It stops at any kink.
-    is_at_edge = can_be_zero(problem.loss) & (jnp.abs(end.search.x) <= jnp.abs(run.x) / 2)
-    x = end.next_x
-    if (kinked := problem.smooth.penalty.nonsmooth) is not None:
-        x = jnp.where(kinked.steps_to_kink(end.x, x - end.x) < 1, 0, x)
-    stepped = problem.joined(x, jnp.where(is_at_edge, 0, end.search.x))
-    vector = jnp.where(status == Status.CONVERGED.value, stepped, problem.joined(end.x, run.x))
-    return vector, run.replace(status=status).report(end.rank)
+    last = end.x, run.x
+    stepped = select(status == Status.CONVERGED.value, (end.next_x, end.search.x), last)
+    return last, stepped, run.replace(status=status).report(end.rank)

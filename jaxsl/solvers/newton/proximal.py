@@ -18,7 +18,7 @@ from jaxsl.linalg.basis import column_scales
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.leverage import inflates_variance
 from jaxsl.linalg.sparse_design import SparseDesign, in_dense_blocks
-from jaxsl.penalties import Lasso
+from jaxsl.penalties.separable import Lasso
 from jaxsl.runtime.batching import only_if
 from jaxsl.runtime.precision import epsilon, inner, power_of_two, safe_divide, where
 from jaxsl.solvers.backtracking import Backtracking

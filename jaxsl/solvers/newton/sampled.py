@@ -20,7 +20,7 @@ from jaxsl.linalg.cholesky import InverseRoot, equilibrate, inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.leverage import inflates_variance, largest_entries
 from jaxsl.linalg.sampling import spread_rows
-from jaxsl.penalties import Ridge
+from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.batching import is_batched, only_if, pooled, select
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.limits import check_memory

@@ -1,4 +1,4 @@
-"""Penalties on a linear model's coefficients. Solvers know only their methods.
+"""The ridge and the lasso, which act on each coefficient alone. Solvers know only their methods.
 
 A penalty is a quadratic, plus perhaps a part that is not smooth:
 
@@ -15,11 +15,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxsl.core.pytree import Pytree
+from jaxsl.penalties.base import Penalty
 from jaxsl.runtime.precision import inner
 
 
-class Penalty(Pytree):
+class Separable(Penalty):
     """Smooth methods read only `quadratic`, and leave `nonsmooth` to the proximal ones."""
 
     def quadratic(self) -> Array:
@@ -42,7 +42,7 @@ class Penalty(Pytree):
         return inner(x, self.smooth_gradient(x)) / 2
 
     def smooth_gradient(self, x: Array) -> Array:
-        return _along(self.quadratic(), x) * x
+        return along(self.quadratic(), x) * x
 
     def is_penalised(self) -> Array:
         """For each column, whether the penalty keeps its coefficients from growing for ever."""
@@ -55,7 +55,7 @@ class Penalty(Pytree):
         return jax.tree.map(function, self)
 
 
-class Ridge(Penalty):
+class Ridge(Separable):
     """`sum(strength * x**2) / 2`."""
 
     strength: Array
@@ -67,7 +67,7 @@ class Ridge(Penalty):
         return self.replace(strength=self.strength * units * units)
 
 
-class Lasso(Penalty):
+class Lasso(Separable):
     """`sum(strength * |x|)`."""
 
     strength: Array
@@ -84,7 +84,7 @@ class Lasso(Penalty):
 
     def value(self, x: Array) -> Array:
         """With a derivative of zero at zero."""
-        return inner(_along(self.strength, x) * jnp.sign(x), x)
+        return inner(along(self.strength, x) * jnp.sign(x), x)
 
     def threshold(self) -> Array:
         """For each column, the largest gradient under which a coefficient stays at zero."""
@@ -92,34 +92,37 @@ class Lasso(Penalty):
 
     def free(self, x: Array) -> Array:
         """The active set: the coefficients that are not on a kink."""
-        return (x != 0) | (_along(self.strength, x) == 0)
+        return (x != 0) | (along(self.strength, x) == 0)
 
     def prox(self, x: Array, step: ArrayLike) -> Array:
         """The `z` that minimises `step * value(z) + |z - x|^2 / 2`: soft thresholding."""
-        limit = step * _along(self.strength, x)
+        limit = step * along(self.strength, x)
         return x - x.clip(-limit, limit)
+
+    def steps(self, longest: Array) -> Array:
+        return longest
 
     def least_subgradient(self, x: Array, gradient: Array) -> Array:
         """Of this plus a smooth function that has this `gradient`. It is zero at a minimum."""
-        off_kink = gradient + _along(self.strength, x) * jnp.sign(x)
+        off_kink = gradient + along(self.strength, x) * jnp.sign(x)
         return jnp.where(x == 0, self.prox(gradient, 1), off_kink)
 
     def rise(self, x: Array, step: Array) -> Array:
         """`value(x + step) - value(x)`, exact even for a step that is lost in x's rounding."""
         keeps_sign = jnp.sign(x + step) == jnp.sign(x)
         rise = jnp.where(keeps_sign, jnp.sign(x) * step, jnp.abs(x + step) - jnp.abs(x))
-        return inner(_along(self.strength, x), rise)
+        return inner(along(self.strength, x), rise)
 
     def steps_to_kink(self, x: Array, step: Array) -> Array:
         """The multiple of `step` that takes each coefficient to zero, or infinity if none does."""
-        approaches = (_along(self.strength, x) > 0) & (jnp.sign(x) * step < 0)
+        approaches = (along(self.strength, x) > 0) & (jnp.sign(x) * step < 0)
         return jnp.where(approaches, -x / step, jnp.inf)
 
 
-class ElasticNet(Penalty):
+class ElasticNet(Separable):
     """A smooth penalty plus a lasso."""
 
-    smooth: Penalty
+    smooth: Separable
     lasso: Lasso
 
     def quadratic(self) -> Array:
@@ -133,5 +136,5 @@ class ElasticNet(Penalty):
         return self.lasso
 
 
-def _along(by_column: Array, x: Array) -> Array:
+def along(by_column: Array, x: Array) -> Array:
     return lax.broadcast_in_dim(by_column, x.shape, (0,))
