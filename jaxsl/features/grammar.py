@@ -176,7 +176,9 @@ class _Expansion:
 
     def sorted(self, terms: _Sum) -> tuple[Product, ...]:
         products = (tuple(sorted(term, key=self._order.__getitem__)) for term in terms)
-        return tuple(sorted(products, key=len))
+        return tuple(
+            sorted(products, key=lambda product: 1 if is_smooth(product) else len(product))
+        )
 
     def of(self, node: Node) -> _Sum:
         if node.kind == "(":

@@ -121,7 +121,9 @@ def prepare_training_rows(
     require_fitted_columns(result, arranged(result.model, X))
     require_fitted_offset(result, offset)
     classes = result.classes if classes is None else classes
-    data = prepare_inputs(result.model, X, y, sample_weight, offset, classes).data
+    data = prepare_inputs(
+        result.model, X, y, sample_weight, offset, classes, schema=result._schema
+    ).data
     if data.n_classes is not None and data.y.ndim > 1:
         raise ValueError(
             "Inference needs one label for each row. Give each class a row of its own, with its "

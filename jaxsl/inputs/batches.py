@@ -29,6 +29,8 @@ def read_batch(
     tables = given.get("X")
     if isinstance(tables, list | tuple) and tables and as_frame("X", tables[0]) is not None:
         weight = None if "sample_weight" in axes else arguments["sample_weight"]
+        if model.reads_terms and not model.formula:
+            raise TypeError("With a list of frames, a penalty that goes by terms needs a Formula.")
         reader = model if model.formula else None
         schema = read_table(tables[0], None, weight, reader)[1]
         given["X"] = [read_table(table, schema, weight, reader)[0] for table in tables]

@@ -69,6 +69,7 @@ def prepare_inputs(
     refuse_formula("y", y)
     if schema is None:
         require_apart(X, y, model.formula)
+    known = schema
     X, schema = read_table(X, schema, sample_weight, model, is_penalised=is_penalised)
     X = arranged(model, X)
     if not len(X):
@@ -91,10 +92,10 @@ def prepare_inputs(
     columns = as_columns(without_noise(model, X, live), dtype, live)
     finite = None
     if not is_traced(X):
-        known = without_gaps(columns) if model.imputer else columns
-        finite = find_finite_rows(X, known)
+        filled = without_gaps(columns) if model.imputer else columns
+        finite = find_finite_rows(X, filled)
         if (bad := required & ~finite).any():
-            refuse_row(X, known, int(bad.argmax()), feature_names(schema or ()))
+            refuse_row(X, filled, int(bad.argmax()), feature_names(schema or ()))
         model.check_rows(X, required)
 
     y, y_remainder, labels = read_outcome(
@@ -107,7 +108,7 @@ def prepare_inputs(
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
     if model.reads_terms:
-        data = data.replace(terms=_named_terms(model, schema, X.shape[1]))
+        data = data.replace(terms=_named_terms(model, schema or known, X.shape[1]))
     if is_traced((model, data)):
         data = data.replace(valid=_audit(model, data, finite, allow_one_class))
     return Prepared(model, data, labels, schema)

@@ -66,6 +66,15 @@ class Gram(NamedTuple):
     border: Array | None
     blocks: Array | None
 
+    def form(self, vector: Array) -> Array:
+        """`vector' H vector`."""
+        first = vector[: len(self.corner)]
+        value = first @ self.corner @ first
+        if self.border is None or self.blocks is None:
+            return value
+        last = vector[len(first) :].reshape(self.blocks.shape[:2])
+        return value + jnp.sum(last * (2 * self.border @ first + _each_times(self.blocks, last)))
+
 
 def gram_of(dense: Array, groupings: Sequence[Grouping], curvature: Array) -> Gram:
     """For (n, K, K) curvatures. Effects add to the first score, and the last are eliminated."""

@@ -32,10 +32,10 @@ from jaxsl.losses.unknowns import Likelihood, filled, values_at
 from jaxsl.runtime.precision import inner, safe_divide, where
 from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import RowLoss, weighted
-from jaxsl.solvers.newton.general import Objective, coercive, tail_strength
+from jaxsl.solvers.newton.general import Objective, coercive, stationary, tail_strength
 
 # A scale that the data say nothing of goes to zero under this ridge, which moves no other.
-_FAINT_RIDGE = 1e-6
+_FAINT_RIDGE = 1e-8
 
 
 class Hierarchy(Pytree):
@@ -84,6 +84,19 @@ class Coordinates(NamedTuple):
         return jnp.concatenate([part.ravel() for part in self])
 
 
+class Parabola(NamedTuple):
+    """The rows' total loss to second order, about the coefficients `centre`."""
+
+    centre: Array
+    value: Array
+    gradient: Array
+    gram: Gram
+
+    def at(self, coefficients: Array) -> Array:
+        step = coefficients - self.centre
+        return self.value + inner(self.gradient, step) + self.gram.form(step) / 2
+
+
 class MarginalLikelihood(Pytree):
     """A `Hierarchy` in float64. Its dense columns are the whitened fixed ones, then the others.
 
@@ -92,7 +105,8 @@ class MarginalLikelihood(Pytree):
         ridge: on the fixed columns: any that was asked for, and one on each that is aliased.
         constant: what the criterion gains on going back to the user's columns.
         units, whiteners: the scales at which prior and data weigh about alike.
-        gram: if it does not depend on the scores.
+        level: the fixed coefficients to start from.
+        parabola: if it is to stand for the rows, as it can exactly for a quadratic loss.
     """
 
     given: Hierarchy
@@ -106,13 +120,16 @@ class MarginalLikelihood(Pytree):
     tail: Array | None
     start: Coordinates
     level: Array
-    gram: Gram | None
+    parabola: Parabola | None = None
 
     @classmethod
     def of(cls, given: Hierarchy, eps: float) -> Self:
         """`eps` is the rounding of the columns."""
         problem, blocks = given.problem, np.array(given.blocks, int)
-        weights = given.total * problem.weights
+        # Weights that are all one would be constant-folded, for minutes.
+        shares, counts = lax.optimization_barrier((problem.weights, given.counts))
+        problem, given = problem.replace(weights=shares), given.replace(counts=counts)
+        weights = given.total * shares
         fixed, varied = np.flatnonzero(blocks < 0), np.flatnonzero(blocks >= 0)
         columns, ridge = problem.design.dense(), problem.penalty.quadratic()[fixed]
         frozen = lax.stop_gradient((Design(columns[:, fixed]), problem.weights, ridge))
@@ -143,10 +160,7 @@ class MarginalLikelihood(Pytree):
         )
         is_proper = ridge > 0
         constant = -basis.log_volume - jnp.log(where(is_proper, ridge * given.total, 1)).sum() / 2
-        gram = None
-        if loss.is_quadratic:
-            gram = gram_of(dense, given.groupings, weights[:, None, None])
-        return cls(
+        evidence = cls(
             given,
             problem.replace(design=Design(dense), weights=weights, centring=None),
             basis,
@@ -158,8 +172,24 @@ class MarginalLikelihood(Pytree):
             tail_strength(still, curvature.sum() / lax.stop_gradient(given.total)),
             lax.stop_gradient(start),
             white,
-            gram,
         )
+        if not loss.is_quadratic:
+            return evidence
+        # About the fit of the fixed columns, so that the residuals' squares keep their digits.
+        centre = lax.stop_gradient(dense[:, : len(fixed)].T @ (shares[:, None] * problem.target()))
+        evidence = evidence.replace(level=centre)
+        return evidence.expanded(evidence.given_u(evidence.start.joined()), evidence.first_x())
+
+    def expanded(self, here: "Conditional", x: Array) -> Self:
+        """With the parabola that touches the loss at x."""
+        problem = here.objective.problem
+        scores = here.objective.scores(x)
+        values, slopes, curvatures = problem.rows.derivatives(*problem.usable(scores))
+        weights = problem.weights
+        gram = gram_of(here.columns, self.given.groupings, weights[:, None, None] * curvatures)
+        gradient = here.totals(weights[:, None] * slopes)
+        parabola = Parabola(here.scaling.times(x), inner(weights, values), gradient, gram)
+        return self.replace(parabola=parabola)
 
     @property
     def loss(self) -> Loss:
@@ -223,25 +253,23 @@ class MarginalLikelihood(Pytree):
     def criterion(self, u: Array, x: Array) -> tuple[Array, tuple[Array, Array]]:
         """Minus the log evidence; and the minimum x of F, and the dispersion.
 
-        x must be that minimum already, unless the loss is quadratic.
+        x must be that minimum already, unless there is a parabola.
         """
         here = self.given_u(u)
-        if self.gram is not None:
+        if self.parabola is not None:
             inverse = here.inverse(x, None)
-            x = here.objective.stationary(x, lax.stop_gradient(inverse).solve, steps=True)
+            x = stationary(here.value, x, lax.stop_gradient(inverse).solve, steps=True)
         else:
             x = here.stationary(x)
             inverse = here.inverse(x, here.curvature(here.objective.scores(x), self.n_outer > 0))
         fixed = here.at.fixed
-        value = (
-            here.objective.value(x)
-            + inner(fixed, self.ridge[: len(fixed), : len(fixed)] @ fixed) / 2
-        )
+        value = here.value(x) + inner(fixed, self.ridge[: len(fixed), : len(fixed)] @ fixed) / 2
         n_flat = self.n_flat * self.given.is_restricted
         dispersion = jnp.exp(here.at.log_dispersion.sum())
         if self.loss.is_quadratic:
             squares = inner(self.problem.weights, self.problem.y**2)
-            value += lax.stop_gradient(1e-24 * squares) + 1e-150  # A perfect fit has no logarithm.
+            # A perfect fit has only rounding left, of which there is no logarithm.
+            value += lax.stop_gradient(1e-24 * squares + 1e-14 * self.parabola.value) + 1e-150  # type: ignore[union-attr]
             dispersion = 2 * value / (self.given.counts.sum() - n_flat)
         value = value / dispersion + inverse.log_determinant / 2 + self.constant
         value -= self._saturated(dispersion) + n_flat * jnp.log(2 * math.pi * dispersion) / 2
@@ -294,15 +322,24 @@ class Conditional(Pytree):
             )
 
         def transposed(rows: Array) -> Array:
-            parts = [(rows.T @ self.columns).T, *(g.totals(rows[:, :1]) for g in groupings)]
-            return self.scaling.T.times(jnp.concatenate([part.ravel() for part in parts]))
+            return self.scaling.T.times(self.totals(rows))
 
         def solver(x: Array, curvature: Array) -> Any:
             return self.inverse(x, curvature, for_step=True).solve
 
-        groupings = evidence.given.groupings
         problem = problem.replace(rows=coercive(rows, evidence.tail), offset=offset)
         return Objective(problem, self.moves, transposed, self.penalty, solver)
+
+    def value(self, x: Array) -> Array:
+        if (parabola := self.evidence.parabola) is None:
+            return self.objective.value(x)
+        return parabola.at(self.scaling.times(x)) + self.penalty(x)
+
+    def totals(self, rows: Array) -> Array:
+        """The design's transpose, times (n, K) rows."""
+        groupings = self.evidence.given.groupings
+        parts = (rows.T @ self.columns).T, *(each.totals(rows[:, :1]) for each in groupings)
+        return jnp.concatenate([part.ravel() for part in parts])
 
     def moves(self, x: Array) -> Array:
         dense, *effects = self.scaling.split(self.scaling.times(x))
@@ -338,7 +375,9 @@ class Conditional(Pytree):
         return problem.weights[:, None, None] * curvature
 
     def gram(self, curvature: Any) -> Gram:
-        return self.evidence.gram or gram_of(self.columns, self.evidence.given.groupings, curvature)
+        if self.evidence.parabola is not None:
+            return self.evidence.parabola.gram
+        return gram_of(self.columns, self.evidence.given.groupings, curvature)
 
     def prior(self, x: Array) -> Array | None:
         """The penalty's Hessian in the dense part of x."""
@@ -353,7 +392,7 @@ class Conditional(Pytree):
         """F's minimum x, with its derivatives."""
         frozen, at = lax.stop_gradient((self, x))
         inverse = frozen.inverse(at, frozen.curvature(frozen.objective.scores(at)))
-        return self.objective.stationary(x, inverse.solve)
+        return stationary(self.value, x, inverse.solve)
 
     def _dense_penalty(self, dense: Array) -> Array:
         evidence = self.evidence
@@ -400,12 +439,12 @@ def _whitener(grouping: Grouping, curvature: Array) -> Array:
 
 
 def _units_and_start(sizes: Array, blocks: np.ndarray) -> tuple[Array, Array]:
-    """From each column's information. At the start, a block's usual column is half shrunk."""
+    """From each column's information. The start is as rough as mgcv's, to find the same maximum."""
     if not len(blocks):
         return sizes, sizes
     members = np.arange(blocks.max() + 1)[:, None] == blocks[None]
     is_seen = members & (sizes > 0)[None]
     counts = is_seen.sum(axis=1).clip(1)
     mean = where(is_seen.any(axis=1), is_seen @ sizes / counts, 1)
-    usual = jnp.exp(is_seen @ jnp.log(where(sizes > 0, sizes, 1)) / counts)
-    return lax.rsqrt(mean), jnp.arcsinh(jnp.sqrt(mean / usual))
+    usual = counts / where(is_seen.any(axis=1), is_seen @ safe_divide(1, sizes), 1)
+    return lax.rsqrt(mean), jnp.arcsinh(jnp.sqrt(mean / usual)).clip(max=12)

@@ -30,6 +30,7 @@ from jaxsl.solvers.newton.profile import Profile, profile_newton
 _STIFFNESSES = np.array([0, 1e-4, 1e-2, 1, 1e2, 1e4, 1e6, 1e8])
 # Past this many numbers in a derivative, the Hessian's columns are taken one at a time.
 _MOST_AT_ONCE = 2**20
+_TALL = 200
 
 
 def maximise_evidence(given: Hierarchy) -> tuple[Estimate, Info]:
@@ -70,6 +71,19 @@ class Outer(Pytree):
         return np.arange(sum(part.size for part in start)) < start.scales.size + start.roots.size
 
     def profile(self, x: Array, u: Array) -> Profile:
+        """With many rows to a coefficient, their curvatures hardly move with u.
+
+        The Hessian is then that of the parabola at x, which reads no rows. The gradient is exact.
+        """
+        evidence = self.evidence
+        is_tall = len(evidence.given.counts) > _TALL * len(x)
+        if not is_tall or evidence.parabola or evidence.start.own.size or evidence.n_outer:
+            return self.exact_profile(x, u)
+        (value, _), slope = jax.value_and_grad(evidence.criterion, has_aux=True)(u, x)
+        near = self.replace(evidence=evidence.expanded(self.given(u), x)).exact_profile(x, u)
+        return near._replace(point=near.point._replace(value=value, gradient=slope))
+
+    def exact_profile(self, x: Array, u: Array) -> Profile:
         def gradient(u: Array) -> tuple[tuple[Array, Array], Array]:
             (value, (mode, _)), slope = jax.value_and_grad(self.evidence.criterion, has_aux=True)(
                 u, x
@@ -95,12 +109,12 @@ class _AtMaximum(Pytree):
         return self.outer.evidence.criterion(u, self.x)[0]
 
     def solve_hessian(self, u: Array, vector: Array) -> Array:
-        return solve_symmetric(self.outer.profile(self.x, u).hessian, vector)
+        return solve_symmetric(self.outer.exact_profile(self.x, u).hessian, vector)
 
 
 def _maximise(eps: float, given: Hierarchy) -> tuple[Estimate, Info]:
     # The last step is taken too, and squares the error.
-    outer = Outer(MarginalLikelihood.of(given, eps), tol=0.01 if eps > 1e-10 else 1e-5)
+    outer = Outer(MarginalLikelihood.of(given, eps), tol=2e-3 if eps > 1e-10 else 1e-5)
     evidence = outer.evidence
     most = entries_at_once(16 * _numbers(evidence), given.total.dtype, has_own_data=False)
     search = in_chunks(_search, lambda *_: min(most, max(1, 2**24 // _numbers(evidence))))
@@ -124,8 +138,11 @@ def _search(outer: Outer) -> tuple[Array, Array, Array, Info]:
     evidence = outer.evidence
 
     def mode(_: Any, here: Conditional, x: Array) -> tuple[Array, Info]:
-        if evidence.gram is None or here.stiffness is not None:
-            return general_newton(here.objective, x, outer.tol / 10)
+        if evidence.parabola is None or here.stiffness is not None:
+            # A short step may still cross a constraint.
+            return general_newton(
+                here.objective, x, outer.tol / 2 if here.stiffness is None else 1e-11
+            )
         # The criterion solves a quadratic itself.
         run = Run.start(jnp.zeros_like(x), jnp.zeros(()), 0, keep_history=False)
         return run.x, run.replace(status=jnp.int32(Status.CONVERGED)).report()
@@ -137,7 +154,7 @@ def _search(outer: Outer) -> tuple[Array, Array, Array, Info]:
     is_even = outer.is_scale.copy()
     first = sum(part.size for part in evidence.start[:3])
     is_even[first : first + evidence.start.own.size] = can_be_zero(evidence.loss)
-    u = where(is_even & (jnp.abs(u) < outer.tol / 10), 0, u)
+    u = where(is_even & (jnp.abs(u) < outer.tol / 2), 0, u)
 
     def stiffen(x: Array, stiffness: Any) -> tuple[Array, tuple[Array, Array]]:
         x, own = mode(None, evidence.given_u(u, stiffness), x)
@@ -163,5 +180,5 @@ def _side(given: Hierarchy) -> int:
 def _numbers(evidence: MarginalLikelihood) -> int:
     """About how many one evaluation works on."""
     side, given = _side(evidence.given), evidence.given
-    by_row = 1 if evidence.gram is not None else evidence.problem.n_parameters
+    by_row = 0 if evidence.parabola else evidence.problem.n_parameters
     return len(given.counts) * by_row + side * (side + sum(g.size for g in given.groupings[-1:]))

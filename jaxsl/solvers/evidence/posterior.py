@@ -110,7 +110,7 @@ class _AtEstimate(NamedTuple):
 
     def outer(self) -> tuple[Array, Array]:
         """The covariance of u, and dx/du."""
-        _, hessian, drift = Outer(self.evidence, 0.0).profile(self.x, self.u)
+        _, hessian, drift = Outer(self.evidence, 0.0).exact_profile(self.x, self.u)
         return jax.vmap(solve_symmetric, (None, 0))(hessian, jnp.eye(len(hessian))), drift
 
     def outer_part(self, function: Callable[[Conditional, Array], Array]) -> tuple[Array, Array]:

@@ -78,19 +78,20 @@ class Objective(NamedTuple):
         """Safe to differentiate."""
         return self.problem.mean_loss(self.scores(x)) + self.penalty(x)
 
-    def stationary(self, x: Array, solve: Map, *, steps: bool = False) -> Array:
-        """The minimum x, with its derivatives of every order. `solve` is for H there.
 
-        If it `steps`, one Newton step is taken first, which is exact for a quadratic.
-        """
+def stationary(function: Map, x: Array, solve: Map, *, steps: bool = False) -> Array:
+    """A function's minimum x, with its derivatives of every order. `solve` is for the Hessian.
 
-        def found(gradient: Map, x: Array) -> Array:
-            return x - solve(gradient(x)) if steps else x
+    If it `steps`, one Newton step is taken first, which is exact for a quadratic.
+    """
 
-        def tangent(product: Map, vector: Array) -> Array:
-            return lax.custom_linear_solve(product, vector, lambda _, b: solve(b), symmetric=True)
+    def found(gradient: Map, x: Array) -> Array:
+        return x - solve(gradient(x)) if steps else x
 
-        return lax.custom_root(jax.grad(self.value), lax.stop_gradient(x), found, tangent)
+    def tangent(product: Map, vector: Array) -> Array:
+        return lax.custom_linear_solve(product, vector, lambda _, b: solve(b), symmetric=True)
+
+    return lax.custom_root(jax.grad(function), lax.stop_gradient(x), found, tangent)
 
 
 def general_newton(objective: Objective, x: Array, tol: Any) -> tuple[Array, Info]:

@@ -36,7 +36,9 @@ from jaxsl.solvers.newton.general import Objective, coercive, general_newton, ta
 # The steps shrink by this whenever the residual has not.
 _SHRINK = 0.1
 # With steps this share of the longest, the envelopes' derivatives are the penalties' own.
-_SHORTEST = 1e-7
+_SHORTEST = 1e-6
+# So short a step must still be long beside what is left of the residual.
+_RESIDUAL = 1e-11
 _MAX_UPDATES = 60
 
 
@@ -47,7 +49,7 @@ def minimise_penalised(
     work, remedy = "penalty= would factorise a {} matrix", "use fewer columns, or l1 and l2 alone"
     check_matrix_memory(work, problem.n_parameters, jnp.float64, remedy)
     dtype = problem.design.dtype
-    tol = solver.tolerance(max(epsilon(problem.design), 1e-10))
+    tol = solver.tolerance(max(epsilon(problem.design), _RESIDUAL))
     minimise = functools.partial(_minimise, min(solver.max_iter, _MAX_UPDATES))
     arguments = problem.replace(centring=None), penalties, lax.stop_gradient((start, tol))
     return in_float64(minimise, *arguments, dtype=dtype, differentiable=True)
@@ -197,12 +199,15 @@ def _update_multipliers(
             residual,
             is_exact=info.converged,
             is_separated=is_separated & (residual <= tol**0.5),
-            is_stuck=(residual <= tol) & (info.status == Status.STALLED.value),
+            is_stuck=(residual <= _RESIDUAL) & (info.status == Status.STALLED.value),
         )
         return x, criteria, (multipliers, share, here.pinned(x))
 
     run = Run.start(x, 0 * x.sum(), 0, keep_history=False)
     run = drive(
-        method, run.replace(state=(first.multipliers, jnp.full((), _SHRINK), x)), tol, max_iter
+        method,
+        run.replace(state=(first.multipliers, jnp.full((), _SHRINK), x)),
+        _RESIDUAL,
+        max_iter,
     )
     return run.state[2], run.state[0], run.report()

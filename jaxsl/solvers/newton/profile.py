@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxsl.core.pytree import Pytree
@@ -32,6 +33,8 @@ _MAX_STEPS = 100
 _SHORTEST = SHRINK**12
 # No step is longer than this, or than u itself: in a logarithm, a factor of about 7.
 _LONGEST = 2.0
+# In a scale, this Newton step stands for one of 1.15, and 0.5 for one without end.
+_MOST_OUTWARD = 0.45
 # A step that gains nothing ends the search only if it is this short, beside 1 or beside u.
 _SHORT = 0.01
 # After this many long steps in a row that gain nothing, the minimum is at infinity.
@@ -155,12 +158,12 @@ def profile_newton(
     x: Array,
     u: Array,
     tol: float,
-    may_be_level: Any = False,
+    is_scale: Any = False,
 ) -> tuple[tuple[Array, Array], tuple[Array, Array], Info]:
     """Minimise from x and u, with `solve(solver, problem.given(u), x)` for each minimum over x.
 
     It gives x and u before the last step and after it. That step needs no solving, since x follows
-    it to second order. A long step in a coordinate that `may_be_level` need not go on for ever.
+    it to second order. A coordinate that `is_scale` may be level for ever, with no harm to the fit.
     """
 
     def method(run: Run, active: Array) -> tuple[Array, Criteria, _State]:
@@ -176,8 +179,12 @@ def profile_newton(
         decrement = jnp.sqrt(jnp.abs(inner(point.gradient, uphill)))
         is_level = decrement <= tol
         direction = jnp.where(is_level, off_saddle, 0) - uphill
-        direction /= jnp.max(jnp.abs(direction) / jnp.maximum(_LONGEST, jnp.abs(u))).clip(1)
-        is_short = jnp.all(may_be_level | (jnp.abs(direction) <= _SHORT * jnp.abs(u).clip(1)))
+        if np.any(is_scale):
+            bent = jnp.where(is_scale, _scale_step(u, direction), direction)
+            direction = jnp.where(inner(point.gradient, bent) < 0, bent, direction)
+        longest = jnp.maximum(_LONGEST, jnp.abs(u) * np.logical_not(is_scale))
+        direction /= jnp.max(jnp.abs(direction) / longest).clip(1)
+        is_short = jnp.all(is_scale | (jnp.abs(direction) <= _SHORT * jnp.abs(u).clip(1)))
 
         is_accepted = (run.n_iter == 0) | (is_solved & last.search.accepts(point))
         # A failure may only be the want of a fallback, which a shorter step would hide.
@@ -211,3 +218,12 @@ def profile_newton(
     last = end.x, run.x
     stepped = select(status == Status.CONVERGED.value, (end.next_x, end.search.x), last)
     return last, stepped, run.replace(status=status).report(end.rank)
+
+
+def _scale_step(u: Array, step: Array) -> Array:
+    """To the minimum of `a t + b exp(-2 t)` that has this Newton step, for `t = |u|`.
+
+    That is a variance's likelihood in the log of its root, which a parabola would overshoot.
+    """
+    outward = jnp.where(u < 0, -1, 1)
+    return -outward * jnp.log1p(-2 * jnp.minimum(outward * step, _MOST_OUTWARD)) / 2
