@@ -12,14 +12,17 @@ from jaxsl.distances.base import Distance
 from jaxsl.distances.shape_context import ShapeMatch
 from jaxsl.features.base import Transform
 from jaxsl.inference.estimates import Estimates
+from jaxsl.inference.group_effects import Spread
 from jaxsl.inference.influence import Diagnostics
 from jaxsl.inference.joint_table import Tests
+from jaxsl.inference.smooth_tests import Smooths
 from jaxsl.models.lda import LDAParams
 from jaxsl.models.linear import JointParams
 from jaxsl.models.ordinal import OrdinalParams
 from jaxsl.models.pipeline import PipelineParams
 from jaxsl.models.qda import QDAParams
 from jaxsl.models.reduction import ReductionParams
+from jaxsl.models.variances import RandomEffects
 from jaxsl.search.nearest import Neighbors
 from jaxsl.solvers.base import Solver
 from jaxsl.solvers.line_search import LineSearch
@@ -44,11 +47,15 @@ RETURNED = (
     Estimates,
     Tests,
     Diagnostics,
+    RandomEffects,
+    Smooths,
+    Spread,
 )
 # Users build these and pass them in. Their other methods are the library's own protocols.
 PASSED_IN = (
     Model,
     sl.losses.Loss,
+    sl.penalties.Penalty,
     Solver,
     LineSearch,
     Transform,
@@ -57,6 +64,7 @@ PASSED_IN = (
 )
 SHOWN_METHODS = {
     sl.Model: ["learn", "scores"],
+    sl.penalties.Penalty: ["value", "prox"],
     sl.OneVsRest: ["claims"],
     sl.distances.ShapeContext: ["match"],
 }

@@ -144,7 +144,7 @@ def _advice(status: Status, model: Model | None) -> str:
     if (
         penalties
         and all(np.ndim(each) < 2 for each in penalties)
-        and any(np.all(np.asarray(each) > 0) for each in penalties)
+        and any(np.all(np.asarray(each) > 1e-12) for each in penalties)
     ):
         return " The penalty does not hold the intercept: check that each outcome occurs."
     is_logit = type(getattr(inner, "loss", None)).__name__ in ("Logistic", "Binomial")

@@ -140,6 +140,5 @@ class Estimates(Tabular):
             *t_headings(self.df, self.level),
         ]
         rows = sampled(len(columns["term"]), _MAX_ROWS, row)
-        return Table(
-            headings, rows, *([line] if line else [] for line in (self._title, self.method))
-        )
+        above, below = ([line] if line else [] for line in (self._title, self.method))
+        return Table(headings, rows, above, below)

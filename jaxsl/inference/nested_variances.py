@@ -48,21 +48,22 @@ def _variances(result: Fit) -> tuple[set[str], set[tuple[str, frozenset[str]]]]:
 def likelihood_ratio(small: Any, large: Any, n_added: int) -> tuple[Any, Any]:
     """The test's figures and statuses, and whether the fits are nested, and can be compared."""
     views = [view_of(fit, data) for fit, data, _ in (small, large)]
-    assert views[1].prior is not None
-    is_restricted = views[1].prior.hierarchy.is_restricted
-    parts = [_hierarchy(views[0], small[1], large[2], is_restricted), views[1].prior]
-    parts[1] = parts[1].hierarchy, parts[1].estimate
+    prior = views[1].prior
+    assert prior is not None
+    is_restricted = prior.hierarchy.is_restricted
+    lesser = _hierarchy(views[0], small[1], large[2], is_restricted)
+    parts = lesser, (prior.hierarchy, prior.estimate)
     if parts[0][0].is_restricted != is_restricted:
         raise TypeError(
             "With a smooth the fixed effects are integrated out, and without one they are "
             "maximised over, so these likelihoods cannot be compared. Use summary's test."
         )
-    fixed = [_fixed_part(view, given) for view, (given, _) in zip(views, parts, strict=True)]
-    n_fixed = views[1].problem.rows.n_outputs - bool(views[1].loss.is_shift_invariant)
-    n_fixed *= fixed[1].basis.rank - fixed[0].basis.rank
+    few, many = (_fixed_part(view, given) for view, (given, _) in zip(views, parts, strict=True))
+    n_scores = views[1].problem.rows.n_outputs - bool(views[1].loss.is_shift_invariant)
+    n_fixed = n_scores * (many.basis.rank - few.basis.rank)
     df = (n_added + n_fixed + views[1].n_own - views[0].n_own).astype(views[1].x.dtype)
     ridges = jnp.concatenate([given.problem.penalty.quadratic() for given, _ in parts])
-    is_spanned = _is_spanned(*fixed, views[1].problem.weights)
+    is_spanned = _is_spanned(few, many, views[1].problem.weights)
     is_same = is_spanned & (n_fixed == 0)
     is_nested = is_spanned & (df > 0) & ~jnp.any(ridges > 0)
     # Both are large, and their difference would lose its digits if they were rounded first.
@@ -92,10 +93,8 @@ def _hierarchy(
     counts = data.replace(has_precisions=method.weights != "frequency").counts
     problem, own = view.problem, view.x[:0, 0]
     if view.own is not None:
-        problem, own = (
-            problem.replace(rows=problem.rows.replace(loss=view.own.loss)),
-            view.own.coordinates,
-        )
+        problem = problem.replace(rows=problem.rows.replace(loss=view.own.loss))
+        own = view.own.coordinates
     if isinstance(problem.design, SparseDesign):
         problem = problem.replace(
             design=problem.design.take(jnp.arange(len(counts), dtype=jnp.int32))
@@ -123,6 +122,5 @@ def _is_spanned(small: Information, large: Information, weights: Array) -> Array
     weighted = weights[:, None] * columns
     gram = weighted.T @ columns + jnp.diag(~large.basis.kept)
     missed = inside - columns @ jnp.linalg.solve(gram, weighted.T @ inside)
-    return inner(weights[:, None], missed**2) <= epsilon(weights) ** 0.5 * inner(
-        weights[:, None], inside**2
-    )
+    outside, whole = (inner(weights[:, None], part**2) for part in (missed, inside))
+    return outside <= epsilon(weights) ** 0.5 * whole

@@ -22,6 +22,8 @@ from jaxsl.solvers.newton.driver import LONG_STEP
 _LEAST_CURVATURE = 1e-3
 # A cutpoint, or the log of a gap between two, with a larger error than this has run off.
 _LARGEST_ERROR = 10
+# A row with this share of the usual curvature has too.
+_LOST_ROW = 1e-5
 # Its exponential is exactly zero.
 _NO_CHANCE = -1e4
 
@@ -36,7 +38,8 @@ def informative_rows(view: View) -> tuple[Array | None, Array, Any]:
     zero = jnp.zeros_like(view.weight[0])
     everything = jnp.ones_like(view.weight), zero, zero
     is_separated = view.status == Status.SEPARATED.value
-    kept, has_settled, rank = fallback(is_separated, lambda: _by_newton_step(view), everything)
+    find = _by_newton_step if view.prior is None else _by_curvature
+    kept, has_settled, rank = fallback(is_separated, lambda: find(view), everything)
     return kept, has_converged | (has_settled > 0), rank
 
 
@@ -111,6 +114,14 @@ def _by_newton_step(view: View) -> tuple[Array, Array, Array]:
     is_leaving = margins.min(axis=1, keepdims=True) > LONG_STEP
     has_settled = _has_settled(view, is_leaving, jnp.abs(moves) < LONG_STEP / 10)
     return (~is_leaving[:, 0]).astype(moves.dtype), has_settled, rank
+
+
+def _by_curvature(view: View) -> tuple[Array, Array, Array]:
+    """A marginal likelihood's maximum is not the view's, but its separated rows are far out."""
+    curvatures = view.problem.row_curvatures(view.x)
+    kept = (curvatures >= _LOST_ROW * view.problem.weights * curvatures.sum()).astype(view.x.dtype)
+    ranks = [information_of(view, "pooled", own).basis.rank for own in (None, kept)]
+    return kept, (ranks[1] < ranks[0]).astype(kept.dtype), ranks[0].astype(kept.dtype)
 
 
 def _newton_moves(view: View) -> tuple[Array, Array]:

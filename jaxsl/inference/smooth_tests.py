@@ -67,7 +67,7 @@ class Smooths(Tabular):
     def _columns(self) -> dict[str, Any]:
         tail = functools.partial(_tail, np, upper_tail_on_host)
         p_values = precise(tail, self.df_denominator.ndim, *self._tested)
-        figures = map(np.ravel, (self.edf, self.df, self.statistic, p_values))
+        figures = (np.ravel(each) for each in (self.edf, self.df, self.statistic, p_values))
         keys = crossed(positions(self.df_denominator.shape), {"term": self.names})
         return keys | dict(zip(_FIGURES, figures, strict=True))
 

@@ -269,7 +269,8 @@ class Summary(Tabular):
             return []
         model = common_model(self._model, self.status.shape)
         notes = notes_on(model, class_names(self._labels), self.rank, self._n_columns)
-        if may_be_positive(*jax.tree.leaves(getattr(innermost(self._model), "l2", 0))):
+        l2 = getattr(innermost(self._model), "l2", 0)
+        if self.log_evidence is None and may_be_positive(*jax.tree.leaves(l2)):
             notes.append(PENALISED)
         if self._statistic is not None:
             notes.append("The tests are by penalised likelihood ratio.")

@@ -170,7 +170,8 @@ def inverse_of(
     One that is `for_step` is made definite if it is not, and has no derivative.
     """
     corner, border, blocks = gram
-    log_determinant, eliminated = jnp.zeros(()), ()
+    log_determinant = jnp.zeros(())
+    eliminated: tuple[Array, ...] = ()
     if border is not None and blocks is not None:
         root = scaling.roots[-1]
         scaled = _each_times(root.T[None], _each_times(root.T[None], blocks).mT)
@@ -188,7 +189,7 @@ def inverse_of(
         matrix += lax.pad(prior, 0.0, 2 * [(0, len(matrix) - n_dense, 0)])
     if for_step:
         root = inverse_root(matrix, SHIFT).root
-        complement, log = root.T @ root, 0.0
+        complement, log = root.T @ root, jnp.zeros(())
     else:
         complement, log = _inverted(matrix)
     return Inverse(scaling, complement, log_determinant + log, *eliminated)

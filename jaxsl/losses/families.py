@@ -313,8 +313,8 @@ class Tweedie(_LogLinked):
 
     def saturated_for_dispersion(self, y: Array, weight: Array, dispersion: Array) -> Array:
         """The series for a power between 1 and 2, and else the extended quasi-likelihood's."""
-        has_series = (self.power > 1) & (self.power < 2)  # type: ignore[operator]
-        power = jnp.where(has_series, self.power, 1.5)  # type: ignore[arg-type]
+        has_series = (self.power > 1) & (self.power < 2)
+        power = jnp.where(has_series, self.power, 1.5)
         series = CompoundPoisson(power=power, dispersion=dispersion).saturated(
             y, weight, dispersion
         )

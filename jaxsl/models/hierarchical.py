@@ -18,10 +18,12 @@ from jaxsl.linalg.sparse import SparseColumns
 from jaxsl.losses.unknowns import unknowns, values_at
 from jaxsl.models.linear import JointParams, Linear
 from jaxsl.penalties.evidence import blocks_of, found, given_part, is_chosen
+from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.precision import nan_unless, where
 from jaxsl.solvers.evidence.criterion import Estimate, Hierarchy
 from jaxsl.solvers.evidence.fitting import maximise_evidence
+from jaxsl.solvers.newton.profile import JointProblem
 
 # A variance of zero is reported as a ridge this many times the columns' own curvature.
 _ENDLESS_RIDGE = 1e12
@@ -63,6 +65,15 @@ def fit_hierarchy(
         ridge = ridge_of(hierarchy, estimate.scales)[first:]
         anchor = anchor.replace(l2=found(model.l2, model.features(data), blocks, ridge))
     return Solution(nan_unless(is_known, params), info, anchor), estimate, layout
+
+
+def fit_by_evidence(model: Linear, data: Dataset) -> Solution:
+    """It reports the objective of the plain ridge that it has become."""
+    (params, info, anchor), estimate, (hierarchy, *_) = fit_hierarchy(model, data, Latent((), {}))
+    problem = hierarchy.problem.replace(penalty=Ridge(ridge_of(hierarchy, estimate.scales)))
+    if unknowns(model.loss):
+        problem = problem.replace(rows=JointProblem(problem).likelihood_at(estimate.own))
+    return Solution(params, info.replace(objective=problem.objective(estimate.x)), anchor)
 
 
 def layout_of(model: Linear, data: Dataset, latent: Latent, own: Array | None) -> Layout:

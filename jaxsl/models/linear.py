@@ -127,12 +127,15 @@ class Linear(Penalised, LossBased, Viewable):
 
     Args:
         loss: one of `jaxsl.losses`, or a plain function `loss(score, y)` of one row.
-        l2: the ridge penalty: one number, or one for each feature. For a regression's K outputs it
-            may be (1, K) or (d, K). The intercept is never penalised.
-        l1: the lasso penalty: one number, one for each feature, or None. It sets some coefficients
-            to exactly zero, and needs a smooth loss and the default solver.
+        l2: the ridge penalty: one number, one for each feature, or a dict by the names of terms.
+            For a regression's K outputs it may be (1, K) or (d, K). With "evidence", or a
+            `penalties.Evidence`, the data choose it. The intercept is never penalised.
+        l1: the lasso penalty: one number, one for each feature, a dict, or None. It sets some
+            coefficients to exactly zero, and needs a smooth loss and the default solver.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`.
+        penalty: what to add to the objective: one of `jaxsl.penalties`, a smooth function of
+            `coef`, or a list of those. It needs a smooth loss and the default solver.
 
     Examples:
         A Poisson regression of counts that double at each step:
@@ -214,9 +217,9 @@ class Linear(Penalised, LossBased, Viewable):
 
     def fit(self, data: Dataset, init: Any, key: Array | None) -> Solution:
         if is_chosen(self.l2):
-            from jaxsl.models.hierarchical import Latent, fit_hierarchy
+            from jaxsl.models.hierarchical import fit_by_evidence
 
-            return fit_hierarchy(self, data, Latent((), {}))[0]
+            return fit_by_evidence(self, data)
         if self.penalty is not None:
             from jaxsl.models.penalised import fit_penalised
 
@@ -379,6 +382,8 @@ class LinearRegression(Linear):
             to exactly zero.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+        penalty: further penalties or bounds. See `Linear`, also for `l2` and `l1` by term or by
+            "evidence".
 
     Examples:
         >>> import jaxsl as sl
@@ -426,6 +431,8 @@ class LogisticRegression(Linear):
         l1: adds `l1 * |coef|_1`, likewise, or None. It sets some coefficients to exactly zero.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+        penalty: further penalties or bounds. See `Linear`, also for `l2` and `l1` by term or by
+            "evidence".
 
     Examples:
         The odds of "yes" are 1/2 at 0 and 2 at 1, so the odds ratio is 4.
@@ -464,6 +471,8 @@ class ProbitRegression(Linear):
         l1: adds `l1 * |coef|_1`, likewise, or None. It sets some coefficients to exactly zero.
         fit_intercept: if False, the intercept is zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+        penalty: further penalties or bounds. See `Linear`, also for `l2` and `l1` by term or by
+            "evidence".
 
     Examples:
         The shares of "yes" are 1/3 and 2/3, whose normal quantiles are -0.43 and 0.43.
@@ -502,6 +511,8 @@ class SoftmaxRegression(Linear):
         l1: adds `l1 * |coef|_1`, likewise, or None. It sets some coefficients to exactly zero.
         fit_intercept: if False, the intercepts are zero.
         solver: one of `jaxsl.solvers`; None is `Auto()`, which `l1` needs.
+        penalty: further penalties or bounds. See `Linear`, also for `l2` and `l1` by term or by
+            "evidence".
 
     Examples:
         >>> import numpy as np

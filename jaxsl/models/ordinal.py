@@ -63,9 +63,9 @@ class OrdinalRegression(Penalised, Model, Viewable):
 
     Args:
         link: "logit" for proportional odds, or "probit".
-        l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, or one for each feature. The
-            cutpoints are never penalised.
-        l1: adds `l1 * |coef|_1`, likewise, or None.
+        l2: adds `l2 / 2 * |coef|^2` to the mean loss: one number, one for each feature, a dict by
+            the names of terms, or "evidence". The cutpoints are never penalised.
+        l1: adds `l1 * |coef|_1`: one number, one for each feature, a dict, or None.
 
     Examples:
         From 0 to 1, the odds of being above either cutpoint are multiplied by 3.
@@ -90,7 +90,7 @@ class OrdinalRegression(Penalised, Model, Viewable):
     l2: Any = number(NON_NEGATIVE, default=0.0, max_ndim=1, by_term=True)
     l1: Any = number(NON_NEGATIVE, default=None, max_ndim=1, by_term=True)
 
-    penalty: ClassVar[None] = None
+    penalty: ClassVar[None] = None  # type: ignore[misc]
 
     def __post_init__(self) -> None:
         vars(self)["l2"] = as_ridge(self.l2)

@@ -140,9 +140,9 @@ class Features:
     def spread(self, name: str, given: Any, default: float = 0.0) -> Array:
         """One number for each feature, from one for all, for each, or for some terms."""
         if given is None or isinstance(given, Mapping):
-            values = jnp.full(self.count, default, self.dtype)
-            for key, span in self.spans(name, given or {}).items():
-                values = values.at[span].set(given[key])
+            values, named = jnp.full(self.count, default, self.dtype), given or {}
+            for key, span in self.spans(name, named).items():
+                values = values.at[span].set(named[key])
             return values
         if jnp.ndim(given) == 2:
             raise ValueError(

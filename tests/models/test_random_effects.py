@@ -239,6 +239,36 @@ def test_two_ordered_classes_are_a_logistic_fit_and_more_recover_the_spread():
     assert 0.8 < found.random.sd["g"][0] < 1.25
 
 
+@pytest.mark.slow
+def test_a_users_likelihood_with_its_own_parameter_gives_lmers_maximum_likelihood():
+    class Normal(sl.losses.Loss):
+        sd: float | None = sl.losses.estimated("positive")
+
+        def __call__(self, score, y):
+            return ((y - score) / self.sd) ** 2 / 2 + jnp.log(self.sd * np.sqrt(2 * np.pi))
+
+    frame = table()
+    peer = mixedlm("y ~ x", frame, groups="g").fit(reml=False, method="bfgs", gtol=1e-8)
+    found = inference.summary(sl.fit(sl.Linear(Normal()), frame, "y ~ x + (1 | g)"), frame)
+    ours = found.log_likelihood, found.own.estimate["sd"] ** 2, found.random.sd["g"][0] ** 2
+    assert_close(ours, [peer.llf, peer.scale, peer.cov_re.iloc[0, 0]])
+    assert_close(found.se, peer.bse_fe, 1e-3)
+
+
+@pytest.mark.slow
+def test_zero_inflated_counts_recover_their_parameters():
+    rng = np.random.default_rng(0)
+    g, x = np.repeat(np.arange(60), 15), rng.normal(size=900)
+    y = rng.poisson(np.exp(1 + 0.3 * x + rng.normal(0, 0.6, 60)[g])) * (rng.random(900) > 0.3)
+    frame, loss = (
+        pd.DataFrame({"g": g, "x": x, "y": y}),
+        sl.losses.ZeroInflated(sl.losses.Poisson()),
+    )
+    found = inference.summary(sl.fit(sl.Linear(loss), frame, "y ~ x + (1 | g)"), frame)
+    assert np.abs((found.coef - np.array([[1, np.log(3 / 7)], [0.3, 0]])) / found.se).max() < 2.5
+    assert 0.45 < found.random.sd["g"][0] < 0.75
+
+
 def test_the_largest_factor_is_never_squared():
     def numbers(n_groups):
         frame = table(n_groups=n_groups, size=3).assign(h=lambda f: f["h"] % 5)

@@ -183,16 +183,17 @@ def test_gradients_match_finite_differences(term):
 
 
 @pytest.mark.slow
-def test_a_level_with_no_events_blanks_only_itself():
+@pytest.mark.parametrize("term", ["s(x)", "x + (1 | cut(x, c(0, 1, 2, 3, 4, 5, 6)))"])
+def test_a_level_with_no_events_blanks_only_itself(term):
     frame = table().assign(y=lambda f: np.round(np.exp(f["y"])), site=np.arange(120) % 10 == 0)
     frame.loc[frame["site"], "y"] = 0
     model = sl.Linear(sl.losses.Poisson())
     with pytest.warns(sl.SeparationWarning):
-        result = sl.fit(model, frame, "y ~ s(x) + sex + site")
+        result = sl.fit(model, frame, f"y ~ sex + {term} + site")
     found = inference.summary(result, frame).to_frame()
-    assert found["se"].isna().tolist() == [False, False, True]
+    assert found["term"][found["se"].isna()].tolist() == ["site"]
     kept = frame[~frame["site"]]
-    desired = inference.summary(sl.fit(model, kept, "y ~ s(x) + sex"), kept).to_frame()
+    desired = inference.summary(sl.fit(model, kept, f"y ~ sex + {term}"), kept).to_frame()
     assert_close(found[["coef", "se"]].iloc[1], desired[["coef", "se"]].iloc[1], 5e-3)
 
 

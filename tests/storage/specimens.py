@@ -37,6 +37,10 @@ def log_cosh(score, y):
     return jnp.logaddexp(score - y, y - score)
 
 
+def quartic(coef):
+    return jnp.sum(coef**4)
+
+
 def city_block(a, b):
     return jnp.abs(a - b).sum()
 
@@ -69,7 +73,7 @@ class Exponential(losses.Binary):
         return jnp.exp(-self.rate * y * score)
 
 
-OWN = [log_cosh, city_block, inverse_square, Layer, bent, start, squashed, Exponential]
+OWN = [log_cosh, quartic, city_block, inverse_square, Layer, bent, start, squashed, Exponential]
 
 
 class Specimen(NamedTuple):
@@ -173,6 +177,22 @@ SPECIMENS = {
         FRAME.assign(count=COUNTS, site=FRAME["site"].mask(ROWS == 1)),
         missing="drop",
     ),
+    "smooths_and_groups": of(
+        sl.LinearRegression(), "y ~ increasing(dose, 4) + (1 + dose | site)", FRAME.assign(y=REAL)
+    ),
+    "penalties": of(
+        sl.LinearRegression(
+            l2={"x0": 0.1},
+            penalty=[
+                sl.penalties.GroupL1(0.05, groups=[0, 0]),
+                sl.penalties.Bounds(upper={"x0": 0.5}),
+                sl.penalties.Quadratic(np.eye(2), strength=0.1),
+                quartic,
+            ],
+        ),
+        REAL,
+    ),
+    "evidence": of(sl.OneVsRest(sl.LinearRegression(l2="evidence")), THREE),
     "own_power": of(sl.Linear(losses.Tweedie(power=None)), REAL * (ROWS % 4 > 0)),
     "ridge_for_each_output": of(sl.LinearRegression(l2=np.array([[0.1, 1]])), np.c_[REAL, COUNTS]),
     "kernels": piped(features.Nystroem(4), features.RandomFourier(6)),

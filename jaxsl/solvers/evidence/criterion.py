@@ -269,7 +269,7 @@ class MarginalLikelihood(Pytree):
         if self.loss.is_quadratic:
             squares = inner(self.problem.weights, self.problem.y**2)
             # A perfect fit has only rounding left, of which there is no logarithm.
-            value += lax.stop_gradient(1e-24 * squares + 1e-14 * self.parabola.value) + 1e-150  # type: ignore[union-attr]
+            value += lax.stop_gradient(1e-24 * squares + 1e-14 * self.parabola.value) + 1e-90  # type: ignore[union-attr]
             dispersion = 2 * value / (self.given.counts.sum() - n_flat)
         value = value / dispersion + inverse.log_determinant / 2 + self.constant
         value -= self._saturated(dispersion) + n_flat * jnp.log(2 * math.pi * dispersion) / 2
@@ -402,13 +402,15 @@ class Conditional(Pytree):
         ridge = evidence.ridge[:count, :count]
         squares = inner(fixed, ridge @ fixed) + inner(shift, shift) + inner(varied, varied)
         if self.stiffness is not None:
+            assert evidence.given.constraints is not None
             rises = evidence.given.constraints @ self.coefficients(dense)[0][:, 0]
             squares += self.stiffness * jnp.sum(where(rises < 0, rises, 0) ** 2)
         return squares / 2
 
 
 _FIRST_ROOT = 1.5
-_NO_BASIS = Basis(*3 * [np.zeros((0, 0))], np.zeros(0, bool))  # type: ignore[arg-type]
+_EMPTY: Any = np.zeros((0, 0))
+_NO_BASIS = Basis(_EMPTY, _EMPTY, _EMPTY, _EMPTY.any(axis=0))
 
 
 def _rows_at(rows: RowLoss, own: Array) -> RowLoss:

@@ -141,7 +141,7 @@ def _search(outer: Outer) -> tuple[Array, Array, Array, Info]:
         if evidence.parabola is None or here.stiffness is not None:
             # A short step may still cross a constraint.
             return general_newton(
-                here.objective, x, outer.tol / 2 if here.stiffness is None else 1e-11
+                here.objective, x, outer.tol / 10 if here.stiffness is None else 1e-11
             )
         # The criterion solves a quadratic itself.
         run = Run.start(jnp.zeros_like(x), jnp.zeros(()), 0, keep_history=False)
@@ -156,7 +156,7 @@ def _search(outer: Outer) -> tuple[Array, Array, Array, Info]:
     is_even[first : first + evidence.start.own.size] = can_be_zero(evidence.loss)
     u = where(is_even & (jnp.abs(u) < outer.tol / 2), 0, u)
 
-    def stiffen(x: Array, stiffness: Any) -> tuple[Array, tuple[Array, Array]]:
+    def stiffen(x: Array, stiffness: Any) -> tuple[Array, Any]:
         x, own = mode(None, evidence.given_u(u, stiffness), x)
         return x, (x, own.status)
 

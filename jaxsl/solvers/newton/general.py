@@ -150,6 +150,7 @@ def general_newton(objective: Objective, x: Array, tol: Any) -> tuple[Array, Inf
             change,
             is_stuck=length == 0,
             rounding=epsilon(x) ** (2 / 3) * magnitude,
+            is_exact=jnp.abs(curvature - terms.curvature).sum() <= LONG_STEP**2 * sizes.curvature,
             is_separated=is_separated,
         )
         moved = select(length == 0, x, x + length * direction)
