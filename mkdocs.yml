@@ -52,6 +52,7 @@ nav:
           - start/first-model.md
           - start/sweeps-and-gradients.md
           - start/course.md
+          - start/tariff.md
       - start/fitting.md
       - start/data-frames.md
       - start/saving.md
@@ -61,7 +62,9 @@ nav:
       - models/regression.md
       - models/families.md
       - models/formulas.md
+      - models/smooths.md
       - models/lasso.md
+      - models/penalties.md
       - models/margins.md
       - models/kernels.md
       - models/multiclass.md
@@ -95,6 +98,7 @@ nav:
   - Reference:
       - reference/jaxsl.md
       - reference/losses.md
+      - reference/penalties.md
       - reference/features.md
       - reference/distances.md
       - reference/solvers.md

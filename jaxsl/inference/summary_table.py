@@ -16,6 +16,7 @@ from jaxsl.inference.estimates import Estimates
 from jaxsl.inference.figures import (
     PENALISED,
     derived,
+    p_text,
     precise,
     t_cells,
     t_headings,
@@ -303,25 +304,24 @@ class Summary(Tabular):
         return "no test: not identified"
 
     def _goodness(self) -> list[str]:
+        def text(name: str, figure: float) -> str:
+            return p_text(figure) if name == "f_p_value" else f"{figure:.6g}"
+
         def line(*names: str) -> str:
             figures = {name: getattr(self, name) for name in names}
+            if figures.get("f_p_value") is not None:
+                tested = self.f_statistic, self.df_model, self.df_residual
+                figures["f_p_value"] = precise(upper_tail_on_host, self.status.ndim, *tested)
             return ", ".join(
-                f"{name} {' '.join(f'{x:.6g}' for x in np.asarray(values).flat)}"
+                " ".join([name, *(text(name, x) for x in np.asarray(values).flat)])
                 for name, values in figures.items()
                 if values is not None and not np.isnan(values).all()
             )
 
-        has_smooths = self.smooths is not None
+        evidence = [] if self.smooths is None else ["log_evidence"]
         lines = [
             line("n_obs", "n_clusters", "rank", "df_residual", "dispersion"),
-            line(
-                "deviance",
-                "null_deviance",
-                "log_likelihood",
-                "aic",
-                "bic",
-                *["log_evidence"] * has_smooths,
-            ),
+            line("deviance", "null_deviance", "log_likelihood", "aic", "bic", *evidence),
             line("r_squared", "adjusted_r_squared", "within_r_squared", "f_statistic", "f_p_value"),
         ]
         return [text for text in lines if text]

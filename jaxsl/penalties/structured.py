@@ -161,9 +161,9 @@ class Quadratic(Penalty):
 
         >>> import jaxsl as sl
         >>> X, y = [[-1, -1], [-1, 1], [1, -1], [1, 1]], [0, -2, 4, 2]
-        >>> model = sl.LinearRegression(penalty=sl.penalties.Quadratic([[1, -1], [-1, 1]]))
+        >>> model = sl.LinearRegression(penalty=sl.penalties.Quadratic([[2, -2], [-2, 2]]))
         >>> [round(coef, 3) for coef in sl.fit(model, X, y).params.coef.tolist()]
-        [1.0, 0.0]
+        [0.8, 0.2]
     """
 
     matrix: Any = number(FINITE, max_ndim=2)

@@ -7,6 +7,7 @@ own. Anywhere else it is an ordinary `jit`, inside the user's program.
 import contextlib
 import functools
 import gc
+import importlib
 import inspect
 import os
 import pickle
@@ -205,11 +206,30 @@ def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
     sharding = sharding or jax.device_put(0).sharding
     devices = list(sharding.mesh.devices.flat if hasattr(sharding, "mesh") else sharding.device_set)
     where = {"backend": devices[0].client, "execution_devices": devices}
-    with ThreadPoolExecutor(1) as pool:  # Each takes a tenth of a second or more.
+    with (
+        _without_false_errors(),
+        ThreadPoolExecutor(1) as pool,
+    ):  # Each takes a tenth of a second or more.
         loading = pool.submit(deserialize_and_load, code, in_tree, out_tree, **where)
         if b"lapack_" in code:
             _bind_lapack()
     return _Program(loading.result(), *pickle.loads(store.masked(key, outline)))
+
+
+@contextlib.contextmanager
+def _without_false_errors() -> Iterator[None]:
+    """With AVX-512, an older jaxlib logs that the host lacks `prefer-no-gather`, a mere preference.
+
+    The key covers the processor's real features.
+    """
+    with contextlib.ExitStack() as stack:
+        is_default = os.environ.get("TF_CPP_MIN_LOG_LEVEL") == "1"
+        is_default &= jax.config.values["jax_logging_level"] in (None, "NOTSET")
+        if is_default and jax.__version_info__ < (0, 12):
+            set_level = importlib.import_module("jaxlib.utils").absl_set_min_log_level
+            stack.callback(set_level, 1)
+            set_level(3)
+        yield
 
 
 @functools.cache

@@ -192,3 +192,12 @@ def test_a_standardised_fit_in_the_original_units(dtype):
     assert_close(*errors, 1e-4, 1e-7, floor=0)
     with pytest.raises(TypeError, match="last step is Standardize"):
         sl.unstandardize(plain)
+
+
+def test_the_printed_p_value_of_f_is_not_lost_to_float32():
+    x = np.linspace(-1, 1, 100)
+    y = x + 0.1 * np.cos(37 * x)
+    printed = str(sl.inference.summary(sl.fit(sl.LinearRegression(), x[:, None], y), x[:, None], y))
+    expected = scipy.stats.linregress(x, y).pvalue
+    assert expected < 1e-60
+    assert_close(float(printed.split("f_p_value ")[1].split()[0]), expected, 1e-2, floor=0)
