@@ -409,6 +409,6 @@ def _require_linear(member: Any) -> None:
         or np.ndim(getattr(member, "l2", 0))
     ):
         raise TypeError(
-            "A kernel's space has no columns to single out, so KernelMachine takes one l2, and no l1 or "
-            "other penalty. For a few centres, use Pipeline([features.RBF(bandwidth)], model)."
+            "A kernel's space has no columns to single out, so KernelMachine takes one l2, and "
+            "no l1 or penalty. For a few centres, use Pipeline([features.RBF(bandwidth)], model)."
         )
