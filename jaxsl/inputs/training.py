@@ -38,6 +38,8 @@ from jaxsl.inputs.vectors import (
 from jaxsl.runtime.compiling import Compiled
 from jaxsl.runtime.tracing import is_traced
 
+_FOR_GAPS = 'To delete such rows, fit with missing="drop".'
+
 
 class Prepared(NamedTuple):
     model: Model
@@ -103,7 +105,7 @@ def prepare_inputs(
     )
     if offset is not None:
         given = read_offset(offset, len(X))
-        offset = model.arrange_offset(within(FINITE, "offset", given, dtype, required))
+        offset = model.arrange_offset(within(FINITE, "offset", given, dtype, required, _FOR_GAPS))
 
     n_classes = None if labels is None else labels.count
     data = Dataset(columns, y, y_remainder, weight, offset, np.array(True), n_classes)  # type: ignore[arg-type]
@@ -195,12 +197,17 @@ def _read_response(
     y: Any, support: Domain, required: AnyArray, dtype: np.dtype
 ) -> tuple[AnyArray, AnyArray | None]:
     given = one_for_each_row("y", read_numbers("y", y), len(required), max_ndim=2)
-    held = within(support, "y", given, dtype, required)
+    held = within(support, "y", given, dtype, required, _FOR_GAPS)
     return held, remainder(given, held)
 
 
 def within(
-    domain: Domain, name: str, given: AnyArray, dtype: np.dtype, required: AnyArray
+    domain: Domain,
+    name: str,
+    given: AnyArray,
+    dtype: np.dtype,
+    required: AnyArray,
+    if_nan: str = "",
 ) -> AnyArray:
     held = rounded(given, dtype)
     if not is_traced(held):
@@ -208,7 +215,8 @@ def within(
         if bad.any():
             value = describe(np.asarray(given).flat[bad.argmax()], dtype)
             row = bad.argmax() // bad.shape[1]
-            raise ValueError(f"{name} must be {domain.description}, but row {row} is {value}.")
+            problem = f"{name} must be {domain.description}, but row {row} is {value}."
+            raise ValueError(f"{problem} {if_nan}".strip() if value == "nan" else problem)
     return held
 
 

@@ -24,6 +24,7 @@ REFUSED = [
     ({"X": X[:0], "y": Y[:0]}, ValueError, "no rows"),
     ({"X": [[1, 2], [3]]}, ValueError, "rectangular"),
     ({"X": spoiled(X, (4, 1), np.nan)}, ValueError, "row 4, column 1 is nan"),
+    ({"offset": spoiled(np.zeros(len(X)), 4, np.nan)}, ValueError, 'row 4 is nan.*missing="drop"'),
     ({"X": jnp.asarray(spoiled(X, (2, 0), np.inf))}, ValueError, "row 2, column 0 is inf"),
     ({"X": spoiled(X, (3, 0), 1e300)}, ValueError, "too large for float32"),
     ({"X": np.ma.masked_equal(X, 4)}, ValueError, "row 4, column 0"),
