@@ -265,7 +265,8 @@ def _fingerprint(model: Model, layout: Layout | None) -> str:
     """The model's structure and numbers, and the program of a loss that is a plain function."""
     leaves, structure = jax.tree.flatten(checked(model, np.dtype(float)))
     text = f"{structure} {jax.dtypes.canonicalize_dtype(float)}"
-    # A softmax that is not smoothed reads as it does in the checkpoints that lack that field.
+    # The format leaves out two fields that are None: `penalty`, and a softmax's `smoothing`.
+    text = text.replace(", None])) float", "])) float") if isinstance(model, Linear) else text
     text = text.replace("Softmax[()], [*, None]", "Softmax[()], [*]")
     loss = getattr(model, "loss", None)
     if isinstance(loss, FunctionLoss) and layout is not None:

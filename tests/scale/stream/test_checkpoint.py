@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxsl as sl
+from jaxsl.scale.stream.checkpoint import _fingerprint
 from tests.streams import Source, fit_stream, logistic_rows
 from tests.support import assert_close
 
@@ -151,6 +152,24 @@ def test_a_checkpoint_of_the_first_release_resumes(path, name):
     resumed = fit_stream(model, batches, checkpoint=path)
     expected = sl.decision_function(sl.fit(model, X, y), X[:15])
     assert_close(sl.decision_function(resumed, X[:15]), expected)
+
+
+@pytest.mark.parametrize(
+    ("model", "released"),
+    [
+        (sl.Linear(sl.losses.Huber(delta=1.0), l2=0.1), "26c37e861c57"),
+        (sl.Linear(sl.losses.NegativeBinomial(alpha=0.5)), "c061f94e926c"),
+        (sl.Linear(sl.losses.Tweedie(power=1.3)), "449ebc0f1028"),
+        (sl.Linear(sl.losses.Binomial(link="probit")), "339caed3a1b0"),
+        (sl.Linear(sl.losses.Softmax(smoothing=0.1)), "2e48f55d150f"),
+        (sl.LinearRegression(l1=np.ones(3), fit_intercept=False), "8ffad863110d"),
+        (sl.ProbitRegression(solver=sl.solvers.Auto(tol=1e-3)), "649037f706f0"),
+        (sl.SoftmaxRegression(), "924497343bc8"),
+        (sl.LDA(), "423f8f1e0988"),
+    ],
+)
+def test_a_model_is_known_by_the_fingerprint_that_a_release_wrote(model, released):
+    assert _fingerprint(model, None).startswith(released)
 
 
 def test_the_fit_goes_on_after_one_refused_rename_and_stops_if_all_are(rng, path, monkeypatch):
