@@ -56,6 +56,7 @@ PASSED_IN = (
     Model,
     sl.losses.Loss,
     sl.penalties.Penalty,
+    sl.penalties.Evidence,
     Solver,
     LineSearch,
     Transform,

@@ -20,7 +20,7 @@ class Penalty(Pytree):
     `jax.numpy`. If that has kinks, or is a constraint, write `prox` too:
 
     $$
-    \mathrm{prox}(v, t) = \arg\min_z \; t \, P(z) + \frac{1}{2} \|z - v\|^2
+    \mathrm{prox}(v, t) = \mathrm{argmin}_z \; t \, P(z) + \frac{1}{2} \|z - v\|^2
     $$
 
     Each annotated field becomes an argument of the constructor and a traceable hyperparameter.

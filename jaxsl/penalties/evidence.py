@@ -18,7 +18,7 @@ class Evidence(Pytree):
     intercept a flat one. They are integrated out, by Laplace's approximation:
 
     $$
-    l_2 = \arg\max \int p(y \mid \beta, b) \, p(\beta \mid l_2) \, d\beta \, db
+    l_2 = \mathrm{argmax} \int p(y \mid \beta, b) \, p(\beta \mid l_2) \, d\beta \, db
     $$
 
     The strengths that were found are in `result.model.l2`, so the result is the fit of a plain

@@ -225,7 +225,7 @@ GROUPED = sl.LinearRegression(penalty=GroupL1(0.1))
         (lambda: sl.LinearRegression(l2="auto"), 'numbers or "evidence"'),
         (lambda: sl.Linear(sl.losses.Absolute(), penalty=Bounds(0)), "needs a smooth loss"),
         (lambda: GROUPED.replace(solver=sl.solvers.LBFGS()), "the default solver"),
-        (lambda: sl.KernelMachine(GROUPED), "no other penalty"),
+        (lambda: sl.KernelMachine(GROUPED), "no l1 or penalty"),
         (lambda: sl.FirthRegression(penalty=Bounds(0)), "no penalty="),
         pytest.param(
             lambda: sl.LinearRegression(penalty=Bounds(1, 0)),

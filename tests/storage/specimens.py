@@ -200,7 +200,7 @@ SPECIMENS = {
     "kernel_machine": of(
         sl.KernelMachine(sl.LinearRegression(l2=0.1), kernel=features.PolynomialKernel(2)), REAL
     ),
-    "kernel_remainder": of(sl.KernelMachine(sl.LinearRegression(l2=1e-9)), REAL),
+    "kernel_remainder": of(sl.KernelMachine(sl.LinearRegression(l2=1e-10), bandwidth=5.0), REAL),
     "balanced": of(sl.Balanced(sl.LogisticRegression(l2=0.1)), TWO),
     "robust_scale": of(sl.Linear(losses.Huber()), REAL),
     "many_labels": of(sl.OneVsRest(sl.LogisticRegression(l2=0.1)), np.c_[TWO, ROWS % 2]),
