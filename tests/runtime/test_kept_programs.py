@@ -269,7 +269,7 @@ def test_jaxs_own_cache_serves_the_users_jit_and_does_not_spoil_an_entry(folder,
     assert job(before)[:2] == ["1", "5.0"]
     assert any(name.startswith("jit__lambda") for name in os.listdir(tmp_path / "jax"))
     shutil.rmtree(folder)
-    assert job(before)[:2] == ["1", "5.0"]
+    assert job(before)[-3:-1] == ["1", "5.0"]  # JAX's own loader may log first.
     assert job() == ["1", "5.0", "False"]
 
 
