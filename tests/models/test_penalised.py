@@ -106,6 +106,19 @@ def test_a_lasso_within_bounds_agrees_with_scipy(dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "penalty", [GroupL1(0.2, groups=GROUPS), Bounds(0), lambda coef: jnp.sum(coef**4)]
+)
+def test_sparse_columns_give_the_fit_of_dense_ones(penalty):
+    X, y = rows()
+    X = np.where(np.abs(X) > 1, X, 0)
+    model = sl.LinearRegression(penalty=penalty)
+    sparse, dense = (sl.fit(model, each, y).params for each in (scipy.sparse.csr_array(X), X))
+    assert_close(sparse.coef, dense.coef)
+    np.testing.assert_array_equal(sparse.coef == 0, dense.coef == 0)
+
+
+@pytest.mark.slow
 def test_a_quadratic_and_a_function_have_the_closed_form(dtype):
     X, y = rows()
     differences = np.diff(np.eye(8), axis=0)
