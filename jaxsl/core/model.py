@@ -119,6 +119,11 @@ class Model(Pytree):
         """Whether the fit depends on how many observations there are, and not on weights alone."""
         return False
 
+    @property
+    def is_mixed(self) -> bool:
+        """Whether it is a pipeline whose formula has smooths or random effects."""
+        return False
+
     def as_fitted(self, state: Any) -> Self:
         """With any hyperparameters that the fit chose, and left in its `state`."""
         return self

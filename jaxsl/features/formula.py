@@ -242,13 +242,13 @@ class Formula(Transform):
         }
 
     def group_levels(self, schema: Schema) -> dict[str, tuple[str, ...]]:
-        levels = {s.name: s.levels[s.first_code :] for s in schema if s.levels is not None}
+        levels = _seen_levels(schema)
         groups = (each.group for each in Coding.of(self.formula, schema).terms.random)
         return {label_of(group): levels[_source(group)] for group in groups}
 
     def smooth_names(self, schema: Schema) -> tuple[str, ...]:
         """One for each curve, as `s(age):sex[female]`."""
-        levels = {s.name: s.levels[s.first_code :] for s in schema if s.levels is not None}
+        levels = _seen_levels(schema)
         return tuple(
             smooth.label + suffix
             for smooth, *by in filter(is_smooth, Coding.of(self.formula, schema).terms.products)
@@ -286,14 +286,10 @@ class Formula(Transform):
         def term(sides: list[Side]) -> Term:
             product = tuple(side.variable for side in sides)
             sources = dict.fromkeys(name for v in product for name in v.expression.names())
-            term = Term(
-                label_of(product),
-                term_width(sides),
-                tuple(sources),
-                tuple(v.label for v in product),
+            name, parts = label_of(product), tuple(v.label for v in product)
+            return Term(
+                name, term_width(sides), tuple(sources), parts, is_smooth=is_smooth(product)
             )
-
-            return term._replace(is_smooth=is_smooth(product))
 
         return tuple(map(term, Coding.of(self.formula, schema).sides()))
 
@@ -387,6 +383,10 @@ def _names(coding: Coding, schema: Schema) -> tuple[str, ...]:
         for sides in coding.sides()
         for parts in [*combinations(sides, list(map(names, sides)))][sides[0].n_aliased :]
     )
+
+
+def _seen_levels(schema: Schema) -> dict[str, tuple[str, ...]]:
+    return {s.name: s.levels[s.first_code :] for s in schema if s.levels is not None}
 
 
 def _products(terms: Terms) -> tuple[Product, ...]:

@@ -12,6 +12,7 @@ from jax import Array
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
 from jaxsl.inference.figures import (
+    MAX_ROWS,
     derived,
     precise,
     t_cells,
@@ -24,7 +25,6 @@ from jaxsl.inference.student import two_sided_p_on_host
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import entries_of
 
-_MAX_ROWS = 120
 _FIGURES = ("estimate", "se", "statistic", "p_value", "conf_low", "conf_high")
 _exp = functools.partial(derived, np.exp, jnp.exp, 0)
 
@@ -139,6 +139,6 @@ class Estimates(Tabular):
             "estimate" if self._logarithms is None else "exp(estimate)",
             *t_headings(self.df, self.level),
         ]
-        rows = sampled(len(columns["term"]), _MAX_ROWS, row)
+        rows = sampled(len(columns["term"]), MAX_ROWS, row)
         above, below = ([line] if line else [] for line in (self._title, self.method))
         return Table(headings, rows, above, below)

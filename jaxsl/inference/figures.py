@@ -17,6 +17,7 @@ from jaxsl.inference.student import (
 )
 from jaxsl.runtime.tracing import is_traced
 
+MAX_ROWS = 120
 PENALISED = (
     "A penalty biases its terms, so they have no tests or intervals; laplace gives a posterior."
 )

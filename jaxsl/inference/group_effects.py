@@ -13,6 +13,7 @@ from jaxsl.core.padding import padded
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
 from jaxsl.inference.estimates import Estimates
+from jaxsl.inference.figures import MAX_ROWS
 from jaxsl.inference.inputs import (
     Method,
     describe_method,
@@ -29,7 +30,6 @@ from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.precision import nan_unless
 
-_MAX_ROWS = 120
 Names = dict[str, tuple[tuple[str, ...], ...]]
 
 
@@ -86,7 +86,7 @@ class Spread(Tabular):
             places = (columns[axis][index] for axis in batch)
             return [f"{figure}({term} | {group})", *places, f"{value:.5g}", f"{counts[group]:,}"]
 
-        rows = sampled(len(columns["value"]), _MAX_ROWS, row)
+        rows = sampled(len(columns["value"]), MAX_ROWS, row)
         return Table(["random effect", *batch, "estimate", "levels"], rows)
 
 

@@ -132,7 +132,7 @@ def prepare_training_rows(
     data = _with_totals_checked(result, data)
     loss = getattr(model, "loss", Squared())
     choices["weights"] = kind_of_weights(weights or result._weights, loss, data)
-    if getattr(result.model, "is_mixed", False):
+    if result.model.is_mixed:
         data = _as_counted(result, data, loss, choices)
     if choices["weights"] == "sampling":
         data = data.replace(weight=None if data.weight is None else _of_mean_one(data.weight))
@@ -174,7 +174,7 @@ def describe_method(result: Fit, data: Dataset, method: Method) -> str:
     loss = getattr(model, "loss", Squared())
     has_weights = data.weight is not None or method.weights != "frequency"
     weights = f", with {method.weights} weights" if has_weights else ""
-    if getattr(result.model, "is_mixed", False):
+    if result.model.is_mixed:
         has_smooths = bool(result.model.formula.smooth_names(result._schema))
         kind = "Laplace's approximation" + " to REML" * has_smooths
         kind = "REML" if loss.is_quadratic and not model.orders_classes else kind

@@ -9,11 +9,10 @@ from jax import Array
 
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
-from jaxsl.inference.figures import derived, p_text, precise
+from jaxsl.inference.figures import MAX_ROWS, derived, p_text, precise
 from jaxsl.inference.student import upper_tail, upper_tail_on_host
 from jaxsl.reports.table import Table, crossed, positions, sampled
 
-_MAX_ROWS = 120
 _FIGURES = ("statistic", "df", "df_denominator", "p_value")
 
 
@@ -99,5 +98,5 @@ class Tests(Tabular):
             return [columns["term"][index], *(columns[key][index] for key in keys), *cells]
 
         figures = ["F", "df", "df_denominator", "p"] if is_f else ["chi2", "df", "p"]
-        rows = sampled(self.statistic.size, _MAX_ROWS, row)
+        rows = sampled(self.statistic.size, MAX_ROWS, row)
         return Table(["", *keys, *figures], rows, [self._title], [self.method])

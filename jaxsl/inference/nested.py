@@ -108,7 +108,7 @@ def compare(smaller: Fit, larger: Fit, X: Any, y: Any = None, **options: Any) ->
         raise ValueError(f"The batches differ in shape: {smaller.info.status.shape} and {batch}.")
     is_at_edge = _adds_dispersion(smaller, larger)
     own_rows = _rows_of_each(smaller, X)
-    is_mixed = any(getattr(fit.model, "is_mixed", False) for fit in (smaller, larger))
+    is_mixed = any(fit.model.is_mixed for fit in (smaller, larger))
 
     def for_one(fits: tuple[Fit, Fit]) -> Tests:
         pairs = zip(fits, own_rows, strict=True)

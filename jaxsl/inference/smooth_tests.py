@@ -10,12 +10,11 @@ from jax import Array
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import static
 from jaxsl.core.tabular import Tabular
-from jaxsl.inference.figures import derived, p_text, precise
+from jaxsl.inference.figures import MAX_ROWS, derived, p_text, precise
 from jaxsl.inference.student import upper_tail, upper_tail_on_host
 from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.runtime.precision import nan_unless
 
-_MAX_ROWS = 120
 _FIGURES = ("edf", "df", "statistic", "p_value")
 _N_NODES = 48
 
@@ -82,7 +81,7 @@ class Smooths(Tabular):
 
         name = "chi2" if np.isinf(self.df_denominator).all() else "F"
         headings = ["smooth", *batch, "edf", "df", name, "p"]
-        return Table(headings, sampled(self.edf.size, _MAX_ROWS, row))
+        return Table(headings, sampled(self.edf.size, MAX_ROWS, row))
 
 
 def smooth_figures(sandwich: Any) -> tuple[Array, ...]:

@@ -14,6 +14,7 @@ from jaxsl.core.status import Status
 from jaxsl.core.tabular import Tabular
 from jaxsl.inference.estimates import Estimates
 from jaxsl.inference.figures import (
+    MAX_ROWS,
     PENALISED,
     derived,
     p_text,
@@ -30,7 +31,6 @@ from jaxsl.reports.table import Table, crossed, positions, sampled
 from jaxsl.reports.terms import scores_of
 from jaxsl.reports.text import counted, describe
 
-_MAX_ROWS = 120
 _FIGURES = ("coef", "se", "statistic", "p_value", "conf_low", "conf_high")
 
 
@@ -250,7 +250,7 @@ class Summary(Tabular):
         headings = ["", *batch, self._figures[0], *t_headings(self.df, self.level), *degrees]
         below = [self.method] if batch else [*self._own_lines(), *self._goodness(), self.method]
         more = [each._table() for each in (self.smooths, self.random) if each is not None]
-        return Table(headings, sampled(len(places), _MAX_ROWS, row), self._meaning(), below, more)
+        return Table(headings, sampled(len(places), MAX_ROWS, row), self._meaning(), below, more)
 
     def _own_lines(self) -> list[str]:
         if self.own is None:

@@ -50,7 +50,7 @@ def view_of(result: Fit, data: Dataset) -> View:
     factors: list[Factor] = []
     given = data
     explained = None
-    latent = model.latent(params.transforms, data) if getattr(model, "is_mixed", False) else None  # type: ignore[attr-defined]
+    latent = model.latent(params.transforms, data) if model.is_mixed else None  # type: ignore[attr-defined]
     while isinstance(model, Pipeline):
         factors += [factor.finite() for factor in model.absorbed(data.X).values()]
         explained = model.effects_on(params, data.X.finite()) if model.absorbs else explained
@@ -78,9 +78,7 @@ def view_of(result: Fit, data: Dataset) -> View:
 
 def require_fixed_effects(what: str, result: Fit) -> None:
     """For what holds a penalty still, or refits without it."""
-    if getattr(result.model, "is_mixed", False) or getattr(
-        innermost(result.model), "penalty", None
-    ):
+    if result.model.is_mixed or getattr(innermost(result.model), "penalty", None):
         raise TypeError(
             f"{what} do not allow for smooths, random effects or bounds. Use summary, test or "
             "compare, or a bootstrap."

@@ -201,7 +201,7 @@ class Linear(Penalised, LossBased, Viewable):
         )
 
     def padded_columns(self, n_rows: int, n_columns: int, cost: int) -> int | None:
-        if not self.is_plain:
+        if self.reads_terms:
             return None
         # Other solvers are asked for by their steps, which optax may draw at random.
         is_auto = not self.solver or (self.solver.is_automatic and not self.solver.history)  # type: ignore[attr-defined]

@@ -141,7 +141,6 @@ class Pipeline(OnFeatures):
 
     @property
     def is_mixed(self) -> bool:
-        """Whether its formula has smooths or random effects."""
         return self.formula is not None and self.formula.estimates_variances
 
     @property

@@ -17,11 +17,6 @@ class Penalised:
     penalty: Any
 
     @property
-    def is_plain(self) -> bool:
-        """Whether its only penalties are `l2` and `l1`, as numbers that go by position."""
-        return not self.reads_terms
-
-    @property
     def reads_terms(self) -> bool:
         is_named = isinstance(self.l2, dict) or isinstance(self.l1, dict)
         return is_named or self.penalty is not None or self.estimates_variances

@@ -102,7 +102,7 @@ def terms(
 
     coef = np.asarray(result.params.coef, float)
     spread = None
-    is_mixed = getattr(result.model, "is_mixed", False)
+    is_mixed = result.model.is_mixed
     if band and (is_mixed or not may_be_positive(innermost(result.model).l2)):  # type: ignore[attr-defined]
         options |= {"sample_weight": sample_weight, "level": level}
         df = np.asarray(summary(result, X, y, **options).df, float).min()

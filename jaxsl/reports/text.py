@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxsl.core.modules import is_module
 from jaxsl.core.pytree import Pytree, fields_of
+from jaxsl.penalties.evidence import Evidence
 
 _MAX_ITEMS = 4
 
@@ -36,7 +37,7 @@ def counted(count: int, noun: str) -> str:
 
 def describe(value: Any) -> str:
     """A model or a hyperparameter as one would write it, less whatever is at its default."""
-    if type(value).__name__ == "Evidence" and getattr(value, "by", "") is None:
+    if isinstance(value, Evidence) and value.by is None:
         return repr("evidence")
     if isinstance(value, Pytree):
         return f"{type(value).__name__}({', '.join(_arguments(value))})"

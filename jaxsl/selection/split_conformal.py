@@ -255,7 +255,7 @@ def _are_fitted_rows(result: Fit, data: Dataset) -> Array:
     """As far as the fit can tell. Two halves of a table of factors can share a fingerprint."""
     if result._fingerprint is None:
         return jnp.array(False)
-    if getattr(result.model, "is_mixed", False):  # It has no objective in its parameters.
+    if result.model.is_mixed:  # It has no objective in its parameters.
         return has_fingerprint(data, result._fingerprint)
     objective = result.model.objective(result._wrapped_params, data)
     has_objective = jnp.isclose(objective, result.info.objective, TOLERANCE, 0)
