@@ -1,5 +1,8 @@
 """Student's t and Fisher's F distributions, for any degrees of freedom up to infinity."""
 
+import math
+from statistics import NormalDist
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,10 +70,14 @@ def upper_tail_on_host(
 
 
 def two_sided_p_on_host(t: np.ndarray, df: np.ndarray) -> np.ndarray:
+    if np.all(df == np.inf):  # To import scipy.special takes longer than a fit and its summary.
+        return np.vectorize(math.erfc, [float])(np.abs(t) / 2**0.5)
     return 2 * scipy.special.stdtr(df, -np.abs(t))
 
 
 def critical_value_on_host(level: np.ndarray, df: np.ndarray) -> np.ndarray:
+    if np.all(df == np.inf) and np.all((level > 0) & (level < 1)):
+        return -np.vectorize(NormalDist().inv_cdf, [float])((1 - level) / 2)
     return -scipy.special.stdtrit(df, (1 - level) / 2)
 
 

@@ -3,18 +3,17 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxsl.core.pytree import static
 from jaxsl.losses.base import Loss
-from jaxsl.losses.special import expm1, log_normal_cdf, softplus
+from jaxsl.losses.special import expm1, log_normal_cdf, logit, normal_quantile, softplus
 from jaxsl.losses.unknowns import estimated
 
 LINKS: dict[str, tuple[Callable[[Array], Array], Callable[[Array], Array]]] = {
-    "logit": (lambda z: -softplus(-z), jax.scipy.special.logit),
-    "probit": (log_normal_cdf, jax.scipy.special.ndtri),
+    "logit": (lambda z: -softplus(-z), logit),
+    "probit": (log_normal_cdf, normal_quantile),
 }
 # The first guess gives even an absent class this share of the rows.
 _LEAST_SHARE = 1e-5

@@ -17,7 +17,9 @@ from jaxsl.losses.special import (
     factorial_excess,
     log_gumbel_cdf,
     log_normal_cdf,
+    logit,
     normal_cdf,
+    normal_quantile,
     polynomial,
     scaled_expm1,
     sigmoid,
@@ -46,11 +48,9 @@ class _BinomialLink(NamedTuple):
 
 
 _BINOMIAL_LINKS = {
-    "logit": _BinomialLink(
-        lambda z: -softplus(-z), lambda z: -softplus(z), sigmoid, jax.scipy.special.logit
-    ),
+    "logit": _BinomialLink(lambda z: -softplus(-z), lambda z: -softplus(z), sigmoid, logit),
     "probit": _BinomialLink(
-        log_normal_cdf, lambda z: log_normal_cdf(-z), normal_cdf, jax.scipy.special.ndtri
+        log_normal_cdf, lambda z: log_normal_cdf(-z), normal_cdf, normal_quantile
     ),
     "cloglog": _BinomialLink(
         log_gumbel_cdf,

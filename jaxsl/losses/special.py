@@ -41,6 +41,15 @@ def normal_cdf(z: Array) -> Array:
     return lax.erfc(-z / math.sqrt(2)) / 2
 
 
+# These two are looked up when they are traced, since their module is slow to import.
+def normal_quantile(p: Array) -> Array:
+    return jax.scipy.special.ndtri(p)
+
+
+def logit(p: Array) -> Array:
+    return jax.scipy.special.logit(p)
+
+
 @jax.custom_jvp
 def log_normal_cdf(z: Array) -> Array:
     tail = normal_cdf(-jnp.abs(z))

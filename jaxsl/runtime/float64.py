@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Jaxpr, Primitive
-from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 from jaxsl.runtime.precision import full_precision
@@ -79,6 +77,9 @@ def _run(*args: Any, **program: Any) -> Any:
 
 
 def _lower(context: Any, *args: Any, **program: Any) -> Any:
+    from jax.extend.mlir import ir
+    from jax.extend.mlir.dialects import stablehlo  # Slow to import.
+
     # In an export, symbolic sizes are int32 outside and int64 inside.
     wide = ir.RankedTensorType.get((), ir.IntegerType.get_signless(64))
     sizes = [stablehlo.convert(wide, size) for size in context.dim_var_values]

@@ -1,5 +1,6 @@
 """The key of a kept program: all that it depends on, found without tracing."""
 
+import contextlib
 import enum
 import functools
 import hashlib
@@ -21,6 +22,9 @@ from jaxsl.runtime.contexts import ALL
 from jaxsl.runtime.placement import accelerator_budget
 
 _PACKAGE = Path(__file__).parents[1]
+_FILES = sorted(
+    f"{top}/{name}" for top, _, names in os.walk(_PACKAGE) for name in names if name[-3:] == ".py"
+)
 _PLAIN = (NoneType, bool, int, float, str, bytes)
 _CONTAINERS = (NoneType, tuple, list, dict)
 # The only settings that are left out, as they cannot change a program.
@@ -80,17 +84,16 @@ def _matters(setting: str) -> bool:
     return not _REPORTING.search(setting)
 
 
-def _stamps() -> list[tuple[str, int, int]]:
-    walk = os.walk(_PACKAGE)
-    files = [
-        os.path.join(top, name) for top, _, names in walk for name in names if name[-3:] == ".py"
-    ]
-    return [(file, (stat := os.stat(file)).st_mtime_ns, stat.st_size) for file in sorted(files)]
+def _stamps() -> list[tuple[int, int]] | None:
+    """A file that is new matters only once one of these is edited to import it."""
+    with contextlib.suppress(FileNotFoundError):
+        return [(stat.st_mtime_ns, stat.st_size) for stat in map(os.stat, _FILES)]
+    return None
 
 
 @functools.cache
 def _installation() -> tuple[Any, ...]:
-    files = [file for file, *_ in _AT_IMPORT[0]]
+    files = list(_FILES)
     # These two take long to import, so their versions are read as they are written.
     files.append(importlib.util.find_spec("optax").origin)  # type: ignore[union-attr, arg-type]
     files.append(importlib.util.find_spec("scipy").origin.replace("__init__", "version"))  # type: ignore[union-attr]
