@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 # Each program holds memory maps, of which Linux allows a process 65,530, and up to 10 MB.
 MAX_PROGRAMS = 128
+_LOCATIONS = "jax_traceback_in_locations_limit"
 
 
 class Compiled(Generic[T]):
@@ -197,7 +198,20 @@ def _compiled(signature: _Signature, in_axes: Axes, types: Any, suffix: str) -> 
     if len(traced.jaxpr.in_avals) > len(arguments):
         raise NotConcreteError  # A user's function has closed over something traced.
     options = compiler_options(traced.jaxpr.jaxpr, signature.structure)
-    return _Program(traced.lower().compile(options), structure, out_axes)
+    with _without_locations():
+        lowered = traced.lower()
+    return _Program(lowered.compile(options), structure, out_axes)
+
+
+@contextlib.contextmanager
+def _without_locations() -> Iterator[None]:
+    """They would add a tenth to the time, and put the paths of the user's files in the program."""
+    limit = jax.config.values[_LOCATIONS]
+    jax.config.update(_LOCATIONS, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(_LOCATIONS, limit)
 
 
 def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
@@ -206,14 +220,12 @@ def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
     sharding = sharding or jax.device_put(0).sharding
     devices = list(sharding.mesh.devices.flat if hasattr(sharding, "mesh") else sharding.device_set)
     where = {"backend": devices[0].client, "execution_devices": devices}
-    with (
-        _without_false_errors(),
-        ThreadPoolExecutor(1) as pool,
-    ):  # Each takes a tenth of a second or more.
-        loading = pool.submit(deserialize_and_load, code, in_tree, out_tree, **where)
-        if b"lapack_" in code:
-            _bind_lapack()
-    return _Program(loading.result(), *pickle.loads(store.masked(key, outline)))
+    # The loading stays in this thread, whose x64 setting decides the precision of constants.
+    with _without_false_errors(), ThreadPoolExecutor(1) as pool:
+        binding = pool.submit(_bind_lapack if b"lapack_" in code else int)
+        executable = deserialize_and_load(code, in_tree, out_tree, **where)
+    binding.result()
+    return _Program(executable, *pickle.loads(store.masked(key, outline)))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import jaxsl as sl
 from jaxsl.runtime import keys, store
@@ -119,6 +120,19 @@ def test_the_key_tells_equal_values_of_different_types_apart():
     assert len(set(map(keys.key_of, values)) - {None}) == len(values)
 
 
+@pytest.mark.slow
+def test_a_kept_programs_constants_stay_float64(float64, rng):
+    """JAX 0.12 keeps large ones beside the executable, and this check of X has two."""
+    X = sparse.random_array((300, 400), density=0.1, rng=rng)
+
+    def slopes():
+        return sl.fit(sl.LinearRegression(l2=1.0), X, np.arange(300)).params.coef
+
+    (_, first), (was_traced, second) = traces(slopes), traces(slopes)
+    assert not was_traced
+    np.testing.assert_array_equal(first, second)
+
+
 def test_nothing_of_the_users_is_kept(folder):
     class Doubled(sl.losses.Squared):
         pass
@@ -148,6 +162,7 @@ def test_no_entry_holds_a_value_a_label_a_level_or_a_name(folder, rng):
     entries = [path.read_bytes() for path in folder.iterdir()]
     assert len(entries) >= 5
     words = [b"salary", b"clinic", b"Kiruna", b"Umbria", b"relapse", b"remission"]
+    words.append(__file__.encode())
     numbers = [
         value.tobytes() for value in frame["salary"].to_numpy(np.float32)[:58].reshape(-1, 2)
     ]
