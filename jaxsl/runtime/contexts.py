@@ -9,8 +9,6 @@ import jax
 fallbacks_left_out = jax.make_user_context(False)
 # Whether a fit outside every transform is being traced.
 for_one_eager_fit = jax.make_user_context(False)
-# Whether a call is so small a part of its verb that optimising it would not pay.
-is_incidental = jax.make_user_context(False)
 # The most bytes that one piece of work may take on a device, if the user has said.
 byte_limit = jax.make_user_context(None)
 # The device that a verb's data has been put on, if it has.
@@ -18,4 +16,4 @@ data_device = jax.make_user_context(None)
 # Whether the program being traced is the library's own, for a CPU, and so cannot be exported.
 is_for_cpu = jax.make_user_context(False)
 
-ALL = fallbacks_left_out, for_one_eager_fit, is_incidental, byte_limit, data_device, is_for_cpu
+ALL = fallbacks_left_out, for_one_eager_fit, byte_limit, data_device, is_for_cpu

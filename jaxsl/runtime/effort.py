@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxsl.runtime.contexts import is_incidental
 from jaxsl.runtime.placement import on_cpu
 
 # The first level runs as fast as the default, and compiles in a fifth less time. Code is generated
@@ -33,7 +32,7 @@ _VIEWS = ("reshape", "squeeze", "stop_gradient", "optimization_barrier", "dynami
 def compiler_options(jaxpr: Jaxpr, structure: Any) -> dict[str, Any]:
     if not on_cpu():
         return {}
-    if is_incidental.value or share_of_optimising(jaxpr, structure) < _MOST_LOST:
+    if share_of_optimising(jaxpr, structure) < _MOST_LOST:
         return _UNOPTIMISED | _GENERATOR
     return _OPTIMISED | ({} if _needs_newer_generator(structure) else _GENERATOR)
 

@@ -16,9 +16,10 @@ from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxsl.runtime.batching import any_entry
 from jaxsl.runtime.chunks import map_chunks
 from jaxsl.runtime.compiling import kept_count
+from jaxsl.runtime.contexts import is_for_cpu
 from jaxsl.runtime.fallback import can_try_without_fallbacks, fallbacks_on_demand, without_fallbacks
 from jaxsl.runtime.limits import TooLargeError, check_batch_memory, current_limit, total_bytes
-from jaxsl.runtime.placement import accelerator_budget, on_device, where_data_lies
+from jaxsl.runtime.placement import accelerator_budget, on_cpu, on_device, where_data_lies
 from jaxsl.runtime.tracing import is_eager, is_traced
 
 T = TypeVar("T")
@@ -144,7 +145,8 @@ def _largest_array(mapped: Callable[..., Any], shared: Any, batch: Any, size: in
     def outline(leaf: Any) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((size, *leaf.shape[1:]), jax.typeof(leaf).dtype)
 
-    program = jax.make_jaxpr(lambda batch: mapped(shared, batch))(jax.tree.map(outline, batch))
+    with is_for_cpu(is_for_cpu.value or (is_eager() and on_cpu())):  # As it will be compiled.
+        program = jax.make_jaxpr(lambda batch: mapped(shared, batch))(jax.tree.map(outline, batch))
     return _largest_by_side(program.jaxpr).get(size, 0) // size + 1
 
 

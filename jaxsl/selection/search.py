@@ -18,7 +18,6 @@ from jaxsl.core.status import ConvergenceWarning, FitError, Status, is_usable
 from jaxsl.inputs.hyperparameters import checked
 from jaxsl.metrics.base import Metric
 from jaxsl.models.on_features import behind_features
-from jaxsl.runtime.contexts import is_incidental
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.tracing import is_traced
 from jaxsl.selection.budget import DEFAULT_MEMORY
@@ -36,8 +35,6 @@ from jaxsl.selection.validation import validate_models
 
 # What Python spends on a candidate's settings and its model.
 _CANDIDATE_BYTES = 2000
-# Beside this many fits, one more that takes four times as long is hardly seen.
-_MANY_FITS = 64
 
 
 def grid_search(
@@ -145,8 +142,7 @@ def grid_search(
     best = chosen(gains, ranks)
     model = with_ridge_for_each_output(model, candidates, best) if per_output else own[best]
     rows: Any = {"sample_weight": sample_weight, "offset": offset, "classes": classes, "key": key}
-    with is_incidental(status.size >= _MANY_FITS and not per_output):
-        result = fit(model, X, y, **rows, missing=missing) if refit else None
+    result = fit(model, X, y, **rows, missing=missing) if refit else None
     return Search(candidates, scores, status, best, model, result, name, rule, found)
 
 
