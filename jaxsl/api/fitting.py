@@ -12,7 +12,7 @@ from jaxsl.api.outcome import (
     warn_unless_converged,
 )
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.fingerprint import fingerprint
+from jaxsl.core.fingerprint import fingerprint, is_quick_on_host
 from jaxsl.core.fit import Fit
 from jaxsl.core.model import Model
 from jaxsl.core.modules import wrapped
@@ -24,7 +24,7 @@ from jaxsl.inputs.shares import level_shares
 from jaxsl.inputs.training import Prepared, prepare_inputs
 from jaxsl.inputs.weights import counted, require_kind
 from jaxsl.models.on_features import behind_features, innermost
-from jaxsl.runtime.compiling import compiled
+from jaxsl.runtime.compiling import compiled_with
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.fallback import fallbacks_on_demand
 from jaxsl.runtime.placement import on_device
@@ -141,9 +141,13 @@ def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
     model, data, labels, schema = prepared
     model = model.for_y(data.y)
     data = fittable(model, data)
+    has_inference = hasattr(innermost(model), "view")
+    rows = fingerprint(data) if has_inference and is_quick_on_host(data) else None
+    arguments = model, data, init, key, has_inference and rows is None
     with for_one_eager_fit(is_eager()):
-        (params, state), info, rows = fallbacks_on_demand(_fit, model, data, init, key)
-    held, origin = on_device((model.as_fitted(state), data.X.origin))
+        (params, state), info, found = fallbacks_on_demand(_fit, *arguments)
+    rows = found if rows is None else rows
+    held, origin, rows = on_device((model.as_fitted(state), data.X.origin, rows))
     used_weights = data.weight is not None
     used_offset = data.offset is not None
     return Fit(
@@ -152,12 +156,14 @@ def fit_prepared(prepared: Prepared, init: Any, key: Array | None) -> Fit:
 
 
 @padded(columns=True)
-@compiled
-def _fit(model: Model, data: Dataset, init: Any, key: Array | None) -> tuple[Any, Array]:
+@compiled_with("takes_fingerprint")
+def _fit(
+    model: Model, data: Dataset, init: Any, key: Array | None, takes_fingerprint: bool
+) -> tuple[Any, Array]:
     # Data that the user's own jit closes over would be constant-folded, for seconds.
     data = jax.tree.map(lax.optimization_barrier, data)
     solution = model.fit(data, init, key)
-    rows = fingerprint(data) if hasattr(innermost(model), "view") else None
+    rows = fingerprint(data) if takes_fingerprint else None
     learned, info = mark_invalid(data.valid, (solution.params, solution.state), solution.info)
     is_wanted = any_wants_fallback(data.valid, info.status, learned)
     return (learned, info, rows), is_wanted

@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -10,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.api.named import looked_up, on_live_rows, rows_for
 from jaxsl.core.dataset import Dataset
-from jaxsl.core.fingerprint import TOLERANCE
+from jaxsl.core.fingerprint import TOLERANCE, counted_rows, has_fingerprint, is_quick_on_host
 from jaxsl.core.fit import Fit
 from jaxsl.core.pytree import (
     FRACTION,
@@ -151,7 +152,15 @@ def prepare_training_rows(
         # There is a total for each group. Powers of two keep the programs few.
         choices["most_groups"] = 1 << int(groups.max()).bit_length()
     method = checked(Method(groups=groups, dispersion=dispersion, **choices), data.X.dtype)
-    return for_scoring(result).replace(_fingerprint=result._fingerprint), data, method
+    return for_scoring(result).replace(_fingerprint=_unconfirmed(result, data)), data, method
+
+
+def _unconfirmed(result: Fit, data: Dataset) -> Array | None:
+    """The fingerprint that is left for the program to compare, if the host cannot vouch for it."""
+    expected = result._fingerprint
+    if expected is None or is_traced(expected) or expected.ndim > 1 or not is_quick_on_host(data):
+        return expected
+    return None if has_fingerprint(data, jax.device_get(expected)) else expected
 
 
 def _as_counted(result: Fit, data: Dataset, loss: Any, choices: dict[str, Any]) -> Dataset:
@@ -274,8 +283,8 @@ def _with_totals_checked(result: Fit, data: Dataset) -> Dataset:
     if is_traced((result._fingerprint, data.weight)) or count_shards(data.X) > 1:
         is_near = jnp.isclose(data.total_weight, result._fingerprint[1], TOLERANCE, 0)
         return data.replace(valid=data.valid & is_near)
-    weight = np.ones(len(data.y)) if data.weight is None else np.asarray(data.weight, float)
-    totals = np.count_nonzero(weight), weight.sum()
+    weight = np.ones(len(data.y)) if data.weight is None else np.asarray(data.weight)
+    totals = counted_rows(weight).sum(), weight.sum(dtype=float)
     fitted = np.asarray(result._fingerprint)[:2]
     if np.isfinite(fitted).all() and not np.allclose(totals, fitted, TOLERANCE, 0):
         said = ["{:,.0f} rows of total weight {:g}".format(*each) for each in (fitted, totals)]
