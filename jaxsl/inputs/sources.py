@@ -37,7 +37,7 @@ def find_sources(
             references = {
                 each.reference for each in requests if each.name == name and each.reference
             }
-            if name in as_levels and isinstance(own, Coded):
+            if name in as_levels and isinstance(own, Coded) and not own.is_declared:
                 codes = own.codes if live is None else own.codes[live]
                 require_clean(
                     columns[name], own, np.flatnonzero(np.bincount(codes + 1)[1:]).tolist()

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.runtime.batching import repeat_while
-from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide, where
+from jaxsl.runtime.precision import epsilon, inner, nan_unless, safe_divide, where
 
 Map = Callable[[Array], Array]
 
@@ -35,21 +35,16 @@ def minimise(
     goal: Any,
     max_steps: Any,
     image: Any = 0.0,
-    axis: int | None = None,
 ) -> Search:
     """Step until `size` is at most `goal`, or there is no curvature to follow.
 
     Args:
         times: gives `H u`, and any other linear `image` of u that is wanted of the answer.
-        axis: 0 if each column is a system of its own.
     """
-
-    def dot(a: Array, b: Array) -> Array:
-        return jnp.sum(a * b, axis=axis, keepdims=axis is not None)
 
     def turn(last: Search, u: Array, image: Any, gradient: Array, is_going: Array) -> Search:
         uphill = precondition(gradient)
-        size = dot(gradient, uphill)
+        size = inner(gradient, uphill)
         # A system that has ended stays so, or it would chase rounding along a null space.
         size = where(is_going & ~(size <= goal), size, 0)
         direction = safe_divide(size, last.size) * last.direction - uphill
@@ -57,15 +52,15 @@ def minimise(
 
     def advance(last: Search) -> Search:
         product, image = times(last.direction)
-        length = safe_divide(last.size, jnp.maximum(dot(last.direction, product), 0))
+        length = safe_divide(last.size, jnp.maximum(inner(last.direction, product), 0))
         moved = last.u + length * last.direction, last.image + length * image
         return turn(last, *moved, last.gradient + length * product, length > 0)
 
     zero = jnp.zeros_like(gradient)
-    size = dot(zero, zero)
+    size = inner(zero, zero)
     blank = Search(zero, image + size, zero, zero, size, jnp.int32(-1))
     start = turn(blank, zero, blank.image, gradient, size == 0)
-    return repeat_while(lambda s: (s.size > 0).any() & (s.n_steps < max_steps), advance, start)
+    return repeat_while(lambda s: (s.size > 0) & (s.n_steps < max_steps), advance, start)
 
 
 def solve_roughly(product: Map, vector: Array, share: Any, max_steps: int) -> Array:
