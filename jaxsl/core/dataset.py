@@ -10,6 +10,7 @@ from jaxsl.core.pytree import Axis, Pytree, along, static
 from jaxsl.core.schema import Term
 from jaxsl.runtime.limits import check_row_memory
 from jaxsl.runtime.shards import row_at
+from jaxsl.runtime.tracing import is_open
 
 
 class Columns(Pytree):
@@ -144,7 +145,15 @@ def add_offset(scores: Array, offset: Array | None) -> Array:
     return scores + jnp.expand_dims(offset, range(offset.ndim, scores.ndim))
 
 
+def heaviest_row(weights: Array) -> Array:
+    """`argmax`, which on a long vector takes a CPU ten times as long as these two reductions."""
+    if is_open(weights.size) or weights.size < 2**16:
+        return jnp.argmax(weights)
+    rows = jnp.arange(len(weights))
+    return jnp.where(weights == weights.max(), rows, len(weights) - 1).min()
+
+
 def replace_rows(unusable: Array, array: Array, weights: Array) -> Array:
     """Put a copy of a live row, which is sure to be harmless, in place of each unusable one."""
-    stand_in = lax.stop_gradient(row_at(array, jnp.argmax(weights)))
+    stand_in = lax.stop_gradient(row_at(array, heaviest_row(weights)))
     return jnp.where(jnp.expand_dims(unusable, range(1, array.ndim)), stand_in[None], array)

@@ -36,7 +36,7 @@ class Scored(Pytree):
     Attributes:
         y_remainder, remainder: what rounding took off y, and off the prediction.
         linked: where they are known better than the prediction, the logarithms of (n, K)
-            probabilities, or a regression's scores on the scale of its link.
+            probabilities or of the true class's, or a regression's scores on the scale of its link.
     """
 
     y: Array = along(Axis.ROWS)

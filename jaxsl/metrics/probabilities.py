@@ -152,6 +152,8 @@ def average_precision(scored: Scored) -> Array:
 
 
 def _of_true_class(scored: Scored, table: Array) -> Array:
+    if table.ndim == 1:
+        return table
     if table.shape[1] == 2:
         return jnp.where(scored.y == 1, table[:, 1], table[:, 0])  # Unlike a gather, it fuses.
     return jnp.take_along_axis(table, scored.y[:, None], axis=1)[:, 0]

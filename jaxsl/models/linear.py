@@ -273,9 +273,9 @@ class Linear(Penalised, LossBased, Viewable):
     def apply_fitted(self, params: LinearParams, state: Anchor | None, X: Columns) -> Array:
         if state is None:
             return self.apply(params, X)
-        scores = (
-            scores_from(state.row, X, params.coef) + state.above_level[None] + state.level[None]
-        )
+        # Else XLA finds these anew for each row.
+        above, level = lax.optimization_barrier((state.above_level, state.level))
+        scores = scores_from(state.row, X, params.coef) + above[None] + level[None]
         if state.remainder is None or scores.dtype == jnp.float64:
             return scores
         arguments = bool(self.loss.is_shift_invariant), Tiled(X), state, params.coef

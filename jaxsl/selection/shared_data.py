@@ -27,17 +27,22 @@ from jaxsl.core.status import (
     wants_fallback,
 )
 from jaxsl.inputs import arrays
-from jaxsl.inputs.scoring import Scored, or_zero
+from jaxsl.inputs.scoring import Scored
 from jaxsl.inputs.training import Prepared, audit, prepare_inputs
 from jaxsl.inputs.weights import counted, kind_of_weights
 from jaxsl.linalg.sampling import typical_row
+from jaxsl.losses.classification import Logistic, Probit
 from jaxsl.metrics.base import Metric
+from jaxsl.metrics.probabilities import log_loss
 from jaxsl.metrics.regression import deviance
 from jaxsl.models.on_features import behind_features
 from jaxsl.runtime.batching import pooled
 from jaxsl.runtime.compiling import compiled
 from jaxsl.runtime.tracing import is_eager, is_traced
 from jaxsl.selection.measures import Metrics
+
+# The median of so many rows is typical enough.
+_TYPICAL_ROWS = 128
 
 
 class SharedData(Pytree):
@@ -118,6 +123,15 @@ class SharedData(Pytree):
         data = self.weighted(weight)
         weight = data.row_weights
         model = model.for_y(data.y)
+        own: Any = getattr(behind_features(model), "loss", None)
+        if (
+            metric.formula is log_loss.formula
+            and type(own) in (Logistic, Probit)
+            and data.y.ndim == scores.ndim == 1
+        ):
+            # The other class's probability would take most of a search's scoring.
+            logs = -own(scores, own.target(data.y, scores.dtype))
+            return metric.evaluate(Scored(data.y, logs, weight, 2, linked=logs))
         prediction = _prediction(metric, model, scores, data.n_classes)
         if not metric.is_own:
             metric = with_loss_of(model, metric)
@@ -202,12 +216,15 @@ def _log_odds(logs: Array) -> Array:
 
 
 def _centred_on_host(y: Any, remainder: Any, weight: Any) -> tuple[Any, Any, Any]:
-    live = y if weight is None else y[weight > 0]
-    level = np.asarray(np.quantile(live, 0.5, axis=0, method="lower"))
+    live = np.arange(len(y)) if weight is None else np.flatnonzero(weight > 0)
+    sample = y[live[:: 1 + len(live) // _TYPICAL_ROWS]]
+    level = np.asarray(np.quantile(sample, 0.5, axis=0, method="lower"))
     with np.errstate(invalid="ignore", over="ignore"):
-        exact = (y.astype(np.float64) - level) + or_zero(remainder)
+        if remainder is None:
+            return level, y - level, None
+        exact = (y.astype(np.float64) - level) + remainder
         held = exact.astype(y.dtype)
-    return level, held, None if remainder is None else arrays.remainder(exact, held)
+    return level, held, arrays.remainder(exact, held)
 
 
 @compiled

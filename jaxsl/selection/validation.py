@@ -23,6 +23,7 @@ from jaxsl.runtime.compiling import compiled, compiled_for_each
 from jaxsl.runtime.placement import can_copy, on_device
 from jaxsl.runtime.tracing import is_eager
 from jaxsl.selection.budget import DEFAULT_MEMORY, map_fits, require_memory
+from jaxsl.selection.in_blocks import measure_sides
 from jaxsl.selection.measures import Metrics, read_metrics
 from jaxsl.selection.settings import Stack, is_l1_path
 from jaxsl.selection.shared_data import SharedData, needs_fallback, warn_of_failures
@@ -231,10 +232,9 @@ def _fit_and_score(
     shared: SharedData, train: Array, test: Array, judge: Judge, model: Model
 ) -> tuple[Any, Array]:
     result = shared.fit(model, train)
-    scores = shared.scores(result)
-    tested = shared.measure(judge.metric, model, scores, test)
-    trained = shared.measure(judge.metric, model, scores, train) if judge.trains else None
-    return (tested, result.info, trained), needs_fallback(result)
+    sides = [test, train] if judge.trains else [test]
+    tested, *trained = measure_sides(shared, judge.metric, model, result, sides)
+    return (tested, result.info, *trained), needs_fallback(result)
 
 
 def _validate_in_turn(
