@@ -57,4 +57,5 @@ _at_most.defjvps(lambda tangent, *_: tangent, None)
 def _levelled(X: Array) -> Array:
     values = lax.stop_gradient(X)
     low = values.min(axis=0)
-    return _at_most(X, where(is_narrow(low, values.max(axis=0)), low, jnp.inf))
+    ceiling = where(is_narrow(low, values.max(axis=0)), low, jnp.inf)
+    return _at_most(X, lax.optimization_barrier(ceiling))  # Else it is found anew for each row.

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
 # share a larger one between cores.
 _CPU_BLOCK_ELEMENTS = 2**17
 _CPU_GRAM_BLOCK_ELEMENTS = 2**18
+# Each block of a gradient starts some twenty kernels, so they are long, within what a batch's
+# scores can keep in cache.
+_CPU_GRADIENT_BLOCK_ELEMENTS = 2**20
+_CPU_GRADIENT_ROWS = 2**13
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
 _MAX_CENTRED_ELEMENTS = 2**24
@@ -167,13 +171,17 @@ class Design(Pytree):
         """`X' W X` and `X' W y`, with no basis. y must be finite on every row."""
         root = jnp.sqrt(weight)[:, None]
         matrix = self._centred() * root
-        # Two columns or more make a product of matrices, which reads the block as it stands.
-        beside = jnp.hstack([root, y * root])
-        gram, both = matrix.T @ matrix, matrix.T @ beside
-        if not self.intercept:
-            return gram, both[:, 1:]
-        top = root[:, 0] @ beside
-        return _bordered(gram, both[:, 0], top[0]), jnp.vstack([top[1:], both[:, 1:]])
+        gram = matrix.T @ matrix
+        if y.shape[1] >= self.n_columns:  # It is then X that is cheaper to copy.
+            weighted = self.dense() * weight[:, None]
+            sums, moments = weighted.sum(axis=0), weighted.T @ y
+        else:
+            # Two rows or more, on the left, make the quickest product.
+            beside = jnp.concatenate([root.T, (y * root).T])
+            both = beside @ matrix
+            both = jnp.hstack([beside @ root, both]) if self.intercept else both
+            sums, moments = both[0], both[1:].T
+        return _bordered(gram, sums[1:], sums[0]) if self.intercept else gram, moments
 
     def block_gram(self, weight: Float[Array, "rows K K"]) -> Float[Array, "columns*K columns*K"]:
         """The sum of `kron(outer(x, x), weight)` over rows, for a (K, K) weight on each."""
@@ -205,8 +213,9 @@ class Design(Pytree):
 
     def for_gradients(self) -> Self:
         """The same matrix, read in the blocks that suit products with vectors."""
+        longest = min(_CPU_GRADIENT_ROWS * self.values.shape[1], _CPU_GRADIENT_BLOCK_ELEMENTS)
         return self.replace(
-            cpu_block_elements=_CPU_GRAM_BLOCK_ELEMENTS,
+            cpu_block_elements=max(_CPU_GRAM_BLOCK_ELEMENTS, longest),
             accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS,
         )
 

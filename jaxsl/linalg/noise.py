@@ -20,7 +20,7 @@ _LEAST_DATA = 0.5
 # Most columns show in so many rows that they are not noise.
 _SAMPLE_ROWS = 128
 # The most numbers of a traced X that are worth a copy, where the model can do without one.
-MAX_COPIED = 2**22
+MAX_COPIED = 2**21
 
 
 def is_narrow(low: Any, high: Any) -> Any:

@@ -35,7 +35,8 @@ def spread_rows(weights: Array, count: int) -> Array:
         within = (places * ends[-1])[None] - (ends - running[:, -1])[:, None]
         rows = jax.vmap(search)(running, within).sum(axis=0, dtype=jnp.int32)
     # Rounding in the running sum can land on a row that has no share.
-    return where(weights[rows] > 0, rows, jnp.argmax(weights).astype(rows.dtype))
+    drawn = weights[rows]
+    return where(drawn > 0, rows, rows[jnp.argmax(drawn)])
 
 
 def typical_row(values: Array, weights: Array | None) -> Array:

@@ -55,7 +55,7 @@ def _validate_split(
     level = spectrum.level[:1] + problem.centring.response[None] if problem.centring else 0
 
     def score(l2: Array) -> Array:
-        scores = add_offset(rotated @ spectrum.coordinates(l2) + level, held_out.data.offset)
+        scores = add_offset(spectrum.scores(rotated, l2) + level, held_out.data.offset)
         return held_out.measure(metric, model, scores, test)
 
     return lax.map(score, penalties), spectrum.serves(penalties)

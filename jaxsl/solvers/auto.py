@@ -45,9 +45,10 @@ _MAX_FACTORISED = 4096
 _KINK_ALLOWANCE = 32
 # Rows x parameters^2 from which a sample's curvature is quicker than that of all the rows.
 _LEAST_SAMPLED_WORK = 2**21
-# Past this, even a sample that holds most of the rows is worth taking, and one eager fit
-# repays the longer compilation.
+# Past this, even a sample that holds most of the rows is worth taking.
 _COSTLY_HESSIAN_WORK = 2**27
+# Below this, one eager fit would save a few hundredths of a second, and compile for seconds more.
+_LEAST_EAGER_WORK = 2**29
 # A lasso that needs more steps than this has a Gram matrix with too few digits.
 _MAX_PROXIMAL_STEPS = 100
 
@@ -172,10 +173,9 @@ def _is_worth_sampling(problem: LinearProblem, is_eager: bool) -> bool:
     n_rows = problem.design.n_rows
     n_columns = problem.design.n_columns
     work = n_rows * problem.n_parameters**2
-    least_work = _COSTLY_HESSIAN_WORK if is_eager else _LEAST_SAMPLED_WORK
-    is_tall = n_rows >= max(2**14, 200 * n_columns) and work > least_work
+    is_tall = n_rows >= max(2**14, 200 * n_columns) and work > _LEAST_SAMPLED_WORK
     is_costly = n_rows >= 32 * n_columns and work > _COSTLY_HESSIAN_WORK
-    return is_tall or is_costly
+    return (is_tall or is_costly) and (not is_eager or work > _LEAST_EAGER_WORK)
 
 
 def least_squares(solver: Iterative, problem: LinearProblem, start: Array | None) -> Answer:

@@ -60,6 +60,21 @@ def test_a_search_chooses_for_each_output(solver, rows):
     assert "chosen" in str(found)
 
 
+def test_more_outputs_than_columns_which_are_nearly_collinear(rng, dtype):
+    X = (rng.normal(size=(60, 1)) + 1e-3 * rng.normal(size=(60, 3)) + 5).astype(dtype).astype(float)
+    y = 1e3 * (X - X[:, ::-1]) @ rng.normal(size=(3, 9)) + rng.normal(size=(60, 9)) + 50
+    grid, error = {"l2": [1e-7, 1e-6]}, sl.metrics.mean_squared_error
+    found = sl.selection.grid_search(
+        sl.LinearRegression(), X, y, 3, grid=grid, metric=error, per_output=True
+    )
+    options = {"cv": 3, "scoring": "neg_mean_squared_error"}
+    expected = [
+        [-cross_val_score(Ridge(40 * l2, solver="svd"), X, own, **options) for own in y.T]
+        for l2 in grid["l2"]
+    ]
+    assert_close(found.scores, np.transpose(expected, (0, 2, 1)), 1e-3, 1e-7)
+
+
 def test_what_cannot_have_one_is_refused(rows):
     X, y = rows
     with pytest.raises(ValueError, match=r"must be \(1, 2\) or \(6, 2\)"):

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxsl.core.dataset import replace_rows
+from jaxsl.core.model import Task
 from jaxsl.core.pytree import Pytree
 from jaxsl.linalg.basis import column_scales, find_basis
 from jaxsl.linalg.cholesky import plus_diagonal, solve_symmetric
@@ -175,8 +176,11 @@ class LinearProblem(Pytree):
             scores = with_offset(block.matvec(x), offset)
             terms = self.rows.terms(scores, y, weights)
             sizes = Sizes.of(terms, scores, weights)
+            value = terms.value.sum()
+            if self.rows.loss.is_likelihood and self.rows.loss.task is not Task.REGRESSION:
+                sizes = sizes._replace(value=jnp.abs(value))  # No row's loss is negative.
             curvature = hessian and hessian(block, terms)
-            totals = terms.value.sum(), block.rmatvec(terms.gradient), sizes, curvature
+            totals = value, block.rmatvec(terms.gradient), sizes, curvature
             return totals, rows and rows(scores, terms)
 
         totals, kept = self.design.scan(visit, self.weights, (self.y, self.offset))

@@ -5,7 +5,7 @@
 X and y are centred if there is an intercept.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -16,6 +16,7 @@ from jaxsl.runtime.float64 import in_float64
 from jaxsl.runtime.precision import inner
 from jaxsl.solvers.base import Report
 from jaxsl.solvers.linear.problem import LinearProblem
+from jaxsl.solvers.linear.rows import weighted
 
 # The columns cannot be rescaled, so eigenvalues this far below the largest have lost half of
 # float64's digits.
@@ -37,11 +38,17 @@ class Spectrum(NamedTuple):
     directions: Array
     moments: Array
     level: Array
-    squares: Array
+    squares: Any
 
     def coordinates(self, l2: Array) -> Array:
         """For one penalty, or a row with one for each output."""
         return self.moments / (self.values[:, None] + l2)
+
+    def scores(self, rotated: Array, l2: Array) -> Array:
+        """`rotated @ coordinates(l2)` for one penalty, which divides the smaller of the two."""
+        if len(rotated) < self.moments.shape[1]:
+            return (rotated / (self.values + l2)[None]) @ self.moments
+        return rotated @ self.coordinates(l2)
 
     def serves(self, l2: Array) -> Array:
         return self.values[-1] < _MAX_CONDITION * (self.values[0] + l2.min())
@@ -54,7 +61,23 @@ def has_spectrum(problem: LinearProblem) -> bool:
 
 
 def spectrum_of(problem: LinearProblem) -> Spectrum:
-    return in_float64(_spectrum, problem, dtype=problem.design.dtype)
+    """For scoring. It may lack `squares`."""
+    n_columns, n_outputs = problem.shape
+    if n_outputs < n_columns:
+        return in_float64(_spectrum, problem, dtype=problem.design.dtype)
+
+    def rotate(problem: LinearProblem) -> tuple[Spectrum, Array]:
+        spectrum = _spectrum(problem)
+        return spectrum, problem.moves(spectrum.directions)
+
+    # On orthogonal columns, the products with y need no more digits than y has.
+    blank = problem.replace(y=problem.weights[:, None], offset=None)
+    spectrum, rotated = in_float64(rotate, blank, dtype=problem.design.dtype)
+    target = problem.target()
+    level = jnp.zeros(problem.shape, target.dtype)
+    level = level.at[0].set(problem.weights @ target) if problem.design.intercept else level
+    moments = weighted(problem.weights, rotated).T @ (target - level[:1])
+    return spectrum._replace(moments=moments, level=level, squares=None)
 
 
 def ridge_by_spectrum(problem: LinearProblem, l2: Array) -> tuple[Array, Report]:

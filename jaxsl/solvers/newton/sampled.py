@@ -85,6 +85,8 @@ _MOST_SHARED_ESTIMATES = 2
 _MOST_UNDERSTATED = 4
 # To see so large a factor, each entry needs only a sample this many times smaller.
 _CHECK_THINNING = 5
+# Each entry weighs a copy of that sample, so many rows at a time.
+_OWN_ROWS = 128
 # Without a Newton fallback the preconditioner is costly, so it is rebuilt less often.
 _ALONE = _Limits(drifted_age=40, age=jnp.inf, n_estimates=jnp.inf, shortest=SHRINK**40)
 
@@ -398,7 +400,8 @@ def _factors(
     def one_output(columns: tuple[Array, Array, Array]) -> InverseRoot:
         own_weight, own_moment, own_ridge = columns
         own_weight = _shared(problem, own_weight) if shares else own_weight
-        return _factor(_sample_gram(problem.design, own_weight, count), own_moment, own_ridge)
+        design = problem.design.for_gram() if shares else problem.design.in_blocks_of(_OWN_ROWS)
+        return _factor(_sample_gram(design, own_weight, count), own_moment, own_ridge)
 
     return lax.map(one_output, (weight.T, moment.T, ridge.T))
 
@@ -412,7 +415,7 @@ def _sample_gram(design: Design, weight: Array, count: int) -> Array:
     if design.n_rows > count:
         design = design.take(spread_rows(weight, count))
         weight = jnp.ones(count, weight.dtype)
-    return design.for_gram().total(lambda block, w, _: block.gram(w), weight)
+    return design.total(lambda block, w, _: block.gram(w), weight)
 
 
 def _coupled_gram(problem: LinearProblem, x: Array, weight: Array) -> Array:
