@@ -135,9 +135,8 @@ def _by_evidence(fits: Any, small: Training, large: Training, is_at_edge: bool) 
     from jaxsl.inference import nested_variances  # It imports the solvers.
 
     n_variances, n_added = nested_variances.added_variances(*fits)
-    (figures, statuses), (is_nested, is_comparable) = fallbacks_on_demand(
-        _ratio, small, large, n_added
-    )
+    with with_fallbacks():
+        (figures, statuses), (is_nested, is_comparable) = _ratio(small, large, n_added)
     for fit, status in zip(fits, statuses, strict=False):
         require_own_rows(fit, status)
     _require(is_comparable, nested_variances.DIFFERENT_FIXED_EFFECTS)
@@ -148,11 +147,10 @@ def _by_evidence(fits: Any, small: Training, large: Training, is_at_edge: bool) 
 
 @padded()
 @compiled_with("n_added")
-def _ratio(small: Training, large: Training, n_added: int) -> tuple[Any, Array]:
+def _ratio(small: Training, large: Training, n_added: int) -> Any:
     from jaxsl.inference.nested_variances import likelihood_ratio
 
-    with with_fallbacks():
-        return likelihood_ratio(small, large, n_added), jnp.array(False)
+    return likelihood_ratio(small, large, n_added)
 
 
 def _require(holds: Any, message: str) -> None:
