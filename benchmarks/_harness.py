@@ -2,16 +2,16 @@
 
 import gc
 import os
+import re
 import tempfile
-import threading
 import time
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import jax
 import numpy as np
-import psutil
 
 from jaxsl.runtime.compiling import forget_programs
 
@@ -112,20 +112,18 @@ def timed(run):
 
 
 def peak_memory(run):
-    """The most that the process's resident memory rises during `run`, sampled every 5 ms."""
+    """The most that the process's resident memory rises during `run`, as Linux records it.
+
+    A thread that sampled it would take a core from the work that is being timed.
+    """
     gc.collect()
-    process, done = psutil.Process(), threading.Event()
-    samples = [process.memory_info().rss]
-
-    def watch():
-        while not done.wait(0.005):
-            samples.append(process.memory_info().rss)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
     try:
-        answer = run()
-    finally:
-        done.set()
-        watcher.join()
-    return max(samples) - samples[0], answer
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak to the present size.
+    except OSError:
+        return 0, run()
+    before, answer = _resident_peak(), run()
+    return _resident_peak() - before, answer
+
+
+def _resident_peak():
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])

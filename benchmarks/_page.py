@@ -79,10 +79,12 @@ def draw():
         is_whole = suite == "first_answer"
         if not is_whole and "Fastest peer" not in text:
             continue
-        for line in text.splitlines():
-            if (ratio := _RATIO.search(line)) and (case := line.split("|")[1].strip(" `")):
+        case = ""
+        for line in re.findall(r"^\|.*", text, re.MULTILINE):
+            case = line.split("|")[1].strip(" `") or case
+            if ratio := _RATIO.search(line):
                 label = case if is_whole else f"{suite}.{case}"
-                list(panels.values())[not is_whole][label] = float(ratio[1])
+                list(panels.values())[not is_whole].setdefault(label, float(ratio[1]))
 
     heights = [len(ratios) + 1 for ratios in panels.values()]
     size = 8, 1 + 0.2 * sum(heights)
