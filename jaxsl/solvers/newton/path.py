@@ -9,7 +9,7 @@ of Statistical Software 33, 2010). A fit that this leaves in doubt is made again
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ from jaxsl.linalg.leverage import inflates_variance, usual_sizes
 from jaxsl.runtime.batching import any_entry, only_if
 from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.fallback import fallbacks_are_left_out
-from jaxsl.runtime.precision import epsilon, full_precision, nan_unless, safe_divide
+from jaxsl.runtime.precision import epsilon, full_precision, nan_unless, safe_divide, where
 from jaxsl.solvers.base import Iterative, Report, Run, gradient_tolerance
 from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.newton.checks import can_separate
@@ -35,8 +35,9 @@ Solve = Callable[[Any, LinearProblem, Array | None], Answer]
 
 # The most scores that a block may hold.
 _MOST_SCORES = 2**24
-# A smaller working set would not repay the compiling of a second one.
-_LEAST_HALVED = 512
+# A smaller working set would not repay the compiling of a product for each share of it.
+_LEAST_DIVIDED = 512
+_SHARES = 1 / 8, 1 / 4, 1 / 2, 3 / 4, 1
 
 
 def along_paths(solve: Solve, most: Callable[..., int]) -> Solve:
@@ -122,30 +123,20 @@ def lasso_path(solver: Iterative, entry: Callable[[Array], LinearProblem], order
     def with_new_gram(places: Array, runs: Run) -> Run:
         urgency = jax.vmap(lambda place, here: own(place).urgency(here))(places, runs.state)
         urgency = urgency.max(0, where=is_going(runs)[:, None], initial=-jnp.inf)
-        on_set = functools.partial(on_working_set, places, runs, urgency)
-        largest = working_size(loss)
-        if largest < _LEAST_HALVED or has_one_hessian(loss):
-            return on_set(largest)
-        # Early in a path the support is small, and half the columns cost a quarter as much.
-        outgrows = any_entry(jnp.sum(urgency > 0) >= largest // 2)
-        return lax.cond(outgrows, lambda: on_set(largest), lambda: on_set(largest // 2))
-
-    def on_working_set(places: Array, runs: Run, urgency: Array, size: int) -> Run:
         counts = jnp.cumsum(is_going(runs), dtype=jnp.int32)
         middle = jnp.argmax(2 * counts > counts[-1])
-        columns = shared.working_set(urgency, size)
-        gram = shared.gram(runs.x[middle], columns, 0.0)
-        model = columns, gram, runs.state.sizes.curvature[middle], tol
+        working = _WorkingSet.of(shared, runs.x[middle], urgency)
+        model = working, runs.state.sizes.curvature[middle], tol
         # After one step the middle fit is near its end, and its Gram matrix can serve for long.
         n_steps = jnp.where(is_whole & (runs.n_iter.any() | has_one_hessian(loss)), 8, 1)
 
         def advance(place: Array, run: Run) -> Run:
             step = functools.partial(_step, own(place), *model)
             run = drive(step, run, tol / 5, jnp.minimum(run.n_iter + n_steps, max_iter))
-            if size == working_size(loss):
+            if len(working.grams) == 1:
                 return run
-            # It may have stopped for want of a column.
-            return run.replace(status=jnp.where(run.optimality > tol, RUNNING, run.status))
+            wants_column = ~working.is_used[-1] & (run.optimality > tol)
+            return run.replace(status=jnp.where(wants_column, RUNNING, run.status))
 
         return jax.vmap(advance)(places, runs)
 
@@ -162,27 +153,81 @@ def lasso_path(solver: Iterative, entry: Callable[[Array], LinearProblem], order
         runs = lax.while_loop(lambda runs: any_entry(is_going(runs).any()), improve, runs)
         return jnp.where(jnp.isfinite(runs.value[-1]), runs.x[-1], x), jax.vmap(end)(places, runs)
 
-    size = 128 if has_one_hessian(loss) else 25 if is_whole else 10  # The quickest on a CPU.
+    size = 128 if has_one_hessian(loss) else 16 if is_whole else 8  # The quickest on a CPU.
     size = max(1, min(size, _MOST_SCORES // max(design.block_rows, design.n_columns)))
     n_blocks = -(-len(order) // size)
-    n_spare = -len(order) % n_blocks
+    # Blocks are even, but a product takes eight fits in the time of one.
+    size = min(size, len(order), 8 * -(-len(order) // (8 * n_blocks)))
+    n_spare = n_blocks * size - len(order)
     places = jnp.pad(order, (n_spare, 0), mode="edge").reshape(n_blocks, -1)
     solved = lax.scan(solve_block, loss.informed_start(None), places)[1]
     return jax.tree.map(lambda part: part.reshape(-1, *part.shape[2:])[n_spare:], solved)
 
 
+class _WorkingSet(NamedTuple):
+    """The most urgent columns. Early in a path a few suffice, and cost far less.
+
+    Attributes:
+        grams: of more and more of the `columns`. All but the one at `place` are zero.
+    """
+
+    columns: Any
+    grams: list[Array]
+    place: Array
+
+    @classmethod
+    def of(cls, shared: Proximal, x: Array, urgency: Array) -> "_WorkingSet":
+        largest = working_size(shared.problem)
+        if largest < _LEAST_DIVIDED or has_one_hessian(shared.problem):
+            columns = shared.working_set(urgency)
+            return cls(columns, [shared.gram(x, columns, 0.0)], jnp.int32(0))
+        sizes = [int(largest * share) for share in _SHARES]
+        columns = lax.top_k(urgency, largest)[1]
+        count = jnp.sum(urgency > 0)
+        place = sum(any_entry(count >= size).astype(jnp.int32) for size in sizes[:-1])
+
+        def with_gram_of(size: int) -> list[Array]:
+            gram = shared.gram(x, columns[:size], 0.0)
+            return [gram if n == size else jnp.zeros((n, n), gram.dtype) for n in sizes]
+
+        grams = lax.switch(place, [functools.partial(with_gram_of, size) for size in sizes])
+        return cls(columns, grams, place)
+
+    @property
+    def is_used(self) -> Array:
+        sizes = jnp.array([len(gram) for gram in self.grams])
+        return jnp.arange(len(self.grams[-1])) < sizes[self.place]
+
+    @property
+    def diagonal(self) -> Array:
+        return sum(self._padded(jnp.diagonal(gram)) for gram in self.grams)
+
+    def times(self, u: Array) -> Array:
+        def by(gram: Array) -> Array:
+            # On the right, a batch would have the whole Gram matrix rearranged for each product.
+            return self._padded(lax.optimization_barrier(gram @ u[: len(gram)]))
+
+        return lax.switch(self.place, [functools.partial(by, gram) for gram in self.grams])
+
+    def _padded(self, vector: Array) -> Array:
+        return jnp.pad(vector, (0, len(self.grams[-1]) - len(vector)))
+
+
 def _step(
-    own: Proximal, columns: Any, gram: Array, curvature: Array, tol: Any, run: Run, active: Array
+    own: Proximal, working: _WorkingSet, curvature: Array, tol: Any, run: Run, active: Array
 ) -> Any:
-    model = own.model(run.state, columns, gram, own.lasso)
+    columns = working.columns
+    model = own.model(run.state, columns, working.grams[-1], own.lasso)
     factor = safe_divide(run.state.sizes.curvature, curvature)
+    start = model.centre, model.gradient
+    start = start if len(working.grams) == 1 else [where(working.is_used, a, 0) for a in start]
 
     def times(u: Array) -> Array:
-        return factor * (u @ gram) + model.ridge * u
+        return factor * working.times(u) + model.ridge * u
 
     least = 1e-5 if own.problem.rows.loss.is_quadratic else 0.05  # Else the model is not exact.
     forcing = (tol / 25 / run.optimality).clip(least, 0.5)
-    quadratic = times, factor * jnp.diagonal(gram) + model.ridge, model.centre, model.gradient
+    quadratic = times, factor * working.diagonal + model.ridge, *start
     step = own.spread(descend_in_orthants(*quadratic, model.penalty, forcing, active), columns)
     x, criteria, trial = own.take(run.state, step, own.lasso, tol, active)
     return x, criteria._replace(change=0, is_exact=True), trial.point

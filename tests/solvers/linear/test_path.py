@@ -170,10 +170,10 @@ def test_paths_are_mapped_and_differentiated_under_jit(paths):
 
 
 @pytest.mark.slow
-def test_a_support_that_outgrows_half_the_columns(paths):
+def test_a_support_that_grows_through_each_share_of_the_working_set(paths):
     X, y = sparse_signal(0, 900, 520)
     X = X - X.mean(axis=1, keepdims=True) / 2
-    grid = np.geomspace(0.3, 0.004, 75)
+    grid = np.geomspace(0.3, 0.001, 75)
     result = by_path_alone(sl.LogisticRegression(), X, y > 0, grid)
     coef, intercept = (np.asarray(a, float) for a in (result.params.coef, result.params.intercept))
     gradient = (1 / (1 + np.exp(-coef @ X.T - intercept[:, None])) - (y > 0)) @ X / len(X)
@@ -185,5 +185,5 @@ def test_a_support_that_outgrows_half_the_columns(paths):
     sizes = np.count_nonzero(coef, axis=1)
     assert paths == [75]
     assert sizes[24] < 20
-    assert sizes[-1] > 260
+    assert sizes[-1] > 0.6 * 520
     assert missed.max() < 1e-5
