@@ -29,6 +29,9 @@ _CPU_GRAM_BLOCK_ELEMENTS = 2**18
 # scores can keep in cache.
 _CPU_GRADIENT_BLOCK_ELEMENTS = 2**20
 _CPU_GRADIENT_ROWS = 2**13
+# One core reads a block this small from its own cache. Two that share a longer one gain a tenth,
+# or take three times as long if they have no cache in common.
+_CPU_VECTOR_BLOCK_ELEMENTS = 3 * 2**14
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
 _MAX_CENTRED_ELEMENTS = 2**24
@@ -170,15 +173,18 @@ class Design(Pytree):
     def normal_equations(self, weight: Array, y: Array) -> tuple[Array, Array]:
         """`X' W X` and `X' W y`, with no basis. y must be finite on every row."""
         root = jnp.sqrt(weight)[:, None]
-        matrix = self._centred() * root
-        gram = matrix.T @ matrix
+        # Two cores that each take a half share no operand, which saves up to a fifth of the time.
+        is_halved = on_cpu() and len(y) % 2 == 0 and len(y) >= 8 * max(128, self.n_columns)
+        parts = (2, len(y) // 2) if is_halved else (1, len(y))
+        matrix = (self._centred() * root).reshape(*parts, self.values.shape[1])
+        gram = _upper_gram(matrix) if is_halved else _inner_products(matrix, matrix)
         if y.shape[1] >= self.n_columns:  # It is then X that is cheaper to copy.
             weighted = self.dense() * weight[:, None]
             sums, moments = weighted.sum(axis=0), weighted.T @ y
         else:
             # Two rows or more, on the left, make the quickest product.
             beside = jnp.concatenate([root.T, (y * root).T])
-            both = beside @ matrix
+            both = jnp.einsum("khn,hnj->hkj", beside.reshape(-1, *parts), matrix).sum(axis=0)
             both = jnp.hstack([beside @ root, both]) if self.intercept else both
             sums, moments = both[0], both[1:].T
         return _bordered(gram, sums[1:], sums[0]) if self.intercept else gram, moments
@@ -218,6 +224,10 @@ class Design(Pytree):
             cpu_block_elements=max(_CPU_GRAM_BLOCK_ELEMENTS, longest),
             accelerator_block_elements=_ACCELERATOR_GRADIENT_BLOCK_ELEMENTS,
         )
+
+    def for_one_vector(self) -> Self:
+        """The same matrix, read in the blocks that suit a CPU's products with a single vector."""
+        return self.in_blocks_of(8 * max(1, _CPU_VECTOR_BLOCK_ELEMENTS // (8 * self.n_columns)))
 
     def take(self, rows: Array) -> Design:
         return self.replace(values=self.values[rows])
@@ -308,16 +318,23 @@ class Design(Pytree):
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
 
     def _running_maximum(self, weight: Array) -> Array:
-        """Of whole blocks of magnitudes, which takes a CPU a third as long as down each column."""
-
-        def visit(block: Design, _: Array, live: Array) -> tuple[Array, Any]:
-            entries = block.values if self.centre is None else block.values - self.centre[None]
-            return jnp.abs(entries) * live[:, None], ()
+        """Of half blocks of magnitudes, which takes a CPU a third as long as down each column."""
 
         def larger(old: Array, new: Array) -> Array:
             return where(new > old, new, old)  # A deleted row's NaN is never the larger.
 
-        return self.scan(visit, weight, jnp.sign(weight), larger)[0]
+        def visit(block: Design, _: Array, live: Array) -> tuple[Array, Any]:
+            def sizes(rows: slice) -> Array:
+                values = block.values[rows]
+                entries = values if self.centre is None else values - self.centre[None]
+                return jnp.abs(entries) * live[rows, None]
+
+            half = (len(live) + 1) // 2
+            first = larger(jnp.zeros((), self.dtype), sizes(slice(half)))
+            return larger(first, sizes(slice(-half, None))), ()
+
+        # Reversed, it cannot be updated in place, which JAX 0.10 does a number at a time.
+        return self.scan(visit, weight, jnp.sign(weight), lambda a, b: larger(a[::-1], b))[0]
 
     def _centred(self, blanks: bool = True) -> Array:
         if self.centre is None:
@@ -347,7 +364,7 @@ class Design(Pytree):
         if self._device_rows() * width <= _CPU_WHOLE_ELEMENTS and self.dtype == self.values.dtype:
             return self._device_rows()
         most = max(_CPU_BLOCK_ROWS, width, self.cpu_block_elements // width)
-        return tile_size(self._device_rows(), 1, most)
+        return 2 * tile_size(-(-self._device_rows() // 2), 1, most // 2)  # To be halved.
 
 
 class ByColumn(Design):
@@ -417,6 +434,19 @@ def _centred(values: Array, centre: Array, is_blank: Array | None) -> Array:
     is_read = jnp.isfinite(values)
     is_read = is_read if is_blank is None else is_read & ~is_blank[None]
     return where(is_read, values - centre[None], 0)
+
+
+def _inner_products(a: Float[Array, "parts rows i"], b: Float[Array, "parts rows j"]) -> Array:
+    return jnp.einsum("hni,hnj->hij", a, b).sum(axis=0)
+
+
+def _upper_gram(matrix: Float[Array, "parts rows columns"]) -> Array:
+    """XLA has no symmetric product, so this leaves out the lower left quarter."""
+    half = 16 * (matrix.shape[2] // 32)
+    if half < 48:
+        return _inner_products(matrix, matrix)
+    top, right = _inner_products(matrix[..., :half], matrix), matrix[..., half:]
+    return jnp.block([[top], [top[:, half:].T, _inner_products(right, right)]])
 
 
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:

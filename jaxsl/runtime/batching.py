@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from jaxsl.runtime.precision import full_precision
+
 T = TypeVar("T")
 
 
@@ -35,6 +37,20 @@ def is_batched(witness: Array) -> Array:
 @is_batched.def_vmap
 def _is_batched_batched(size: int, batched: list[bool], witness: Array) -> tuple[Array, bool]:
     return jnp.array(True) if batched[0] else is_batched(witness), False
+
+
+def by_batching(alone: Callable[..., T], together: Callable[..., T], *args: Any) -> T:
+    """One of two ways to the same result, by whether a `vmap` maps `args`. It has no derivative."""
+    chosen = custom_vmap(alone)
+
+    @chosen.def_vmap
+    @full_precision
+    def _(size: int, is_mapped: list[Any], *args: Any) -> Any:
+        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
+        result = jax.vmap(together, axes)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return chosen(*args)
 
 
 @custom_vmap

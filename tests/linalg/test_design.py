@@ -63,3 +63,25 @@ def test_the_largest_entries_in_blocks_pass_over_deleted_rows_and_blank_columns(
     design = Design(jnp.asarray(X), jnp.ones(3), row_scratch=2**18, is_blank=is_blank)
     expected = np.abs(X[weight > 0] - 1).max(axis=0) * [1, 0, 1]
     assert_close(jax.jit(Design.largest_entries)(design, weight), expected)
+
+
+@pytest.mark.parametrize("shape", [(2000, 130), (2001, 130), (1200, 5)], ids=str)
+def test_the_normal_equations_by_halves_and_quarters(dtype, rng, shape):
+    X, y = rng.normal(size=shape), rng.normal(size=(shape[0], 2))
+    weight = rng.random(len(X)) / len(X)
+    A = np.c_[np.ones(len(X)), X - 1]
+    design = Design(jnp.asarray(X), jnp.ones(shape[1]), intercept=True)
+    found = jax.jit(Design.normal_equations)(design, weight, y)
+    jax.tree.map(assert_close, found, (A.T @ (weight[:, None] * A), A.T @ (weight[:, None] * y)))
+
+
+def test_a_large_fit_is_the_same_alone_and_in_a_batch_though_its_blocks_differ(rng):
+    X = rng.standard_normal((21_001, 101), np.float32) + 3
+    y = X[:, 0] + rng.standard_normal((2, len(X)), np.float32)
+    expected = np.linalg.lstsq(np.c_[np.ones(len(X)), X], y.T.astype(float))[0][1:].T
+
+    def coef(y):
+        return sl.fit(sl.LinearRegression(), X, y).params.coef
+
+    assert_close(coef(y[0]), expected[0])
+    assert_close(jax.vmap(coef)(y), expected)

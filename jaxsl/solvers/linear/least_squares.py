@@ -113,7 +113,7 @@ def _report(end: Refined, n_steps: Array, basis: Basis) -> Info:
 
 
 def _evaluation(problem: LinearProblem, x: Array) -> tuple[Array, Array]:
-    point = problem.gradient_at(x)
+    point = problem.read_alone(LinearProblem.gradient_at, Design.for_one_vector, x)
     return point.value, point.gradient
 
 

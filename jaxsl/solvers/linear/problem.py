@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from jaxsl.linalg.design import Design
 from jaxsl.linalg.sparse_design import SparseDesign, curvature_gram
 from jaxsl.losses.base import mean_loss, unusable_rows
 from jaxsl.penalties.separable import Separable
-from jaxsl.runtime.batching import after, select
+from jaxsl.runtime.batching import after, by_batching, select
 from jaxsl.runtime.chunks import entries_at_once
 from jaxsl.runtime.limits import check_memory, check_row_memory
 from jaxsl.runtime.placement import on_cpu
@@ -29,6 +29,8 @@ from jaxsl.solvers.linear.rows import SCORE_SHARE, RowLoss, Sizes, Terms, weight
 
 if TYPE_CHECKING:
     from jaxtyping import Bool, Float
+
+T = TypeVar("T")
 
 # Two cores take a few milliseconds over this many multiplications.
 _CHEAP_PRODUCTS = 2**27
@@ -120,6 +122,19 @@ class LinearProblem(Pytree):
         width = self.design.n_columns if self.n_parameters <= MAX_DENSE_HESSIAN else 0
         scratch = n_outputs * max(n_outputs, width)
         return self.replace(design=self.design.replace(row_scratch=scratch))
+
+    def read_alone(
+        self, read: Callable[..., T], blocks: Callable[[Design], Design], *args: Any
+    ) -> T:
+        """`read(self, *args)`, in other `blocks` if it is one fit, of one output, on a CPU."""
+        design = self.design
+        if type(design) is not Design or design.is_one_block or self.shape[1] > 1 or not on_cpu():
+            return read(self, *args)
+
+        def alone(problem: LinearProblem, *args: Any) -> T:
+            return read(problem.replace(design=blocks(problem.design)), *args)
+
+        return by_batching(alone, jax.jit(read), self, *args)
 
     def to_user(self, x: Array) -> Array:
         return x if self.centring is None else _with_intercept_moved(x, self.centring)
@@ -213,10 +228,9 @@ class LinearProblem(Pytree):
 
     def normal_equations(self) -> tuple[Array, Array]:
         """`X' W X` and `X' W target`, in one read of the design."""
-        design = self.design.for_gram()
-        return design.total(
-            lambda block, *rows: block.normal_equations(*rows), self.weights, self.target()
-        )
+        problem = self.replace(design=self.design.for_gram())
+        # Each entry of a batch may copy a block, so only one fit can afford long ones.
+        return problem.read_alone(_normal_equations, Design.for_gradients)
 
     def penalised(self, hessian: Array) -> Array:
         """The loss's Hessian, plus that of the smooth penalty."""
@@ -334,6 +348,12 @@ class LinearProblem(Pytree):
         own = jnp.abs(jnp.diagonal(curvature, axis1=1, axis2=2))
         diagonal = self.design.absolute_moment(own, 2) + self.penalty.quadratic()[:, None]
         return conjugate_gradients(product, vector, lax.stop_gradient(where(free, diagonal, 0)))
+
+
+def _normal_equations(problem: LinearProblem) -> tuple[Array, Array]:
+    return problem.design.total(
+        lambda block, *rows: block.normal_equations(*rows), problem.weights, problem.target()
+    )
 
 
 def with_offset(scores: Array, offset: Array | None) -> Array:

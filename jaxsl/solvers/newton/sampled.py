@@ -25,6 +25,7 @@ from jaxsl.runtime.batching import is_batched, only_if, pooled, select
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.limits import check_memory
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
+from jaxsl.runtime.tiles import tile_size
 from jaxsl.solvers.base import Iterative, Run, score_tolerance
 from jaxsl.solvers.function import MAX_DENSE_HESSIAN, Point
 from jaxsl.solvers.lbfgs import Secants
@@ -172,7 +173,7 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
 
     def method(run: Run, active: Array) -> tuple[Array, Criteria, _State]:
         last: _State = run.state
-        point = problem.evaluate(last.search.x).point
+        point = problem.read_alone(_point, Design.for_one_vector, last.search.x)
         is_accepted = last.search.accepts(point)
         is_first = last.search.decrement == 0
         old = last.estimate
@@ -259,6 +260,10 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
     return stalled_if(is_hidden, run)
 
 
+def _point(problem: LinearProblem, x: Array) -> Point:
+    return problem.evaluate(x).point
+
+
 def _is_misled(problem: LinearProblem, shared: Preconditioner) -> Array:
     """Whether this entry of a batch knows some parameter far less well than `shared` says.
 
@@ -279,6 +284,10 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     """
     count = _sample_size(problem)
     sample = _sample(problem, count)
+    if problem.shape[1] == 1 and count > 2 * _LEAST_ROWS:
+        # Fresh memory for its copies would take as long as the fit.
+        n_rows = tile_size(count, 1, 3 * _LEAST_ROWS // 2)
+        sample = sample.replace(design=sample.design.in_blocks_of(n_rows))
 
     def with_prior(point: Point, prior: Array) -> Point:
         ridge = Ridge(prior)
