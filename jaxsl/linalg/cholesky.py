@@ -1,5 +1,8 @@
 """Inverting a curvature matrix that may be singular or badly scaled."""
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,10 +10,14 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import Pytree
+from jaxsl.runtime.batching import by_batching
 from jaxsl.runtime.precision import epsilon, safe_divide, where
 
 # Up to this size a loop is as quick as LAPACK, which takes a fifth of a second to load.
 _MAX_ELIMINATED = 16
+# Up to this size it takes a millisecond or two. After a call to LAPACK, OpenBLAS's threads spin for
+# a tenth of a second, and slow whatever else is running by up to a fifth.
+_MAX_ELIMINATED_IN_LONG_WORK = 160
 # Far past what any finite matrix with a unit diagonal has needed.
 _MOST_SHIFT = 1e6
 
@@ -53,21 +60,20 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
     return matrix * scale[:, None] * scale[None], scale
 
 
-@jax.jit
-def inverse_root(matrix: Array, shift: float) -> InverseRoot:
+@functools.partial(jax.jit, static_argnames="in_long_work")
+def inverse_root(matrix: Array, shift: float, in_long_work: bool = False) -> InverseRoot:
     """Invert `matrix + shift * diag(matrix)`, raising the shift until that is definite."""
-    lower, scale = _factorise(matrix, shift)
-    return InverseRoot(_inverted(lower, scale), diagonal(matrix))
+    if in_long_work:
+        root, scale = _factorise(matrix, shift, _root_in_long_work)
+        return InverseRoot(root * scale[None], diagonal(matrix))
+    return InverseRoot(_inverted(*_factorise(matrix, shift)), diagonal(matrix))
 
 
-def bare_inverse_root(matrix: Array) -> InverseRoot:
+def bare_inverse_root(matrix: Array, in_long_work: bool = False) -> InverseRoot:
     """Invert `matrix` as it is. Unless it is definite, the inflation is infinite."""
     unit, scale = equilibrate(matrix)
-    if len(matrix) <= _MAX_ELIMINATED:
-        root = _eliminated(unit) * scale[None]
-    else:
-        root = _inverted(lax.linalg.cholesky(unit, symmetrize_input=False), scale)
-    return InverseRoot(root, diagonal(matrix))
+    root = _root_in_long_work(unit) if in_long_work else _root(unit)
+    return InverseRoot(root * scale[None], diagonal(matrix))
 
 
 def solve_definite(matrix: Array, vector: Array) -> Array:
@@ -84,7 +90,25 @@ def solve_symmetric(matrix: Array, vector: Array) -> Array:
     return scale * (inverse @ (scale * vector))
 
 
-def _inverted(lower: Array, scale: Array) -> Array:
+def _root(unit: Array) -> Array:
+    """The inverse of the Cholesky factor."""
+    return (
+        _eliminated(unit)
+        if len(unit) <= _MAX_ELIMINATED
+        else _inverted(_cholesky(unit), np.ones((), unit.dtype))
+    )
+
+
+def _root_in_long_work(unit: Array) -> Array:
+    is_between = _MAX_ELIMINATED < len(unit) <= _MAX_ELIMINATED_IN_LONG_WORK
+    return by_batching(_eliminated, _root, unit) if is_between else _root(unit)
+
+
+def _cholesky(matrix: Array) -> Array:
+    return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+
+def _inverted(lower: Array, scale: ArrayLike) -> Array:
     columns = _on_diagonal(scale, lower)
     return lax.linalg.triangular_solve(lower, columns, left_side=True, lower=True)
 
@@ -110,15 +134,16 @@ def _eliminated(matrix: Array) -> Array:
     return both[:, size:] / jnp.sqrt(diagonal(both[:, :size]))[:, None]
 
 
-def _factorise(matrix: Array, shift: float) -> tuple[Array, Array]:
+def _factorise(
+    matrix: Array, shift: float, factor: Callable[[Array], Array] = _cholesky
+) -> tuple[Array, Array]:
     unit, scale = equilibrate(matrix)
 
     def attempt(last: tuple[Array, Array]) -> tuple[Array, Array]:
-        lower = lax.linalg.cholesky(plus_diagonal(unit, last[1]), symmetrize_input=False)
-        return lower, 16 * last[1]
+        return factor(plus_diagonal(unit, last[1])), 16 * last[1]
 
     def has_failed(last: tuple[Array, Array]) -> Array:
-        return jnp.isnan(last[0].sum()) & (last[1] < _MOST_SHIFT)
+        return ~jnp.isfinite(last[0].sum()) & (last[1] < _MOST_SHIFT)
 
     first = jnp.full_like(unit, jnp.nan), jnp.asarray(shift, matrix.dtype)
     return lax.while_loop(has_failed, attempt, first)[0], scale

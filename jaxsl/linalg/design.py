@@ -177,7 +177,7 @@ class Design(Pytree):
         is_halved = on_cpu() and len(y) % 2 == 0 and len(y) >= 8 * max(128, self.n_columns)
         parts = (2, len(y) // 2) if is_halved else (1, len(y))
         matrix = (self._centred() * root).reshape(*parts, self.values.shape[1])
-        gram = _upper_gram(matrix) if is_halved else _inner_products(matrix, matrix)
+        gram = jnp.einsum("hni,hnj->hij", matrix, matrix).sum(axis=0)
         if y.shape[1] >= self.n_columns:  # It is then X that is cheaper to copy.
             weighted = self.dense() * weight[:, None]
             sums, moments = weighted.sum(axis=0), weighted.T @ y
@@ -434,19 +434,6 @@ def _centred(values: Array, centre: Array, is_blank: Array | None) -> Array:
     is_read = jnp.isfinite(values)
     is_read = is_read if is_blank is None else is_read & ~is_blank[None]
     return where(is_read, values - centre[None], 0)
-
-
-def _inner_products(a: Float[Array, "parts rows i"], b: Float[Array, "parts rows j"]) -> Array:
-    return jnp.einsum("hni,hnj->hij", a, b).sum(axis=0)
-
-
-def _upper_gram(matrix: Float[Array, "parts rows columns"]) -> Array:
-    """XLA has no symmetric product, so this leaves out the lower left quarter."""
-    half = 16 * (matrix.shape[2] // 32)
-    if half < 48:
-        return _inner_products(matrix, matrix)
-    top, right = _inner_products(matrix[..., :half], matrix), matrix[..., half:]
-    return jnp.block([[top], [top[:, half:].T, _inner_products(right, right)]])
 
 
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:

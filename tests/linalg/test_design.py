@@ -65,8 +65,8 @@ def test_the_largest_entries_in_blocks_pass_over_deleted_rows_and_blank_columns(
     assert_close(jax.jit(Design.largest_entries)(design, weight), expected)
 
 
-@pytest.mark.parametrize("shape", [(2000, 130), (2001, 130), (1200, 5)], ids=str)
-def test_the_normal_equations_by_halves_and_quarters(dtype, rng, shape):
+@pytest.mark.parametrize("shape", [(1200, 5), (1201, 5)], ids=str)
+def test_the_normal_equations_by_halves(dtype, rng, shape):
     X, y = rng.normal(size=shape), rng.normal(size=(shape[0], 2))
     weight = rng.random(len(X)) / len(X)
     A = np.c_[np.ones(len(X)), X - 1]

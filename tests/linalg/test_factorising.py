@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxsl.linalg.basis import find_basis
-from jaxsl.linalg.cholesky import bare_inverse_root, solve_definite, solve_symmetric
+from jaxsl.linalg.cholesky import bare_inverse_root, inverse_root, solve_definite, solve_symmetric
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.whitening import find_whitener
@@ -22,6 +22,21 @@ def test_an_inverse_and_its_inflation_do_not_depend_on_units(dtype, rng, size):
     assert_close(found.root.T @ found.root * np.outer(units, units), inverse)
     assert_close(found.inflation, inverse.diagonal().max())
     assert jax.jit(bare_inverse_root)(-correlation).inflation == np.inf
+
+
+def test_in_long_work_one_matrix_is_eliminated_and_a_batch_is_not(dtype, rng):
+    rows = rng.normal(size=(2, 200, 40))
+    rows[1, :, 1] = rows[1, :, 0]
+    matrices = rows.mT @ rows
+
+    def root(matrix):
+        return inverse_root(matrix, np.finfo(dtype).eps, in_long_work=True).root
+
+    assert "lapack" not in jax.jit(root).lower(matrices[0]).as_text()
+    assert "lapack" in jax.jit(jax.vmap(root)).lower(matrices).as_text()
+    for regular, singular in (map(root, matrices), jax.vmap(root)(matrices)):
+        assert_close(regular.T @ regular @ matrices[0], np.eye(40))
+        assert np.isfinite(singular).all()
 
 
 def test_singular_and_indefinite_systems(dtype):

@@ -68,7 +68,8 @@ class LeastSquares(Solver):
 
 def _solve(problem: LinearProblem) -> tuple[Array, Report]:
     gram, moments = problem.normal_equations()
-    basis, is_regular = cholesky_basis(gram, problem.penalty.quadratic())
+    is_long = not problem.design.is_one_block
+    basis, is_regular = cholesky_basis(gram, problem.penalty.quadratic(), is_long)
     # Residuals in X's precision have given all that they can after one correction.
     end = _corrected(_evaluation, problem, basis, basis.whitener @ (basis.whitener.T @ moments))
     n_steps = jnp.int32(2)

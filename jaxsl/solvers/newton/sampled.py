@@ -440,4 +440,4 @@ def _factor(gram: Array, moment: Array, ridge: Array) -> InverseRoot:
     correlation = jnp.fill_diagonal(equilibrate(gram)[0], 1, inplace=False)
     size = jnp.sqrt(moment)
     hessian = correlation * size[:, None] * size[None] + jnp.diag(ridge)
-    return inverse_root(hessian, _SHIFT_ROUNDINGS * epsilon(gram))
+    return inverse_root(hessian, _SHIFT_ROUNDINGS * epsilon(gram), in_long_work=True)
