@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxsl.linalg import panels
 from jaxsl.linalg.basis import find_basis
 from jaxsl.linalg.cholesky import bare_inverse_root, inverse_root, solve_definite, solve_symmetric
 from jaxsl.linalg.conjugate import conjugate_gradients
@@ -37,6 +38,16 @@ def test_in_long_work_one_matrix_is_eliminated_and_a_batch_is_not(dtype, rng):
     for regular, singular in (map(root, matrices), jax.vmap(root)(matrices)):
         assert_close(regular.T @ regular @ matrices[0], np.eye(40))
         assert np.isfinite(singular).all()
+
+
+@pytest.mark.parametrize("shape", [(43,), (48, 3)], ids=str)
+def test_a_factorisation_in_panels(dtype, rng, monkeypatch, shape):
+    monkeypatch.setattr(panels, "_MOST_WHOLE", 16)
+    matrix, rhs = np.cov(rng.normal(size=(shape[0], 200))), rng.normal(size=shape)
+    solve = jax.jit(lambda matrix, rhs: panels.cholesky_solver(matrix)(rhs))
+    assert solve.lower(matrix, rhs).as_text().count("potrf") == 8
+    assert_close(solve(matrix, rhs), np.linalg.solve(matrix, rhs))
+    assert np.isnan(solve(-matrix, rhs)).all()
 
 
 def test_singular_and_indefinite_systems(dtype):

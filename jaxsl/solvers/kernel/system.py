@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
-from jax.scipy.linalg import cho_solve
+from jax import Array
 
 from jaxsl.linalg.conjugate import conjugate_gradients, solve_roughly
+from jaxsl.linalg.panels import cholesky_solver
 from jaxsl.runtime.precision import epsilon, safe_divide
 from jaxsl.solvers.kernel.problem import KernelProblem
 
@@ -125,12 +125,7 @@ def _by_cholesky(problem: KernelProblem, curvature: Curvature) -> Reduced:
     positions = jnp.arange(size, dtype=jnp.int32)
     ridge = _shifted_ridge(problem, curvature).reshape(size, 1)
     matrix += jnp.where(positions[:, None] == positions[None], ridge, 0)
-    # LAPACK reads by columns, so these transposes save a copy of the matrix for each call.
-    upper = lax.linalg.cholesky(matrix.T, symmetrize_input=False).T
-
-    def solve(rhs: Array) -> Array:
-        return cho_solve((upper.T, True), rhs)
-
+    solve = cholesky_solver(matrix)
     if not problem.has_intercept:
         return lambda rhs, e: (solve(rhs.ravel()).reshape(shape), e)
 
