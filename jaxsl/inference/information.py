@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxsl.core.pytree import Pytree
 from jaxsl.inference.distribution import Coordinates
 from jaxsl.linalg.basis import Basis, find_basis
+from jaxsl.linalg.cholesky import inverted
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.segments import segment_totals
 from jaxsl.linalg.sparse_design import curvature_gram
@@ -152,7 +153,7 @@ def information_of(
     penalty = jnp.kron(
         basis.white_penalty(problem.penalty.quadratic()), jnp.eye(free.shape[1], dtype=free.dtype)
     )
-    inverse = jnp.linalg.inv(data + jnp.pad(penalty, (0, view.n_own)))
+    inverse = inverted(data + jnp.pad(penalty, (0, view.n_own)))
     return information.replace(data=data, inverse=inverse)
 
 

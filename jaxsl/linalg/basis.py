@@ -92,9 +92,9 @@ def find_basis(design: Design, weight: Array, ridge: Array) -> Basis:
     )
 
 
-def cholesky_basis(gram: Array, ridge: Array, in_long_work: bool = False) -> tuple[Basis, Array]:
+def cholesky_basis(gram: Array, ridge: Array, most_alone: int = 0) -> tuple[Basis, Array]:
     """A basis that only scales the columns, and whether they are regular enough for that."""
-    factor = bare_inverse_root(plus_diagonal(gram, ridge), in_long_work)
+    factor = bare_inverse_root(plus_diagonal(gram, ridge), most_alone)
     has_digits = factor.diagonal.min() > tiny(gram) / epsilon(gram)
     is_regular = has_digits & (factor.inflation <= _BENIGN_INFLATION)
     sizes = jnp.sqrt(factor.diagonal)

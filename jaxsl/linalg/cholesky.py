@@ -11,13 +11,15 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.pytree import Pytree
 from jaxsl.runtime.batching import by_batching
-from jaxsl.runtime.precision import epsilon, safe_divide, where
+from jaxsl.runtime.precision import epsilon, full_precision, safe_divide, where
 
-# Up to this size a loop is as quick as LAPACK, which takes a fifth of a second to load.
+# Up to this size a loop is as quick as LAPACK, even for a batch of matrices.
 _MAX_ELIMINATED = 16
-# Up to this size it takes a millisecond or two. After a call to LAPACK, OpenBLAS's threads spin for
-# a tenth of a second, and slow whatever else is running by up to a fifth.
-_MAX_ELIMINATED_IN_LONG_WORK = 160
+# For one matrix, it adds a tenth to a small fit, where LAPACK takes a tenth of a second to load.
+IN_SMALL_WORK = 32
+# It takes a millisecond or two. After a call to LAPACK, OpenBLAS's threads spin for a tenth of a
+# second, and slow whatever else is running by up to a fifth.
+IN_LONG_WORK = 160
 # Far past what any finite matrix with a unit diagonal has needed.
 _MOST_SHIFT = 1e6
 
@@ -60,25 +62,27 @@ def equilibrate(matrix: Array) -> tuple[Array, Array]:
     return matrix * scale[:, None] * scale[None], scale
 
 
-@functools.partial(jax.jit, static_argnames="in_long_work")
-def inverse_root(matrix: Array, shift: float, in_long_work: bool = False) -> InverseRoot:
+@functools.partial(jax.jit, static_argnums=2)
+def inverse_root(matrix: Array, shift: float, most_alone: int = 0) -> InverseRoot:
     """Invert `matrix + shift * diag(matrix)`, raising the shift until that is definite."""
-    if in_long_work:
-        root, scale = _factorise(matrix, shift, _root_in_long_work)
-        return InverseRoot(root * scale[None], diagonal(matrix))
-    return InverseRoot(_inverted(*_factorise(matrix, shift)), diagonal(matrix))
-
-
-def bare_inverse_root(matrix: Array, in_long_work: bool = False) -> InverseRoot:
-    """Invert `matrix` as it is. Unless it is definite, the inflation is infinite."""
-    unit, scale = equilibrate(matrix)
-    root = _root_in_long_work(unit) if in_long_work else _root(unit)
+    root_of = functools.partial(_root, most_alone=most_alone) if most_alone else _root_by_lapack
+    root, scale = _factorise(matrix, shift, root_of)
     return InverseRoot(root * scale[None], diagonal(matrix))
+
+
+def bare_inverse_root(matrix: Array, most_alone: int = 0) -> InverseRoot:
+    """Invert `matrix` as it is. Unless it is definite, the inflation is infinite.
+
+    Args:
+        most_alone: the largest size that avoids LAPACK outside a `vmap`, and has no derivative.
+    """
+    unit, scale = equilibrate(matrix)
+    return InverseRoot(_root(unit, most_alone) * scale[None], diagonal(matrix))
 
 
 def solve_definite(matrix: Array, vector: Array) -> Array:
     """Solve with the nearest shift of `matrix` that is definite; a zero column gets zero."""
-    lower, scale = _factorise(matrix, epsilon(matrix))
+    lower, scale = _factorise(matrix, epsilon(matrix), _cholesky)
     return scale * jax.scipy.linalg.cho_solve((lower, True), scale * vector)
 
 
@@ -90,27 +94,47 @@ def solve_symmetric(matrix: Array, vector: Array) -> Array:
     return scale * (inverse @ (scale * vector))
 
 
-def _root(unit: Array) -> Array:
+@jax.custom_jvp
+def inverted(matrix: Array) -> Array:
+    """`jnp.linalg.inv`. A small matrix is spared LAPACK, by Gauss-Jordan with partial pivoting."""
+    size = len(matrix)
+    if not 0 < size <= IN_SMALL_WORK:
+        return jnp.linalg.inv(matrix)
+
+    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        both, is_used = state
+        column = lax.dynamic_slice_in_dim(both, k, 1, axis=1, allow_negative_indices=False)
+        place = lax.argmax(where(is_used, -1, jnp.abs(column)).ravel(), 0, jnp.int32)
+        row, pivot = (lax.dynamic_slice_in_dim(part, place, 1) for part in (both, column))
+        is_pivot = jnp.arange(size, dtype=jnp.int32)[:, None] == place
+        return where(is_pivot, row / pivot, both - column * (row / pivot)), is_used | is_pivot
+
+    start = jnp.concatenate([matrix, np.eye(size, dtype=matrix.dtype)], axis=1)
+    state = start, jnp.zeros((size, 1), bool)
+    both = lax.fori_loop(jnp.int32(0), jnp.int32(size), eliminate, state)[0]
+    # The left half is now the permutation of the pivots.
+    return jnp.round(both[:, :size]).T @ both[:, size:]
+
+
+inverted.defjvps(full_precision(lambda change, inverse, _: -inverse @ change @ inverse))
+
+
+def _root(unit: Array, most_alone: int = 0) -> Array:
     """The inverse of the Cholesky factor."""
-    return (
-        _eliminated(unit)
-        if len(unit) <= _MAX_ELIMINATED
-        else _inverted(_cholesky(unit), np.ones((), unit.dtype))
-    )
+    if len(unit) <= _MAX_ELIMINATED:
+        return _eliminated(unit)
+    if len(unit) <= most_alone:
+        return by_batching(_eliminated, _root_by_lapack, unit)
+    return _root_by_lapack(unit)
 
 
-def _root_in_long_work(unit: Array) -> Array:
-    is_between = _MAX_ELIMINATED < len(unit) <= _MAX_ELIMINATED_IN_LONG_WORK
-    return by_batching(_eliminated, _root, unit) if is_between else _root(unit)
+def _root_by_lapack(unit: Array) -> Array:
+    identity = _on_diagonal(unit.dtype.type(1), unit)
+    return lax.linalg.triangular_solve(_cholesky(unit), identity, left_side=True, lower=True)
 
 
 def _cholesky(matrix: Array) -> Array:
     return lax.linalg.cholesky(matrix, symmetrize_input=False)
-
-
-def _inverted(lower: Array, scale: ArrayLike) -> Array:
-    columns = _on_diagonal(scale, lower)
-    return lax.linalg.triangular_solve(lower, columns, left_side=True, lower=True)
 
 
 def _on_diagonal(entries: ArrayLike, like: Array) -> Array:
@@ -135,7 +159,7 @@ def _eliminated(matrix: Array) -> Array:
 
 
 def _factorise(
-    matrix: Array, shift: float, factor: Callable[[Array], Array] = _cholesky
+    matrix: Array, shift: float, factor: Callable[[Array], Array]
 ) -> tuple[Array, Array]:
     unit, scale = equilibrate(matrix)
 

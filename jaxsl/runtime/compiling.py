@@ -222,9 +222,10 @@ def _loaded(key: bytes, content: bytes, types: Any) -> _Program:
     where = {"backend": devices[0].client, "execution_devices": devices}
     # The loading stays in this thread, whose x64 setting decides the precision of constants.
     with _without_false_errors(), ThreadPoolExecutor(1) as pool:
-        binding = pool.submit(_bind_lapack if b"lapack_" in code else int)
+        binding = b"lapack_" in code and pool.submit(_bind_lapack)
         executable = deserialize_and_load(code, in_tree, out_tree, **where)
-    binding.result()
+    if binding:
+        binding.result()
     return _Program(executable, *pickle.loads(store.masked(key, outline)))
 
 

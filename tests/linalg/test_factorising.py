@@ -7,7 +7,13 @@ import pytest
 
 from jaxsl.linalg import panels
 from jaxsl.linalg.basis import find_basis
-from jaxsl.linalg.cholesky import bare_inverse_root, inverse_root, solve_definite, solve_symmetric
+from jaxsl.linalg.cholesky import (
+    bare_inverse_root,
+    inverse_root,
+    inverted,
+    solve_definite,
+    solve_symmetric,
+)
 from jaxsl.linalg.conjugate import conjugate_gradients
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.whitening import find_whitener
@@ -25,13 +31,13 @@ def test_an_inverse_and_its_inflation_do_not_depend_on_units(dtype, rng, size):
     assert jax.jit(bare_inverse_root)(-correlation).inflation == np.inf
 
 
-def test_in_long_work_one_matrix_is_eliminated_and_a_batch_is_not(dtype, rng):
+def test_one_matrix_can_avoid_lapack_where_a_batch_does_not(dtype, rng):
     rows = rng.normal(size=(2, 200, 40))
     rows[1, :, 1] = rows[1, :, 0]
     matrices = rows.mT @ rows
 
     def root(matrix):
-        return inverse_root(matrix, np.finfo(dtype).eps, in_long_work=True).root
+        return inverse_root(matrix, np.finfo(dtype).eps, 40).root
 
     assert "lapack" not in jax.jit(root).lower(matrices[0]).as_text()
     assert "lapack" in jax.jit(jax.vmap(root)).lower(matrices).as_text()
@@ -48,6 +54,18 @@ def test_a_factorisation_in_panels(dtype, rng, monkeypatch, shape):
     assert solve.lower(matrix, rhs).as_text().count("potrf") == 8
     assert_close(solve(matrix, rhs), np.linalg.solve(matrix, rhs))
     assert np.isnan(solve(-matrix, rhs)).all()
+
+
+@pytest.mark.parametrize("size", [1, 7, 40])
+def test_an_inverse_that_needs_pivots_and_its_derivative(dtype, rng, size):
+    matrix = np.roll(np.diag(rng.choice([-3.0, 3], size)), 1, axis=0)
+    matrix += rng.normal(size=matrix.shape) * (1 - np.eye(size)) / size
+    change = rng.normal(size=matrix.shape)
+    above, below = (np.linalg.inv(matrix + step * change) for step in (1e-5, -1e-5))
+    found = jax.jit(lambda a, b: jax.jvp(inverted, (a,), (b,)))(matrix, change)
+    assert_close(found[0], np.linalg.inv(matrix))
+    assert_close(found[1], (above - below) / 2e-5, 1e-4, 1e-7)
+    assert not np.isfinite(jax.jit(inverted)(0 * matrix)).all()
 
 
 def test_singular_and_indefinite_systems(dtype):

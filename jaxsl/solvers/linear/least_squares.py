@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxsl.core.status import Info, Status, first_status
 from jaxsl.linalg.basis import RANK_ROUNDINGS, Basis, cholesky_basis, row_space, whitened
+from jaxsl.linalg.cholesky import IN_LONG_WORK, IN_SMALL_WORK
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.doubled import Doubled
 from jaxsl.linalg.refinement import Refined, refine
@@ -68,8 +69,8 @@ class LeastSquares(Solver):
 
 def _solve(problem: LinearProblem) -> tuple[Array, Report]:
     gram, moments = problem.normal_equations()
-    is_long = not problem.design.is_one_block
-    basis, is_regular = cholesky_basis(gram, problem.penalty.quadratic(), is_long)
+    most_alone = IN_SMALL_WORK if problem.design.is_one_block else IN_LONG_WORK
+    basis, is_regular = cholesky_basis(gram, problem.penalty.quadratic(), most_alone)
     # Residuals in X's precision have given all that they can after one correction.
     end = _corrected(_evaluation, problem, basis, basis.whitener @ (basis.whitener.T @ moments))
     n_steps = jnp.int32(2)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxsl.linalg.cholesky import bare_inverse_root
+from jaxsl.linalg.cholesky import IN_SMALL_WORK, bare_inverse_root
 from jaxsl.linalg.coded_design import CodedDesign
 from jaxsl.runtime.batching import select
 from jaxsl.runtime.precision import epsilon, tiny, where
@@ -42,7 +42,7 @@ def quick_newton(problem: LinearProblem, x: Array, tol: ArrayLike, max_iter: int
             last.x, hessian=problem.block_hessian, rows=lambda scores, _: scores
         )
         point = point._replace(magnitude=sizes.magnitude + point.magnitude)
-        inverse = bare_inverse_root(problem.penalised(hessian))
+        inverse = bare_inverse_root(problem.penalised(hessian), IN_SMALL_WORK)
         direction = -inverse.solve(point.gradient.ravel()).reshape(x.shape)
         direction = problem.rows.without_shifts(direction)
         change = sizes.largest_change(scores, problem.moves(direction), problem.weights)

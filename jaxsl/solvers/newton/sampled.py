@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.model import Task
 from jaxsl.core.status import Status
-from jaxsl.linalg.cholesky import InverseRoot, equilibrate, inverse_root
+from jaxsl.linalg.cholesky import IN_LONG_WORK, InverseRoot, equilibrate, inverse_root
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.leverage import inflates_variance, largest_entries
 from jaxsl.linalg.sampling import spread_rows
@@ -440,4 +440,4 @@ def _factor(gram: Array, moment: Array, ridge: Array) -> InverseRoot:
     correlation = jnp.fill_diagonal(equilibrate(gram)[0], 1, inplace=False)
     size = jnp.sqrt(moment)
     hessian = correlation * size[:, None] * size[None] + jnp.diag(ridge)
-    return inverse_root(hessian, _SHIFT_ROUNDINGS * epsilon(gram), in_long_work=True)
+    return inverse_root(hessian, _SHIFT_ROUNDINGS * epsilon(gram), IN_LONG_WORK)
