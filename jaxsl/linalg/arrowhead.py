@@ -21,6 +21,9 @@ from jaxsl.linalg.basis import SHIFT
 from jaxsl.linalg.cholesky import bare_inverse_root, diagonal, inverse_root, plus_diagonal
 from jaxsl.linalg.design import Design
 
+# A search inverts often enough to keep OpenBLAS's idle threads spinning throughout.
+_MOST_ELIMINATED = 64
+
 
 class Grouping(Pytree):
     """Each row's level, and the r `values` that multiply the level's r effects.
@@ -188,7 +191,7 @@ def inverse_of(
     if prior is not None:
         matrix += lax.pad(prior, 0.0, 2 * [(0, len(matrix) - n_dense, 0)])
     if for_step:
-        root = inverse_root(matrix, SHIFT).root
+        root = inverse_root(matrix, SHIFT, _MOST_ELIMINATED).root
         complement, log = root.T @ root, jnp.zeros(())
     else:
         complement, log = _inverted(matrix)
@@ -206,7 +209,7 @@ def _inverted(matrix: Array) -> tuple[Array, Array]:
     """The inverse and the log determinant, whose derivatives need no second factorisation."""
     if len(matrix) == 1:
         return 1 / matrix, jnp.log(matrix[0, 0])
-    root = bare_inverse_root(matrix).root
+    root = bare_inverse_root(matrix, _MOST_ELIMINATED).root
     return root.T @ root, -2 * jnp.log(diagonal(root)).sum()
 
 

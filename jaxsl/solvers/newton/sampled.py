@@ -406,13 +406,13 @@ def _factors(
     affordable = _MAX_GRAM_PRODUCTS // n_columns**2
     count = max(min(_sample_size(problem) // n_outputs, affordable), 8 * n_columns)
 
-    def one_output(columns: tuple[Array, Array, Array]) -> InverseRoot:
-        own_weight, own_moment, own_ridge = columns
-        own_weight = _shared(problem, own_weight) if shares else own_weight
+    def gram_of(own: Array) -> Array:
         design = problem.design.for_gram() if shares else problem.design.in_blocks_of(_OWN_ROWS)
-        return _factor(_sample_gram(design, own_weight, count), own_moment, own_ridge)
+        return _sample_gram(design, _shared(problem, own) if shares else own, count)
 
-    return lax.map(one_output, (weight.T, moment.T, ridge.T))
+    # In one loop, OpenBLAS's idle threads would spin while XLA's formed the next Gram matrix.
+    grams = lax.map(gram_of, weight.T)
+    return lax.map(lambda own: _factor(*own), (grams, moment.T, ridge.T))
 
 
 def _shared(problem: LinearProblem, weight: Array) -> Array:
