@@ -16,6 +16,8 @@ from jaxsl.selection.shared_data import SharedData
 from jaxsl.selection.splits import Splits, held_out_rows
 from jaxsl.solvers.linear.spectral import has_spectrum, spectrum_of
 
+_SPECTRA_AT_ONCE = 5
+
 
 def validate_ridge(shared: SharedData, splits: Splits, metric: Any, models: Sequence[Model]) -> Any:
     """The scores of models that differ in `l2` alone, or None if a spectrum does not serve."""
@@ -29,30 +31,40 @@ def validate_ridge(shared: SharedData, splits: Splits, metric: Any, models: Sequ
         return None
     penalties = np.array([each.l2 for each in models], shared.data.X.dtype)  # type: ignore[attr-defined]
     shared = on_device(shared.anonymous())
-    outcomes = [
-        _validate_split(shared, metric, model, penalties, train, np.asarray(test)[rows], rows)
-        for train, test, rows in zip(splits.train, splits.test, held_out_rows(splits), strict=True)
-    ]
+    sides = list(zip(splits.train, splits.test, held_out_rows(splits), strict=True))
+    outcomes = []
+    # OpenBLAS's threads spin after each factorisation, so a few are made before any scoring.
+    for start in range(0, len(sides), _SPECTRA_AT_ONCE):
+        own = sides[start : start + _SPECTRA_AT_ONCE]
+        spectra = [_rotated(shared, model, train, rows) for train, _, rows in own]
+        outcomes += [
+            _scored(shared, metric, model, penalties, spectrum, np.asarray(test)[rows], rows)
+            for spectrum, (_, test, rows) in zip(spectra, own, strict=True)
+        ]
     scores, is_served = zip(*outcomes, strict=True)
     return jax.tree.map(lambda *parts: np.stack(parts, axis=1), *scores) if all(is_served) else None
 
 
 @compiled
-def _validate_split(
+def _rotated(shared: SharedData, model: Linear, train: Array, rows: Array) -> tuple[Any, ...]:
+    problem = model.problem(shared.weighted(train))
+    spectrum = spectrum_of(problem)
+    level = spectrum.level[:1] + problem.centring.response[None] if problem.centring else 0
+    return spectrum, problem.design.take(rows).matvec(spectrum.directions), level
+
+
+@compiled
+def _scored(
     shared: SharedData,
     metric: Any,
     model: Linear,
     penalties: Array,
-    train: Array,
+    found: Any,
     test: Array,
     rows: Array,
 ) -> tuple[Array, Array]:
-    problem = model.problem(shared.weighted(train))
-    spectrum = spectrum_of(problem)
+    spectrum, rotated, level = found
     held_out = shared.replace(data=shared.data.take(rows))
-    design = problem.design.take(rows)
-    rotated = design.matvec(spectrum.directions)
-    level = spectrum.level[:1] + problem.centring.response[None] if problem.centring else 0
 
     def score(l2: Array) -> Array:
         scores = add_offset(spectrum.scores(rotated, l2) + level, held_out.data.offset)
