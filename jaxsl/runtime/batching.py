@@ -39,6 +39,11 @@ def _is_batched_batched(size: int, batched: list[bool], witness: Array) -> tuple
     return jnp.array(True) if batched[0] else is_batched(witness), False
 
 
+def axes_of(is_mapped: Any) -> tuple[Any, ...]:
+    """From the flags that a batching rule is given to `vmap`'s axes."""
+    return tuple(jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped))
+
+
 def by_batching(alone: Callable[..., T], together: Callable[..., T], *args: Any) -> T:
     """One of two ways to the same result, by whether a `vmap` maps `args`. It has no derivative."""
     chosen = custom_vmap(alone)
@@ -46,8 +51,7 @@ def by_batching(alone: Callable[..., T], together: Callable[..., T], *args: Any)
     @chosen.def_vmap
     @full_precision
     def _(size: int, is_mapped: list[Any], *args: Any) -> Any:
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
-        result = jax.vmap(together, axes)(*args)
+        result = jax.vmap(together, axes_of(is_mapped))(*args)
         return result, jax.tree.map(lambda _: True, result)
 
     return chosen(*args)

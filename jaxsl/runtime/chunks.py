@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
-from jaxsl.runtime.batching import any_entry, repeat_while
+from jaxsl.runtime.batching import any_entry, axes_of, repeat_while
 from jaxsl.runtime.limits import check_batch_memory, current_limit, total_bytes
 from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import full_precision
@@ -53,7 +53,7 @@ def in_chunks(
     def _(n_entries: int, is_mapped: list[Any], *args: Any) -> tuple[T, Any]:
         size = max(1, most(*is_mapped) // taken)
         mapped = in_chunks(
-            jax.vmap(traced_once, _axes(is_mapped)), most, taken * min(size, n_entries)
+            jax.vmap(traced_once, axes_of(is_mapped)), most, taken * min(size, n_entries)
         )
         if n_entries <= size:
             result = mapped(*args)
@@ -88,7 +88,7 @@ def where_needed(is_needed: Array, function: Callable[..., T], args: Any, otherw
 
         is_needed = for_each_entry(given[0], is_mapped[0])
         size = -(-n_entries // _GROUPS)
-        mapped = jax.vmap(function, _axes(is_mapped[1]), axis_size=size)
+        mapped = jax.vmap(function, axes_of(is_mapped[1]), axis_size=size)
 
         def run_group(state: _Queue) -> _Queue:
             waiting, results = state
@@ -108,10 +108,6 @@ def where_needed(is_needed: Array, function: Callable[..., T], args: Any, otherw
         return results, jax.tree.map(lambda _: True, results)
 
     return run(is_needed, args, otherwise)
-
-
-def _axes(is_mapped: Any) -> tuple[Any, ...]:
-    return tuple(jax.tree.map(lambda has_axis: 0 if has_axis else None, is_mapped))
 
 
 def _take(args: Any, is_mapped: Any, entries: Array) -> Any:

@@ -17,9 +17,10 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from jaxsl.core.status import RUNNING, Info, Status, first_status
+from jaxsl.linalg.cholesky import diagonal
 from jaxsl.linalg.design import Design
 from jaxsl.linalg.leverage import inflates_variance, usual_sizes
-from jaxsl.runtime.batching import any_entry, only_if
+from jaxsl.runtime.batching import any_entry, axes_of, only_if
 from jaxsl.runtime.chunks import in_chunks
 from jaxsl.runtime.fallback import fallbacks_are_left_out
 from jaxsl.runtime.precision import epsilon, full_precision, nan_unless, safe_divide, where
@@ -48,7 +49,7 @@ def along_paths(solve: Solve, most: Callable[..., int]) -> Solve:
     @batched.def_vmap
     @full_precision
     def _(size: int, is_mapped: list[Any], solver: Any, problem: LinearProblem, start: Any) -> Any:
-        axes: Any = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(is_mapped))
+        axes = axes_of(is_mapped)
         own = axes[1]
         is_path = start is None and bool(jax.tree.leaves(own.penalty.nonsmooth))
         is_path &= not jax.tree.leaves((own.design, own.y, own.weights))
@@ -184,7 +185,7 @@ class _WorkingSet(NamedTuple):
         sizes = [int(largest * share) for share in _SHARES]
         columns = lax.top_k(urgency, largest)[1]
         count = jnp.sum(urgency > 0)
-        place = sum(any_entry(count >= size).astype(jnp.int32) for size in sizes[:-1])
+        place = jnp.stack([any_entry(count >= size) for size in sizes[:-1]]).sum(dtype=jnp.int32)
 
         def with_gram_of(size: int) -> list[Array]:
             gram = shared.gram(x, columns[:size], 0.0)
@@ -199,8 +200,8 @@ class _WorkingSet(NamedTuple):
         return jnp.arange(len(self.grams[-1])) < sizes[self.place]
 
     @property
-    def diagonal(self) -> Array:
-        return sum(self._padded(jnp.diagonal(gram)) for gram in self.grams)
+    def curvatures(self) -> Array:
+        return functools.reduce(jnp.add, [self._padded(diagonal(gram)) for gram in self.grams])
 
     def times(self, u: Array) -> Array:
         def by(gram: Array) -> Array:
@@ -219,15 +220,16 @@ def _step(
     columns = working.columns
     model = own.model(run.state, columns, working.grams[-1], own.lasso)
     factor = safe_divide(run.state.sizes.curvature, curvature)
-    start = model.centre, model.gradient
-    start = start if len(working.grams) == 1 else [where(working.is_used, a, 0) for a in start]
+    start = [model.centre, model.gradient]
+    if len(working.grams) > 1:
+        start = [where(working.is_used, part, 0) for part in start]
 
     def times(u: Array) -> Array:
         return factor * working.times(u) + model.ridge * u
 
     least = 1e-5 if own.problem.rows.loss.is_quadratic else 0.05  # Else the model is not exact.
     forcing = (tol / 25 / run.optimality).clip(least, 0.5)
-    quadratic = times, factor * working.diagonal + model.ridge, *start
+    quadratic = times, factor * working.curvatures + model.ridge, start[0], start[1]
     step = own.spread(descend_in_orthants(*quadratic, model.penalty, forcing, active), columns)
     x, criteria, trial = own.take(run.state, step, own.lasso, tol, active)
     return x, criteria._replace(change=0, is_exact=True), trial.point

@@ -24,6 +24,7 @@ from jaxsl.penalties.separable import Ridge
 from jaxsl.runtime.batching import is_batched, only_if, pooled, select
 from jaxsl.runtime.contexts import for_one_eager_fit
 from jaxsl.runtime.limits import check_memory
+from jaxsl.runtime.placement import on_cpu
 from jaxsl.runtime.precision import epsilon, nan_unless, safe_divide
 from jaxsl.runtime.tiles import tile_size
 from jaxsl.solvers.base import Iterative, Run, score_tolerance
@@ -284,8 +285,13 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     """
     count = _sample_size(problem)
     sample = _sample(problem, count)
-    if problem.shape[1] == 1 and count > 2 * _LEAST_ROWS:
-        # Fresh memory for its copies would take as long as the fit.
+    if (
+        on_cpu()
+        and sample.design.is_one_block
+        and problem.shape[1] == 1
+        and count > 2 * _LEAST_ROWS
+    ):
+        # Fresh memory for whole copies of it would take as long as the fit.
         n_rows = tile_size(count, 1, 3 * _LEAST_ROWS // 2)
         sample = sample.replace(design=sample.design.in_blocks_of(n_rows))
 
