@@ -43,6 +43,7 @@ _BLOCK_SCRATCH_ELEMENTS = 2**26
 # The Gram matrix of a few long columns takes half the time in runs of rows that stay in cache.
 _THIN_COLUMNS = 48
 _RUN_ROWS = 1024
+_SYMMETRIC_COLUMNS = 96
 
 _add = functools.partial(jax.tree.map, jnp.add)
 
@@ -177,14 +178,14 @@ class Design(Pytree):
         is_halved = on_cpu() and len(y) % 2 == 0 and len(y) >= 8 * max(128, self.n_columns)
         parts = (2, len(y) // 2) if is_halved else (1, len(y))
         matrix = (self._centred() * root).reshape(*parts, self.values.shape[1])
-        gram = jnp.einsum("hni,hnj->hij", matrix, matrix).sum(axis=0)
+        gram = _gram_of_parts(matrix)
         if y.shape[1] >= self.n_columns:  # It is then X that is cheaper to copy.
             weighted = self.dense() * weight[:, None]
             sums, moments = weighted.sum(axis=0), weighted.T @ y
         else:
             # Two rows or more, on the left, make the quickest product.
             beside = jnp.concatenate([root.T, (y * root).T])
-            both = jnp.einsum("khn,hnj->hkj", beside.reshape(-1, *parts), matrix).sum(axis=0)
+            both = _summed(jnp.einsum("khn,hnj->hkj", beside.reshape(-1, *parts), matrix))
             both = jnp.hstack([beside @ root, both]) if self.intercept else both
             sums, moments = both[0], both[1:].T
         return _bordered(gram, sums[1:], sums[0]) if self.intercept else gram, moments
@@ -434,6 +435,24 @@ def _centred(values: Array, centre: Array, is_blank: Array | None) -> Array:
     is_read = jnp.isfinite(values)
     is_read = is_read if is_blank is None else is_read & ~is_blank[None]
     return where(is_read, values - centre[None], 0)
+
+
+def _gram_of_parts(matrix: Float[Array, "parts rows columns"]) -> Array:
+    def product(left: Array, right: Array) -> Array:
+        return _summed(jnp.einsum("hni,hnj->hij", left, right))
+
+    n_parts, _, width = matrix.shape
+    if n_parts == 1 or width < _SYMMETRIC_COLUMNS:
+        return product(matrix, matrix)
+    # The lower left quarter is the upper right one, transposed.
+    half = width // 2
+    top, right = product(matrix[..., :half], matrix), matrix[..., half:]
+    return jnp.block([[top], [top[:, half:].T, product(right, right)]])
+
+
+def _summed(parts: Array) -> Array:
+    """Fused with a product, this sum makes JAX 0.12 share out the work badly."""
+    return lax.optimization_barrier(parts).sum(axis=0)
 
 
 def _bordered(gram: Array, border: Array, corner: Array) -> Array:
