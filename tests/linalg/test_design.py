@@ -65,7 +65,7 @@ def test_the_largest_entries_in_blocks_pass_over_deleted_rows_and_blank_columns(
     assert_close(jax.jit(Design.largest_entries)(design, weight), expected)
 
 
-@pytest.mark.parametrize("shape", [(1200, 5), (1201, 5)], ids=str)
+@pytest.mark.parametrize("shape", [(1200, 5), (1201, 5), (1200, 97)], ids=str)
 def test_the_normal_equations_by_halves(dtype, rng, shape):
     X, y = rng.normal(size=shape), rng.normal(size=(shape[0], 2))
     weight = rng.random(len(X)) / len(X)
