@@ -137,7 +137,8 @@ class Design(Pytree):
 
             largest = self.for_gram().scan(visit, weight, combine=jnp.maximum)[0]
         else:
-            largest = self._blanked(self._running_maximum(weight).max(axis=0)[:, None])[:, 0]
+            largest = self.for_gram()._running_maximum(weight).max(axis=0)
+            largest = self._blanked(largest[:, None])[:, 0]
         return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
 
     def geometric_means(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
@@ -319,7 +320,7 @@ class Design(Pytree):
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
 
     def _running_maximum(self, weight: Array) -> Array:
-        """Of half blocks of magnitudes, which takes a CPU a third as long as down each column."""
+        """Of eighths of blocks, which is as quick as a CPU can read, unlike down each column."""
 
         def larger(old: Array, new: Array) -> Array:
             return where(new > old, new, old)  # A deleted row's NaN is never the larger.
@@ -330,9 +331,10 @@ class Design(Pytree):
                 entries = values if self.centre is None else values - self.centre[None]
                 return jnp.abs(entries) * live[rows, None]
 
-            half = (len(live) + 1) // 2
-            first = larger(jnp.zeros((), self.dtype), sizes(slice(half)))
-            return larger(first, sizes(slice(-half, None))), ()
+            size = -(-len(live) // 8)
+            starts = (min(part * size, len(live) - size) for part in range(8))
+            parts = (sizes(slice(start, start + size)) for start in starts)
+            return functools.reduce(larger, parts, jnp.zeros((), self.dtype)), ()
 
         # Reversed, it cannot be updated in place, which JAX 0.10 does a number at a time.
         return self.scan(visit, weight, jnp.sign(weight), lambda a, b: larger(a[::-1], b))[0]

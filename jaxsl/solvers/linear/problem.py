@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 # Two cores take a few milliseconds over this many multiplications.
 _CHEAP_PRODUCTS = 2**27
+_LONG_BLOCK_ROWS = 4096
 
 
 class Evaluation(NamedTuple):
@@ -195,7 +196,11 @@ class LinearProblem(Pytree):
             if self.rows.loss.is_likelihood and self.rows.loss.task is not Task.REGRESSION:
                 sizes = sizes._replace(value=jnp.abs(value))  # No row's loss is negative.
             curvature = hessian and hessian(block, terms)
-            totals = value, block.rmatvec(terms.gradient), sizes, curvature
+            gradients = terms.gradient
+            if self.shape[1] == 1 and _LONG_BLOCK_ROWS <= len(weights) < len(self.weights):
+                # Or XLA works them out twice: for the intercept, and for the other columns.
+                gradients = lax.optimization_barrier(gradients[:, 0])[:, None]
+            totals = value, block.rmatvec(gradients), sizes, curvature
             return totals, rows and rows(scores, terms)
 
         totals, kept = self.design.scan(visit, self.weights, (self.y, self.offset))
