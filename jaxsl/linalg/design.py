@@ -316,8 +316,9 @@ class Design(Pytree):
             jax.tree.map(lambda part: jnp.zeros(part.shape, part.dtype), totals),
             jax.tree.map(lambda p: jnp.zeros((self.n_rows, *p.shape[1:]), p.dtype), per_row),
         )
-        # Backwards, so that the repeated rows are last written by the block that owns them.
-        return scan_blocks(accumulate, empty, self.n_rows, size, reverse=True)[0]
+        # Memory is quicker forwards, but repeated rows must be last written by their own block.
+        reverse = bool(jax.tree.leaves(per_row))
+        return scan_blocks(accumulate, empty, self.n_rows, size, reverse)[0]
 
     def _running_maximum(self, weight: Array) -> Array:
         """Of eighths of blocks, which is as quick as a CPU can read, unlike down each column."""
