@@ -321,7 +321,7 @@ class Design(Pytree):
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse)[0]
 
     def _running_maximum(self, weight: Array) -> Array:
-        """Of eighths of blocks, which is as quick as a CPU can read, unlike down each column."""
+        """Elementwise, over eighths of blocks: a CPU is slow to reduce down each column."""
 
         def larger(old: Array, new: Array) -> Array:
             return where(new > old, new, old)  # A deleted row's NaN is never the larger.

@@ -34,6 +34,7 @@ T = TypeVar("T")
 
 # Two cores take a few milliseconds over this many multiplications.
 _CHEAP_PRODUCTS = 2**27
+# From this many rows, a block's gradients cost more to repeat than to keep.
 _LONG_BLOCK_ROWS = 4096
 
 
