@@ -31,7 +31,7 @@ _CPU_GRADIENT_BLOCK_ELEMENTS = 2**20
 _CPU_GRADIENT_ROWS = 2**13
 # One core reads a block this small from its own cache. Two that share a longer one gain a tenth,
 # or take three times as long if they have no cache in common.
-_CPU_VECTOR_BLOCK_ELEMENTS = 3 * 2**14
+_CPU_VECTOR_BLOCK_ELEMENTS = 7 * 2**13
 _CPU_BLOCK_ROWS = 256
 _CPU_WHOLE_ELEMENTS = 2**21
 _MAX_CENTRED_ELEMENTS = 2**24
@@ -65,6 +65,8 @@ class Design(Pytree):
     # How many numbers a visitor makes of each row, which may call for shorter blocks.
     row_scratch: int = static(default=1)
     is_blank: Bool[Array, "features"] | None = None
+    # Whether blocks are cleared by their weights: quicker, but a batch of weights would copy them.
+    clears_deleted: bool = static(default=False)
 
     @property
     def n_rows(self) -> int:
@@ -129,17 +131,38 @@ class Design(Pytree):
 
     def largest_entries(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
         """Each column's largest magnitude on the rows of positive weight."""
-        if self.is_one_block or self.basis is not None or not on_cpu():
+        if not self.is_one_block and self.basis is None and on_cpu():
+            design = self.for_gram().for_gradients()
+            maxima, _ = design.scan(
+                lambda block, _, live: (block.partial_maxima(live), ()),
+                weight,
+                jnp.sign(weight),
+                merged_maxima,
+            )
+            return self.largest_of(maxima)
 
-            def visit(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
-                entries = block._centred() if self.basis is None else block.dense()
-                return where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
+        def of_block(block: Design, weight: Array, _: Any) -> tuple[Array, Any]:
+            entries = block._centred() if self.basis is None else block.dense()
+            return where(weight[:, None] > 0, jnp.abs(entries), 0).max(axis=0), ()
 
-            largest = self.for_gram().scan(visit, weight, combine=jnp.maximum)[0]
-        else:
-            largest = self.for_gram()._running_maximum(weight).max(axis=0)
-            largest = self._blanked(largest[:, None])[:, 0]
-        return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
+        return self._with_ones(self.for_gram().scan(of_block, weight, combine=jnp.maximum)[0])
+
+    def partial_maxima(self, live: Float[Array, "rows"]) -> Float[Array, "eighth features"]:
+        """Elementwise, over eighths of a block: a CPU is slow to reduce down each column."""
+
+        def sizes(rows: slice) -> Array:
+            values = self.values[rows]
+            entries = values if self.centre is None else values - self.centre[None]
+            return jnp.abs(entries) * live[rows, None]
+
+        size = -(-len(live) // 8)
+        starts = (min(part * size, len(live) - size) for part in range(8))
+        parts = (sizes(slice(start, start + size)) for start in starts)
+        return functools.reduce(_larger, parts, jnp.zeros((), self.dtype))
+
+    def largest_of(self, maxima: Float[Array, "eighth features"]) -> Float[Array, "columns"]:
+        """`largest_entries`, from the `merged_maxima` of all the blocks."""
+        return self._with_ones(self._blanked(maxima.max(axis=0)[:, None])[:, 0])
 
     def geometric_means(self, weight: Float[Array, "rows"]) -> Float[Array, "columns"]:
         """Of each column's magnitudes on the rows of positive weight, zeros aside, or else NaN."""
@@ -229,10 +252,22 @@ class Design(Pytree):
 
     def for_one_vector(self) -> Self:
         """The same matrix, read in the blocks that suit a CPU's products with a single vector."""
-        return self.in_blocks_of(8 * max(1, _CPU_VECTOR_BLOCK_ELEMENTS // (8 * self.n_columns)))
+        n_rows = 8 * max(1, _CPU_VECTOR_BLOCK_ELEMENTS // (8 * self.n_columns))
+        return self.in_blocks_of(n_rows).replace(clears_deleted=True)
 
     def take(self, rows: Array) -> Design:
         return self.replace(values=self.values[rows])
+
+    def at(self, block: Block, weight: Array) -> tuple[Self, Array]:
+        """A block's rows and their weights, which are zero for the rows that it repeats."""
+        values, weight = block.of((self.values, weight))
+        weight = where(block.is_new, weight, 0)
+        if not self.clears_deleted or self.centre is None or self.basis is not None:
+            return self.replace(values=values), weight
+        # With one `where`, JAX 0.10 centres again within each product, at a third of the speed.
+        is_live = weight[:, None] > 0
+        centred = where(is_live, values, 0) - where(is_live, self.centre[None], 0)
+        return self.replace(values=centred, centre=None), weight
 
     def cached(self) -> Design:
         """The same matrix, written out if it is a single block and so costs little memory."""
@@ -296,9 +331,7 @@ class Design(Pytree):
     ) -> Any:
         @jax.jit  # Traced once for its shapes and for the loop.
         def visit_block(block: Block) -> Any:
-            values, block_weight, block_rows = block.of((self.values, weight, rows))
-            block_weight = where(block.is_new, block_weight, 0)
-            return visit(self.replace(values=values), block_weight, block_rows)
+            return visit(*self.at(block, weight), block.of(rows))
 
         def accumulate(carry: Any, block: Block) -> tuple[Any, None]:
             totals, per_row = visit_block(block)
@@ -320,30 +353,14 @@ class Design(Pytree):
         reverse = bool(jax.tree.leaves(per_row))
         return scan_blocks(accumulate, empty, self.n_rows, size, reverse)[0]
 
-    def _running_maximum(self, weight: Array) -> Array:
-        """Elementwise, over eighths of blocks: a CPU is slow to reduce down each column."""
-
-        def larger(old: Array, new: Array) -> Array:
-            return where(new > old, new, old)  # A deleted row's NaN is never the larger.
-
-        def visit(block: Design, _: Array, live: Array) -> tuple[Array, Any]:
-            def sizes(rows: slice) -> Array:
-                values = block.values[rows]
-                entries = values if self.centre is None else values - self.centre[None]
-                return jnp.abs(entries) * live[rows, None]
-
-            size = -(-len(live) // 8)
-            starts = (min(part * size, len(live) - size) for part in range(8))
-            parts = (sizes(slice(start, start + size)) for start in starts)
-            return functools.reduce(larger, parts, jnp.zeros((), self.dtype)), ()
-
-        # Reversed, it cannot be updated in place, which JAX 0.10 does a number at a time.
-        return self.scan(visit, weight, jnp.sign(weight), lambda a, b: larger(a[::-1], b))[0]
+    def _with_ones(self, largest: Array) -> Array:
+        return jnp.pad(largest, (self.n_columns - len(largest), 0), constant_values=1)
 
     def _centred(self, blanks: bool = True) -> Array:
+        is_blank = self.is_blank if blanks else None
         if self.centre is None:
-            return self.values
-        return _centred(self.values, self.centre, self.is_blank if blanks else None)
+            return self.values if is_blank is None else where(is_blank[None], 0, self.values)
+        return _centred(self.values, self.centre, is_blank)
 
     def _blanked(self, x: Array) -> Array:
         """A product with a vector is quicker if the vector has the blanks."""
@@ -431,6 +448,15 @@ class ByColumn(Design):
 
     def _centred(self, blanks: bool = True) -> Array:
         return self.values.T
+
+
+def merged_maxima(old: Array, new: Array) -> Array:
+    # Reversed, it cannot be updated in place, which JAX 0.10 does a number at a time.
+    return _larger(old[::-1], new)
+
+
+def _larger(old: Array, new: Array) -> Array:
+    return where(new > old, new, old)  # A deleted row's NaN is never the larger.
 
 
 @jax.jit

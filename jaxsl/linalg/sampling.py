@@ -39,6 +39,11 @@ def spread_rows(weights: Array, count: int) -> Array:
     return where(drawn > 0, rows, rows[jnp.argmax(drawn)])
 
 
+def spread_order(count: int) -> np.ndarray:
+    """An order of `count` places, any run of which is spread evenly over them all."""
+    return np.argsort(np.arange(count) * _GOLDEN_RATIO % 1).astype(np.int32)
+
+
 def typical_row(values: Array, weights: Array | None) -> Array:
     """Each column's median over a few rows.
 

@@ -55,6 +55,21 @@ def test_products(dtype, rng, kind):
     jax.tree.map(assert_close, products(design, weight, x, curvature), desired)
 
 
+def test_blocks_for_one_vector_pass_over_deleted_rows_and_blank_columns(rng):
+    X, weight = rng.normal(size=(40_001, 3)), rng.integers(3, size=40_001).astype(float)
+    A = np.c_[np.ones(len(X)), (X - 2) * [1, 0, 1]]
+    X[np.flatnonzero(weight == 0)[[0, -1]]] = [[np.nan], [np.inf]]
+    is_blank = jnp.array([False, True, False])
+    design = Design(jnp.asarray(X), jnp.full(3, 2.0), intercept=True, is_blank=is_blank)
+
+    def products(block, weight, _):
+        return block.rmatvec(weight[:, None] * block.matvec(jnp.ones((4, 1)))), block.gram(weight)
+
+    gram = A.T @ (weight[:, None] * A)
+    found = design.for_one_vector().total(products, jnp.asarray(weight))
+    jax.tree.map(assert_close, found, (gram.sum(axis=1, keepdims=True), gram))
+
+
 def test_the_largest_entries_in_blocks_pass_over_deleted_rows_and_blank_columns(rng):
     X, weight = rng.standard_normal((700, 3), np.float32), np.ones(700, np.float32)
     X[[0, 300, 699]] = [[np.nan], [np.inf], [1e30]]

@@ -93,6 +93,12 @@ class LinearProblem(Pytree):
     def n_parameters(self) -> int:
         return self.design.n_columns * self.rows.n_outputs
 
+    @property
+    def has_blocks_for_one_fit(self) -> bool:
+        """Whether it is of one output, with a dense design that a CPU reads in blocks."""
+        is_in_blocks = type(self.design) is Design and not self.design.is_one_block
+        return is_in_blocks and self.shape[1] == 1 and on_cpu()
+
     def has_cheap_hessian(self, allowance: int = 1) -> bool:
         """Whether forming and factorising it, as for a dense design, takes only milliseconds."""
         size = self.n_parameters
@@ -128,9 +134,8 @@ class LinearProblem(Pytree):
     def read_alone(
         self, read: Callable[..., T], blocks: Callable[[Design], Design], *args: Any
     ) -> T:
-        """`read(self, *args)`, in other `blocks` if it is one fit, of one output, on a CPU."""
-        design = self.design
-        if type(design) is not Design or design.is_one_block or self.shape[1] > 1 or not on_cpu():
+        """`read(self, *args)`, in other `blocks` where no `vmap` makes a batch of it."""
+        if not self.has_blocks_for_one_fit:
             return read(self, *args)
 
         def alone(problem: LinearProblem, *args: Any) -> T:

@@ -2,7 +2,7 @@
 
     x <- x - B g,        B = the L-BFGS update of (the sample's Hessian)^-1
 
-A pilot fit to the sample gives the start and the first preconditioner. A later one takes its
+A pilot fit to the sample gives a start and the first preconditioner. A later one takes its
 diagonal from all the rows, and only its correlations from a sample.
 """
 
@@ -15,39 +15,26 @@ from jax.typing import ArrayLike
 
 from jaxsl.core.status import Status
 from jaxsl.linalg.design import Design
-from jaxsl.linalg.leverage import inflates_variance, largest_entries
-from jaxsl.penalties.separable import Ridge
+from jaxsl.linalg.leverage import inflates_variance
 from jaxsl.runtime.batching import is_batched, only_if, select
 from jaxsl.runtime.contexts import for_one_eager_fit
-from jaxsl.runtime.placement import on_cpu
-from jaxsl.runtime.precision import epsilon, nan_unless
-from jaxsl.runtime.tiles import tile_size
+from jaxsl.runtime.precision import epsilon
 from jaxsl.solvers.base import Iterative, Run, score_tolerance
 from jaxsl.solvers.function import Point
 from jaxsl.solvers.lbfgs import Secants
-from jaxsl.solvers.linear.problem import LinearProblem, with_offset
+from jaxsl.solvers.linear.problem import LinearProblem
 from jaxsl.solvers.linear.rows import relative_change
 from jaxsl.solvers.newton.checks import certified, stalled_if
 from jaxsl.solvers.newton.driver import SHRINK, Criteria, SearchDirection, drive
+from jaxsl.solvers.newton.pilot import PILOT_TOLERANCE, find_start
 from jaxsl.solvers.newton.sampled_hessian import (
-    LEAST_ROWS,
     MOST_SHIFT,
     SHIFT_ROUNDINGS,
     Preconditioner,
-    blank_preconditioner,
     estimate_hessian,
     is_coupled,
     is_misled,
-    sample_of,
-    sample_size,
 )
-
-# The pilot need be no nearer its own minimum than that is to the minimum on all the rows.
-_PILOT_STEPS = 10
-_PILOT_TOLERANCE = 0.1
-# Its Hessian is used again if this many rows inform every parameter, and every direction has about
-# half as many.
-_LEAST_INFORMING = 100
 
 _SECANTS = 10
 # Once scores have moved this far, a preconditioner no longer vouches for convergence.
@@ -109,7 +96,8 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
     if has_fallback:
         is_shared = is_batched(problem.weights[0] + problem.penalty.quadratic()[-1])
         most_estimates = jnp.where(is_shared, _MOST_SHARED_ESTIMATES, most_estimates)
-    largest = largest_entries(problem.design, problem.weights)
+    begun = find_start(problem, x, is_cold=start is None)
+    largest = begun.largest
 
     def fresh(preconditioner: Preconditioner, number: Array) -> _Estimate:
         secants = Secants.empty(_SECANTS, x)
@@ -124,7 +112,7 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
         secants = select(is_first, old.secants, old.secants.add(last.search.origin, point))
 
         has_drifted = old.preconditioner.size_of(point.x - old.preconditioner.x) > _MAX_DRIFT
-        is_late = (old.age >= limits.drifted_age) | (last.optimality < _PILOT_TOLERANCE)
+        is_late = (old.age >= limits.drifted_age) | (last.optimality < PILOT_TOLERANCE)
         is_stale = ~last.is_usable | (has_drifted & is_late) | (old.age >= limits.age)
         estimate = only_if(
             active & is_accepted & is_stale,
@@ -167,22 +155,11 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
         criteria = certified(problem, criteria, point.x, direction, active & (optimality <= tol))
         return state.search.origin.x, criteria, state
 
-    if start is None and problem.design.n_rows >= 4 * sample_size(problem):
-        guess, preconditioner, is_usable = _pilot_fit(problem, x)
-        # Without an intercept, a cold start is zero.
-        level = problem.replace(valid=jnp.array(True)).informed_start(None)[:1]
-        scores = with_offset(jnp.broadcast_to(level, (len(problem.y), x.shape[1])), problem.offset)
-        # Taken apart from x, it is shared by a batch of penalties, any of which may be invalid.
-        value = problem.rows.values(scores, problem.y, problem.weights).sum()
-        value = nan_unless(problem.valid, value)
-    else:
-        guess = x
-        preconditioner = blank_preconditioner(problem, x, 0.0)
-        is_usable = jnp.array(False)
-        value = problem.value(x)
-    run = solver.begin(x, value)
-    estimate = fresh(preconditioner, jnp.int32(0))
-    state = _State(SearchDirection.first(x, value, guess), estimate, is_usable, run.optimality)
+    run = solver.begin(x, begun.value)
+    first = SearchDirection.first(x, begun.value, begun.guess)
+    state = _State(
+        first, fresh(begun.preconditioner, jnp.int32(0)), begun.is_usable, run.optimality
+    )
     run = drive(method, run.replace(state=state), tol, solver.max_iter)
     run = run.state.search.finish(run)
 
@@ -206,40 +183,3 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
 
 def _point(problem: LinearProblem, x: Array) -> Point:
     return problem.evaluate(x).point
-
-
-def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner, Array]:
-    """Take a few Newton steps, under a prior of one row that keeps rare columns from running off.
-
-    Returns the fit, its preconditioner, and whether that can stand for all the rows.
-    """
-    count = sample_size(problem)
-    sample = sample_of(problem, count)
-    if on_cpu() and sample.design.is_one_block and problem.shape[1] == 1 and count > 2 * LEAST_ROWS:
-        # Fresh memory for whole copies of it would take as long as the fit.
-        n_rows = tile_size(count, 1, 3 * LEAST_ROWS // 2)
-        sample = sample.replace(design=sample.design.in_blocks_of(n_rows))
-
-    def with_prior(point: Point, prior: Array) -> Point:
-        ridge = Ridge(prior)
-        gradient = point.gradient + ridge.smooth_gradient(point.x)
-        return point._replace(value=point.value + ridge.value(point.x), gradient=gradient)
-
-    def method(run: Run, active: Array) -> tuple[Array, Criteria, tuple[SearchDirection, Any]]:
-        last, earlier = run.state
-        point, preconditioner = estimate_hessian(sample, last.x, 1 / count)
-        is_accepted = last.accepts(with_prior(point, earlier.prior))
-        point = with_prior(point, preconditioner.prior)
-        direction = problem.rows.without_shifts(-preconditioner.solve(point.gradient))
-        moved = SearchDirection(point, direction, jnp.ones_like(point.value)), preconditioner
-        search, preconditioner = state = select(is_accepted, moved, (last.shortened(), earlier))
-        size = preconditioner.size_of(search.direction)
-        return search.x, Criteria(search.origin.value, search.decrement, size), state
-
-    run = Run.start(x, jnp.zeros((), x.dtype), 0, keep_history=False)
-    state = SearchDirection.first(x, run.optimality, x), blank_preconditioner(sample, x, 1 / count)
-    run = drive(method, run.replace(state=state), _PILOT_TOLERANCE, _PILOT_STEPS)
-    preconditioner = run.state[1]
-    # The prior hides an inflation above `count`.
-    is_regular = preconditioner.inflation <= count / (_LEAST_INFORMING / 2)
-    return run.x, preconditioner, is_regular & (preconditioner.n_informing >= _LEAST_INFORMING)

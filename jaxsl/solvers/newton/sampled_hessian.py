@@ -91,6 +91,12 @@ def sample_of(problem: LinearProblem, count: int) -> LinearProblem:
     return problem.take(rows, weights / weights.sum())
 
 
+def sample_share(problem: LinearProblem) -> Array:
+    """How much of the data the sample is worth: its size over Kish's effective number of rows."""
+    chance = _balanced_chances(problem)
+    return sample_size(problem) * jnp.sum(chance * chance) / chance.sum() ** 2
+
+
 def _balanced_chances(problem: LinearProblem) -> Array:
     """Draw equally from each class, so that a rare one is seen."""
     weights = pooled(problem.weights, unless_batched=(problem.design.values, problem.y))
