@@ -22,6 +22,7 @@ from jaxsl.solvers.linear.problem import LinearProblem, with_offset
 from jaxsl.solvers.linear.rows import weighted
 from jaxsl.solvers.newton.driver import Criteria, SearchDirection, drive
 from jaxsl.solvers.newton.sampled_hessian import (
+    LEAST_INFORMING,
     LEAST_ROWS,
     Preconditioner,
     blank_preconditioner,
@@ -34,9 +35,6 @@ from jaxsl.solvers.newton.sampled_hessian import (
 # The pilot need be no nearer its own minimum than that is to the minimum on all the rows.
 _PILOT_STEPS = 10
 PILOT_TOLERANCE = 0.1
-# Its Hessian is used again if this many rows inform every parameter, and every direction has about
-# half as many.
-_LEAST_INFORMING = 100
 
 # A part needs several blocks, from all over the rows, to stand for them if they are sorted.
 _PARTS = 64
@@ -66,7 +64,7 @@ def find_start(problem: LinearProblem, x: Array, is_cold: bool) -> Start:
     """A warm `x` needs no pilot, and few rows are not worth one."""
     if not is_cold or problem.design.n_rows < 4 * sample_size(problem):
         largest = largest_entries(problem.design, problem.weights)
-        blank = blank_preconditioner(problem, x, 0.0)
+        blank = blank_preconditioner(problem, x, False)
         return Start(problem.value(x), x, blank, jnp.array(False), largest)
 
     pilot, preconditioner, is_usable = _pilot_fit(problem, x)
@@ -104,7 +102,7 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
 
     def method(run: Run, active: Array) -> tuple[Array, Criteria, tuple[SearchDirection, Any]]:
         last, earlier = run.state
-        point, preconditioner = estimate_hessian(sample, last.x, 1 / count)
+        point, preconditioner = estimate_hessian(sample, last.x, True)
         is_accepted = last.accepts(with_prior(point, earlier.prior))
         point = with_prior(point, preconditioner.prior)
         direction = problem.rows.without_shifts(-preconditioner.solve(point.gradient))
@@ -114,12 +112,12 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
         return search.x, Criteria(search.origin.value, search.decrement, size), state
 
     run = Run.start(x, jnp.zeros((), x.dtype), 0, keep_history=False)
-    state = SearchDirection.first(x, run.optimality, x), blank_preconditioner(sample, x, 1 / count)
+    state = SearchDirection.first(x, run.optimality, x), blank_preconditioner(sample, x, True)
     run = drive(method, run.replace(state=state), PILOT_TOLERANCE, _PILOT_STEPS)
     preconditioner = run.state[1]
-    # The prior hides an inflation above `count`.
-    is_regular = preconditioner.inflation <= count / (_LEAST_INFORMING / 2)
-    return run.x, preconditioner, is_regular & (preconditioner.n_informing >= _LEAST_INFORMING)
+    # Every direction needs about half a column's rows. The prior hides an inflation above `count`.
+    is_regular = preconditioner.inflation <= count / (LEAST_INFORMING / 2)
+    return run.x, preconditioner, is_regular & (preconditioner.n_informing >= LEAST_INFORMING)
 
 
 def _has_many_blocks(problem: LinearProblem) -> bool:

@@ -116,7 +116,7 @@ def sampled_lbfgs(solver: Iterative, problem: LinearProblem, start: Any, has_fal
         is_stale = ~last.is_usable | (has_drifted & is_late) | (old.age >= limits.age)
         estimate = only_if(
             active & is_accepted & is_stale,
-            lambda: fresh(estimate_hessian(problem, point.x, 0.0)[1], old.number + 1),
+            lambda: fresh(estimate_hessian(problem, point.x, False)[1], old.number + 1),
             old._replace(secants=secants),
         )
         preconditioner = estimate.preconditioner

@@ -21,6 +21,8 @@ from jaxsl.solvers.linear.rows import SCORE_SHARE, Sizes, Terms
 # With 100 rows for each column, a sample's Hessian is right to about a fifth in every direction.
 _ROWS_PER_COLUMN = 100
 LEAST_ROWS = 4096
+# A sample stands for a column if it has this many rows that inform it.
+LEAST_INFORMING = 100
 # With more parameters than this, the classes get a block each and are not coupled.
 _MAX_COUPLED = 1024
 # About a tenth of a second's work on two cores.
@@ -129,21 +131,27 @@ def is_coupled(problem: LinearProblem) -> bool:
 # Traced once for its shapes and for the loop.
 @functools.partial(jax.jit, static_argnums=2)
 def estimate_hessian(
-    problem: LinearProblem, x: Array, prior: float
+    problem: LinearProblem, x: Array, has_prior: bool
 ) -> tuple[Point, Preconditioner]:
     """The point at `x` and a preconditioner there, in one read of the design.
 
-    `prior` adds that fraction of each column's own curvature to the preconditioner's ridge.
+    The prior adds one row's curvature to each column's ridge in the preconditioner.
     """
 
     def moments(block: Design, terms: Terms) -> list[Array]:
         return [block.absolute_moment(_curvatures(None, terms), power) for power in (1, 2)]
 
     point, sizes, (first_moment, second_moment), weight = problem.evaluate(x, moments, _curvatures)
-    extra = prior * second_moment.mean(axis=1).at[: int(problem.design.intercept)].set(0)
-    ridge = jnp.broadcast_to((problem.penalty.quadratic() + extra)[:, None], x.shape)
     size = safe_divide(second_moment, first_moment)
-    typical_weight = safe_divide(jnp.sum(weight**2, axis=0), weight.sum(axis=0))
+    typical_weight = safe_divide(jnp.sum(weight**2, axis=0), weight.sum(axis=0))[None]
+    n_informing = safe_divide(first_moment, size * typical_weight)
+    extra = jnp.zeros_like(x[:, 0])
+    if has_prior:
+        # A share of a rare column's own curvature would be too little to hold it.
+        is_rare = n_informing < LEAST_INFORMING
+        one_row = jnp.where(is_rare, size * size * typical_weight, second_moment / len(weight))
+        extra = one_row.mean(axis=1).at[: int(problem.design.intercept)].set(0)
+    ridge = jnp.broadcast_to((problem.penalty.quadratic() + extra)[:, None], x.shape)
     return point, Preconditioner(
         x,
         prior=extra,
@@ -152,13 +160,13 @@ def estimate_hessian(
         unit=_unit(sizes),
         reach=safe_divide(size, _unit(sizes)),
         spread=jnp.sqrt((second_moment + ridge) * x.shape[1] / sizes.curvature),
-        n_informing=safe_divide(first_moment, size * typical_weight[None]).min(),
+        n_informing=n_informing.min(),
     )
 
 
-def blank_preconditioner(problem: LinearProblem, x: Array, prior: float) -> Preconditioner:
+def blank_preconditioner(problem: LinearProblem, x: Array, has_prior: bool) -> Preconditioner:
     """Zeros for a loop to start from, so that the estimate inside it is the only one compiled."""
-    return jax.tree.map(jnp.zeros_like, estimate_hessian.eval_shape(problem, x, prior)[1])
+    return jax.tree.map(jnp.zeros_like, estimate_hessian.eval_shape(problem, x, has_prior)[1])
 
 
 def _factors(

@@ -120,6 +120,16 @@ def test_it_takes_few_passes_and_no_fallback_on_ordinary_data(dtype, kind):
     assert result.info.n_iter <= (4 if dtype == np.float32 else 8)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_levels_that_only_the_sample_separates_need_no_fallback(seed):
+    rng = np.random.default_rng(seed)
+    level = rng.choice(21, N_ROWS, p=np.r_[0.98, np.full(20, 0.001)])
+    X = np.c_[level[:, None] == np.arange(1, 21), rng.normal(size=N_ROWS)]
+    y = (rng.random(N_ROWS) < expit(X[:, -1])).astype(int)
+    result = sl.fit(sl.LogisticRegression(solver=WITHOUT_FALLBACK), X, y)
+    assert_close(result.params.coef, newton_reference(X, y, np.ones(N_ROWS))[0], 2e-4)
+
+
 @pytest.mark.parametrize("kind", ["complete", "rare dummy", "rare reference level"])
 def test_separation_is_found_among_many_rows(dtype, kind):
     X, y, weight = awkward(kind)
