@@ -23,7 +23,6 @@ from jaxsl.solvers.linear.rows import weighted
 from jaxsl.solvers.newton.driver import Criteria, SearchDirection, drive
 from jaxsl.solvers.newton.sampled_hessian import (
     LEAST_INFORMING,
-    LEAST_ROWS,
     Preconditioner,
     blank_preconditioner,
     estimate_hessian,
@@ -35,6 +34,7 @@ from jaxsl.solvers.newton.sampled_hessian import (
 # The pilot need be no nearer its own minimum than that is to the minimum on all the rows.
 _PILOT_STEPS = 10
 PILOT_TOLERANCE = 0.1
+_PILOT_BLOCK_ROWS = 2200
 
 # A part needs several blocks, from all over the rows, to stand for them if they are sorted.
 _PARTS = 64
@@ -90,9 +90,9 @@ def _pilot_fit(problem: LinearProblem, x: Array) -> tuple[Array, Preconditioner,
     """
     count = sample_size(problem)
     sample = sample_of(problem, count)
-    if on_cpu() and sample.design.is_one_block and problem.shape[1] == 1 and count > 2 * LEAST_ROWS:
+    if on_cpu() and sample.design.is_one_block and problem.shape[1] == 1:
         # Fresh memory for whole copies of it would take as long as the fit.
-        n_rows = tile_size(count, 1, 3 * LEAST_ROWS // 2)
+        n_rows = tile_size(count, 1, _PILOT_BLOCK_ROWS)
         sample = sample.replace(design=sample.design.in_blocks_of(n_rows))
 
     def with_prior(point: Point, prior: Array) -> Point:
