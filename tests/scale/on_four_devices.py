@@ -20,7 +20,7 @@ from scipy.special import expit, softmax
 from scipy.stats import multivariate_normal
 
 import jaxsl as sl
-from jaxsl.linalg import design
+from jaxsl.linalg import blocked
 from tests.support import assert_close, coefficients
 
 DEVICES, FEW, MANY = 4, 1001, 40_001
@@ -239,5 +239,5 @@ if __name__ == "__main__":
     warnings.simplefilter("error")
     jax.config.update("jax_num_cpu_devices", DEVICES)
     # So that MANY rows are read in several blocks on each device, and FEW in one.
-    design._CPU_WHOLE_ELEMENTS = 2**15
+    blocked._CPU_WHOLE_ELEMENTS = 2**15
     print(json.dumps({name: outcome(*CHECKS[name], Path(sys.argv[1])) for name in sys.argv[2:]}))
